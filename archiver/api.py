@@ -1,0 +1,178 @@
+"""The functions that most callers need: dump, load, open and copy."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from contextlib import closing
+from types import EllipsisType
+from typing import Any
+
+from archiver.archive import Archive
+from archiver.container import compression as zstd
+from archiver.container.copying import copy_archive
+from archiver.container.opening import Format, open_target
+from archiver.container.progress import Meter, Progress
+from archiver.container.reader import DamagedChunksError
+from archiver.errors import ArchiveChangedError, UsageError
+from archiver.pickling.contents import Contents
+from archiver.pickling.pickler import dump_one
+from archiver.pickling.trust import Trusted, listed
+from archiver.storage import PathOrFile, StorageOptions
+from archiver.storage.base import Buffer
+from archiver.storage.fileobj import MemorySource
+
+_LOAD_ATTEMPTS = 50
+
+
+def dump(
+    obj: Any,
+    path: PathOrFile,
+    *,
+    format: Format | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    compression: str | None = None,
+    durable: bool = True,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Save an object. Whatever happens, the path holds the whole old archive or the whole new one.
+
+    Args:
+        obj: Anything that cloudpickle takes. It must not change until `dump` returns.
+        path: A path (`~` and `$VAR` expand), a URL, or a binary file object.
+        format: "directory" or "zip". By default, what is at the path; else a zip for a file
+            object or a name such as `.zip`, `.pt` or `.pkl`; else a directory.
+        metadata: JSON values that `open(path).metadata` gives back without loading anything.
+        compression: "zstd", or "zstd:9" for a level.
+        durable: False skips the syncs. The archive then survives a killed process, but not a
+            power cut.
+        progress: True for a bar, or a function that gets `(done, total)` in bytes.
+        storage_options: Credentials and settings for the URL's back end.
+    """
+    dump_one(
+        obj,
+        path,
+        format=format,
+        metadata=metadata,
+        compression=compression,
+        durable=durable,
+        progress=progress,
+        storage_options=storage_options,
+    )
+
+
+def dumps(
+    obj: Any,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    compression: str | None = None,
+    progress: Progress = False,
+) -> bytes:
+    """Return an object as the bytes of a zip archive. The options are those of `dump`."""
+    file = io.BytesIO()
+    dump_one(obj, file, metadata=metadata, compression=compression, progress=progress)
+    return file.getvalue()
+
+
+def load(
+    path: PathOrFile,
+    *,
+    trusted: Trusted = (),
+    select: Any = None,
+    mmap: bool = False,
+    verify: bool = True,
+    device: Any = None,
+    rename: Mapping[str, Any] | None = None,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> Any:
+    """Load an archive or a plain pickle. With nothing trusted, this builds data and runs no code.
+
+    Args:
+        path: A path, a URL, or a binary file object.
+        trusted: Classes, functions or dotted names to allow on top of the data types. True allows
+            everything, as pickle does, and is what lambdas and local classes need.
+        select: A key, or a tuple of keys and indices: load that value and read nothing else.
+        mmap: Map large arrays copy-on-write, instead of reading them.
+        verify: False skips the digests of the bulk data.
+        device: Where tensors that were saved on an accelerator go; or a dict, device by device.
+        rename: `{"old.module.Class": "new.module.Class"}`, applied before the trust check.
+        progress: True for a bar, or a function that gets `(done, total)` in bytes.
+        storage_options: Credentials and settings for the URL's back end.
+    """
+    trusted, attempts_left = listed(trusted), _LOAD_ATTEMPTS
+    while True:
+        try:
+            with open(path, storage_options=storage_options) as archive:
+                return archive.load(
+                    trusted=trusted,
+                    select=select,
+                    mmap=mmap,
+                    verify=verify,
+                    device=device,
+                    rename=rename,
+                    progress=progress,
+                )
+        except ArchiveChangedError:  # Nothing has been built yet, so it is safe to start again.
+            attempts_left -= 1
+            if not attempts_left:
+                raise
+
+
+def loads(
+    data: Buffer,
+    *,
+    trusted: Trusted = (),
+    select: Any = None,
+    verify: bool = True,
+    device: Any = None,
+    rename: Mapping[str, Any] | None = None,
+    progress: Progress = False,
+) -> Any:
+    """Load the bytes of a zip archive or a plain pickle. The options are those of `load`."""
+    try:
+        source = MemorySource(data)
+    except TypeError:
+        raise UsageError(
+            f"loads takes bytes, not {type(data).__name__}. For a path, use load."
+        ) from None
+    with Archive(Contents(source, None)) as archive:
+        return archive.load(
+            trusted=trusted,
+            select=select,
+            verify=verify,
+            device=device,
+            rename=rename,
+            progress=progress,
+        )
+
+
+def open(path: PathOrFile, *, storage_options: StorageOptions = None) -> Archive:
+    """Open an archive to look at it. This reads the manifest, and nothing else yet."""
+    return Archive(Contents(path, storage_options))
+
+
+def copy(
+    source: PathOrFile,
+    target: PathOrFile,
+    *,
+    format: Format | None = None,
+    compression: str | EllipsisType | None = ...,
+    source_options: StorageOptions = None,
+    target_options: StorageOptions = None,
+    progress: Progress = False,
+) -> None:
+    """Copy an archive between containers and back ends: verified, all or nothing, never unpickled.
+
+    Chunks keep their compression, unless `compression` is given: None stores them raw.
+    """
+    level = None if compression is ... else zstd.parse_level(compression)
+    meter = Meter(progress, "Copying")
+    with closing(Contents(source, source_options)) as contents:
+        reader = contents.require_reader("be copied")
+        opened = open_target(target, format, target_options, durable=True)
+        try:
+            copy_archive(reader, opened, level, compression is ..., meter)
+        except DamagedChunksError as error:
+            raise contents.damage_error([error.cause], error.chunks) from None

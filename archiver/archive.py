@@ -1,0 +1,98 @@
+"""`Archive`: look at an archive, check it, and load from it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from archiver.container.progress import Meter, Progress
+from archiver.container.stores import Store
+from archiver.pickling.contents import Contents
+from archiver.pickling.loading import Loading, LoadOptions, NoMoreDumpsError, needs_of_dump
+from archiver.pickling.outline import Outline
+from archiver.pickling.trust import Trust, Trusted
+
+
+class Archive:
+    """One state of an archive, from `archiver.open`.
+
+    Only `load` builds objects or imports the archive's libraries. If the archive is overwritten,
+    a call that needs data which is gone raises `ArchiveChangedError`.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._manifest = contents, contents.manifest
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the writer passed as `metadata=`."""
+        return copy.deepcopy(self._manifest.content["metadata"]) if self._manifest else {}
+
+    @property
+    def version(self) -> str | None:
+        """The format's version, such as "2.0". None for a plain pickle."""
+        return self._manifest.version if self._manifest else None
+
+    @property
+    def stores(self) -> Sequence[Store]:
+        """The bulk data: each store has a `kind`, `nbytes` and `stored_nbytes`."""
+        return tuple(self._manifest.stores) if self._manifest else ()
+
+    def untrusted(self) -> list[str]:
+        """Return the names that loading would need the caller to trust, sorted."""
+        trust, names = Trust(), set()
+        for root, parser in self._contents.graphs():
+            names |= needs_of_dump(root, parser, trust)[0]
+        return trust.missing(names)
+
+    def outline(self) -> Outline:
+        """Return the tree of the first dump, with types, dtypes, shapes and sizes."""
+        for outline in self._contents.outlines():
+            return outline
+        raise NoMoreDumpsError(f"{self._contents.url}: the archive holds no object.")
+
+    def verify(self, *, progress: Progress = False) -> None:
+        """Check every digest. Raise `CorruptArchiveError`, naming the objects that are damaged."""
+        reader = self._contents.require_reader("be verified")
+        with closing(Meter(progress, "Verifying")) as meter:
+            damage = reader.find_damage(meter)
+        if damage:
+            raise self._contents.damage_error(sorted(damage.values()), damage)
+
+    def load(
+        self,
+        *,
+        trusted: Trusted = (),
+        select: Any = None,
+        mmap: bool = False,
+        verify: bool = True,
+        device: Any = None,
+        rename: Mapping[str, Any] | None = None,
+        progress: Progress = False,
+    ) -> Any:
+        """Return the first dump's object, new on each call. The options are those of `load`."""
+        options = LoadOptions(
+            trusted=trusted,
+            select=select,
+            mmap=mmap,
+            verify=verify,
+            device=device,
+            rename=rename,
+            progress=progress,
+        )
+        with closing(Loading(self._contents, options)) as loading:
+            return loading.load(last=True)
+
+    def close(self) -> None:
+        self._contents.close()
+
+    def __enter__(self) -> Archive:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Archive {self._contents.url!r}, {len(self.stores)} stores>"

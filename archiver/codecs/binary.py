@@ -1,0 +1,36 @@
+"""Big `bytes` and `bytearray` objects."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from archiver.codecs.loader import Loader, Loading
+from archiver.codecs.rules import kind_rules
+from archiver.codecs.saver import Saver
+from archiver.container.stores import Store, StorePlan, cut, reads_into
+
+
+def save(kind: str, data: memoryview, saver: Saver) -> int:
+    """Plan a store of kind "bytes" or "bytearray", and return its persistent id."""
+    store = saver.add_store(StorePlan(kind, {}, len(data), cut(data), exact=True))
+    return saver.add_view({"store": store, "nbytes": len(data)})
+
+
+def _open_bytes(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+    # BytesIO lets a bytes object be filled in place, and gives it up without a copy.
+    buffer = io.BytesIO(bytes(store.nbytes))
+    reads = reads_into(store.chunks, buffer.getbuffer())
+    return Loading(buffer, reads, finish=io.BytesIO.getvalue)
+
+
+def _open_bytearray(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+    buffer = bytearray(store.nbytes)
+    return Loading(buffer, reads_into(store.chunks, memoryview(buffer)))
+
+
+STORES = {"bytes": _open_bytes, "bytearray": _open_bytearray}
+RULES = kind_rules(
+    bytes=lambda loader, number: loader.fetched(loader.view(number), "bytes"),
+    bytearray=lambda loader, number: loader.fetched(loader.view(number), "bytearray"),
+)

@@ -1,0 +1,115 @@
+"""Rehydrate stores, each once, and hand them to the builders that a stream calls.
+
+All the stores that a load needs are fetched in one parallel batch before anything is built. So a
+`__setstate__` never sees a half-read array, and damage is found before any trusted code has run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from archiver.codecs import packages, registry
+from archiver.container.manifest import malformed, require
+from archiver.container.progress import Meter
+from archiver.container.reader import Reader
+from archiver.container.stores import Read, Store
+from archiver.errors import UnsupportedVersionError, printable
+
+
+class Loading(NamedTuple):
+    """A store on its way into memory."""
+
+    value: Any
+    """What builders get from `Loader.fetched`."""
+    reads: Iterable[Read]
+    mapped: bool = False
+    """Whether the reads' buffers came from `Loader.map`, and so need only be checked."""
+    finish: Callable[[Any], Any] | None = None
+    """Turns `value` into its final form, once all reads are done."""
+
+
+class Loader:
+    def __init__(
+        self,
+        url: str,
+        reader: Reader | None,
+        *,
+        restricted: bool,
+        mmap: bool = False,
+        verify: bool = True,
+        device: Any = None,
+        meter: Meter | None = None,
+    ) -> None:
+        self.url, self.device = url, device
+        self.restricted = restricted
+        """False if the caller trusts everything."""
+        self.mmap = mmap
+        self._reader, self._verify = reader, verify
+        self._meter = meter or Meter()
+        self._views = reader.manifest.views if reader else []
+        self._stores = reader.manifest.stores if reader else []
+        self.stream_size = reader.manifest.stream.nbytes if reader else 0
+        self._values: dict[int, Any] = {}
+        """By the view, since a store may be read only as far as the views that were wanted."""
+
+    def view(self, persistent_id: Any) -> dict[str, Any]:
+        known = type(persistent_id) is int and 0 <= persistent_id < len(self._views)
+        require(known, "the stream has a persistent id that the manifest lacks")
+        return self._views[persistent_id]
+
+    def fetched(self, view: dict[str, Any], kind: str) -> Any:
+        """Return the value of a view's store, which must be of the given kind."""
+        number = view["store"]
+        require(self._stores[number].kind == kind, f"store {number} is not of kind {kind}")
+        return self._values[id(view)]
+
+    def version_note(self) -> str:
+        """Return a sentence, or nothing, on the libraries that differ from the writer's."""
+        return (
+            packages.differences(self._reader.manifest.content["packages"]) if self._reader else ""
+        )
+
+    def map(self, store: Store) -> memoryview | None:
+        """Return a store's bytes as a mapping, if the caller wants that and the store allows it."""
+        return self._reader.map(store) if self._reader and self.mmap else None
+
+    def fetch(self, persistent_ids: Iterable[Any]) -> None:
+        with malformed(self.url, "a store's record"):
+            wanted: dict[int, list[dict[str, Any]]] = {}
+            for persistent_id in persistent_ids:
+                view = self.view(persistent_id)
+                number = view.get("store")
+                if number is not None and id(view) not in self._values:
+                    require(type(number) is int and number >= 0, "bad store number")
+                    wanted.setdefault(number, []).append(view)
+            if self._reader and wanted:
+                self._fetch(self._reader, wanted)
+
+    def _fetch(self, reader: Reader, wanted: dict[int, list[dict[str, Any]]]) -> None:
+        stores = [self._stores[number] for number in wanted]
+        openers = {kind: self._opener(kind) for kind in {store.kind for store in stores}}
+        with reader.pin(stores):
+            loadings = [
+                openers[store.kind](store, views, self)
+                for store, views in zip(stores, wanted.values())
+            ]
+            reads = [read for each in loadings if not each.mapped for read in each.reads]
+            mapped = [read for each in loadings if each.mapped for read in each.reads]
+            checks = mapped if self._verify else []
+            self._meter.expect(sum(read.chunk.size for read in (*reads, *checks)))
+            reader.read(reads, verify=self._verify, meter=self._meter)
+            reader.check_mapped(checks, self._meter)
+        del reads, mapped, checks  # A buffer that is still viewed cannot be handed on as bytes.
+        for views, (value, _, _, finish) in zip(wanted.values(), loadings):
+            value = finish(value) if finish else value
+            for view in views:
+                self._values[id(view)] = value
+
+    def _opener(self, kind: str) -> Callable[[Store, list[dict[str, Any]], Loader], Loading]:
+        if opener := registry.store_opener(kind):
+            return opener
+        raise UnsupportedVersionError(
+            f"{self.url}: this archiver does not know stores of kind '{printable(kind)}'. "
+            "Upgrade the object-archiver package."
+        )

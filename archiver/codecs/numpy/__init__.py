@@ -1,0 +1,1 @@
+"""NumPy: arrays, their subclasses, dtypes, scalars and random generators."""

@@ -1,0 +1,213 @@
+"""NumPy arrays.
+
+Raw bytes go to a store. The items of an array of Python objects stay in the stream, and are put
+in after the array is memoized, so that a cycle through it holds.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import re
+from typing import Any
+
+import numpy as np
+
+from archiver import kinds
+from archiver.codecs import strided
+from archiver.codecs.loader import Loader, Loading
+from archiver.codecs.numpy import dtypes, sharing, subclasses
+from archiver.codecs.rules import expect, kind_rules
+from archiver.codecs.saver import Saver
+from archiver.codecs.strided import HostMemory, View
+from archiver.container.manifest import require
+from archiver.container.stores import Store, StorePlan
+
+_NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")
+_POINTER_BYTES = np.dtype(object).itemsize
+_SLOT_BYTES = 8
+"""An object array's offsets and strides are recorded as if a pointer had this size."""
+_SPARE_SLOTS = 1 << 26
+"""How many more slots than the stream has bytes: each item that is saved takes at least one."""
+
+
+class _Arrays:
+    def __init__(self) -> None:
+        self.raw: list[View] = []
+        self.objects: list[View] = []
+
+    def plan(self, saver: Saver) -> None:
+        for group in sharing.groups(self.raw):
+            array, memory = group[0].owner, HostMemory(group)
+            width = _number_width(array.dtype)
+            if len(group) == 1 and array.flags.c_contiguous and group[0].fields is None:
+                group[0].record.update(offset=0, strides=array.strides)
+                address = group[0].address
+                plan = strided.plan_contiguous("numpy", {}, address, array.nbytes, memory, width)
+            else:
+                plan = strided.plan_store("numpy", {}, group, memory, width)
+            _link(group, saver.add_store(plan))
+        for group in sharing.groups(self.objects):
+            slots = strided.arrange(group).size // _POINTER_BYTES
+            _link(group, saver.add_store(StorePlan("numpy-objects", {"slots": slots}, 0, ())))
+            for view in group:
+                view.record.update(_rescale(view.record, _POINTER_BYTES, _SLOT_BYTES))
+
+
+def _link(group: list[View], store: int) -> None:
+    for view in group:
+        view.record["store"] = store
+
+
+def _rescale(record: dict[str, Any], unit: int, new_unit: int) -> dict[str, Any]:
+    strides = [stride // unit * new_unit for stride in record["strides"]]
+    return {"offset": record["offset"] // unit * new_unit, "strides": strides}
+
+
+def _number_width(dtype: np.dtype[Any]) -> int:
+    width = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+    return width if dtype.kind in "fciumM" and width in (2, 4, 8) else 0
+
+
+def _reduce_array(array: Any, saver: Saver) -> Any:
+    if type(array) not in (np.ndarray, np.memmap):
+        return subclasses.reduce_subclass(array)
+    array = np.asarray(array)
+    dtype = array.dtype
+    record: dict[str, Any] = {"dtype": dtype.str, "shape": array.shape}
+    if dtype.names:
+        record["fields"] = [(name, dtype[name].str, dtype.fields[name][1]) for name in dtype.names]
+    if not array.flags.writeable and not dtype.hasobject:
+        record["readonly"] = True
+    args = (saver.add_view(record),) if dtypes.is_plain(dtype) else (saver.add_view(record), dtype)
+    if not array.nbytes and not dtype.hasobject:
+        return kinds.numpy_array, args
+
+    address = array.__array_interface__["data"][0]
+    used = None if dtype.hasobject else dtypes.used_bytes(dtype)
+    layout = address, array.shape, array.strides, dtype.itemsize, dtype.alignment
+    view = View(*layout, record, array, used)
+    if not dtype.hasobject:
+        record["itemsize"] = dtype.itemsize
+        saver.collector(_Arrays).raw.append(view)
+        return kinds.numpy_array, args
+
+    whole_slots = not any(step % _POINTER_BYTES for step in (address, *array.strides))
+    if dtype.kind == "O" and array.size and whole_slots:
+        saver.collector(_Arrays).objects.append(view)
+        kind, source = kinds.numpy_objects, _without_broadcast(array)
+    else:
+        record["order"] = "F" if array.flags.fnc else "C"
+        kind, source = kinds.numpy_unfilled, array
+    content = [source[name] for name in dtype.names] if dtype.names else source.ravel().tolist()
+    return kind, args, (content, array.flags.writeable), None, None, kinds.numpy_fill
+
+
+def _without_broadcast(array: Any) -> Any:
+    return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
+
+
+def _open_raw(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+    mapped = None if "extents" in store.meta else loader.map(store)
+    store = store if mapped else strided.narrowed(store, views)
+    size = strided.buffer_size(store)
+    memory: Any
+    owner = None
+    if mapped is not None:
+        memory = np.frombuffer(mapped, np.uint8)
+    elif "extents" in store.meta:
+        memory = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+    elif shape := _whole_array(views, size):
+        # The array then owns its data, as most that are saved do, and can be resized.
+        memory, owner = np.empty(shape, views[0]["dtype"]), views[0]
+    else:
+        memory = np.empty(size, np.uint8)
+    reads = strided.placed_reads(store, _bytes_of(memory).data)
+    return Loading((memory, owner), reads, mapped is not None)
+
+
+def _bytes_of(array: Any) -> Any:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _whole_array(views: list[dict[str, Any]], size: int) -> list[int] | None:
+    """Return the shape of the store's only view, if that is all of it, in C order."""
+    view = views[0]
+    if len(views) > 1 or "readonly" in view or not _NUMBER.fullmatch(view["dtype"]):
+        return None
+    step = dtypes.from_code(view["dtype"]).itemsize
+    for count, stride in zip(reversed(view["shape"]), reversed(view["strides"]), strict=True):
+        if stride != step:
+            return None
+        step *= expect(count, int)
+    return view["shape"] if step == size and view["offset"] == 0 else None
+
+
+def _open_objects(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+    _check_slots(expect(store.meta["slots"], int), loader)
+    return Loading(np.empty(store.meta["slots"], object), ())
+
+
+def _check_slots(count: int, loader: Loader) -> None:
+    require(count <= loader.stream_size + _SPARE_SLOTS, "an object array is larger than its items")
+
+
+def _view_and_dtype(loader: Loader, number: Any, dtype: Any) -> tuple[dict[str, Any], Any]:
+    view = loader.view(number)
+    return view, dtypes.checked(view["dtype"] if dtype is None else dtype)
+
+
+def _build_array(loader: Loader, number: Any, given: Any = None) -> Any:
+    view, dtype = _view_and_dtype(loader, number, given)
+    require(not dtype.hasobject and dtype.subdtype is None, "objects cannot be made of raw bytes")
+    if "store" not in view:
+        require(not math.prod(view["shape"]) * dtype.itemsize, "an array has no store")
+        array = np.ndarray(view["shape"], dtype)
+    else:
+        memory, owner = loader.fetched(view, "numpy")
+        if owner is view and given is None:
+            return memory
+        shape, strides, offset = strided.checked_view(view, dtype.itemsize, memory.nbytes)
+        array = np.ndarray(shape, dtype, _bytes_of(memory), offset, strides)
+    if view.get("readonly"):
+        array.flags.writeable = False
+    return array
+
+
+def _build_objects(loader: Loader, number: Any, given: Any = None) -> Any:
+    view, dtype = _view_and_dtype(loader, number, given)
+    require(dtype.kind == "O" and dtype.names is None, "not an array of objects")
+    slots = loader.fetched(view, "numpy-objects")
+    record = {**view, **_rescale(view, _SLOT_BYTES, _POINTER_BYTES)}
+    shape, strides, offset = strided.checked_view(record, _POINTER_BYTES, slots.nbytes)
+    return np.ndarray(shape, dtype, slots, offset, strides)
+
+
+def _build_unfilled(loader: Loader, number: Any, given: Any = None) -> Any:
+    view, dtype = _view_and_dtype(loader, number, given)
+    require(dtype.hasobject, "not an array of objects")
+    _check_slots(math.prod(view["shape"]), loader)
+    return np.zeros(view["shape"], dtype, view["order"])
+
+
+def _fill(loader: Loader, array: Any, state: Any) -> None:
+    content, writeable = state
+    require(expect(array, np.ndarray).dtype.hasobject, "not an array of objects")
+    if array.dtype.names:
+        for name, values in zip(array.dtype.names, expect(content, list), strict=True):
+            array[name] = expect(values, np.ndarray)
+    elif array.size:
+        target = _without_broadcast(array)
+        require(len(expect(content, list)) == target.size, "an array has the wrong length")
+        target[...] = np.fromiter(content, object, target.size).reshape(target.shape)
+    array.flags.writeable = bool(writeable)
+
+
+REDUCERS = {np.ndarray: _reduce_array}
+STORES = {"numpy": _open_raw, "numpy-objects": _open_objects}
+RULES = kind_rules(
+    numpy_array=_build_array,
+    numpy_objects=_build_objects,
+    numpy_unfilled=_build_unfilled,
+    numpy_fill=_fill,
+)

@@ -1,0 +1,73 @@
+"""Find the NumPy arrays that share a byte."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from archiver.codecs.strided import Interval, View
+
+_MOST_TO_COMPARE = 256
+"""Past this many tangled views, they are kept together: larger on disk, but as exact."""
+_MAX_WORK: Any = 10_000
+
+
+def groups(views: Sequence[View]) -> Iterator[list[View]]:
+    for cluster in _overlapping(views, [view.bounds() for view in views]):
+        for tangle in _by_phase(cluster) if len(cluster) > 1 else [cluster]:
+            if 1 < len(tangle) <= _MOST_TO_COMPARE:
+                yield from _compare(tangle)
+            else:
+                yield tangle
+
+
+def _overlapping(views: Sequence[View], spans: list[Interval]) -> list[list[View]]:
+    """Group views whose spans chain together, keeping the order of the walk."""
+    clusters: list[list[int]] = []
+    reach = -1
+    for index in sorted(range(len(views)), key=spans.__getitem__):
+        if spans[index][0] >= reach:
+            clusters.append([])
+        clusters[-1].append(index)
+        reach = max(reach, spans[index][1])
+    return [[views[index] for index in cluster] for cluster in sorted(map(sorted, clusters))]
+
+
+def _by_phase(views: list[View]) -> list[list[View]]:
+    """Part views that interleave, like a matrix's columns, by their place within a row."""
+    live = [[(n, abs(s)) for n, s in zip(view.shape, view.strides) if n > 1] for view in views]
+    period = math.gcd(*(max((stride for _, stride in axes), default=0) for axes in live))
+    if not period:
+        return [views]
+    lows = [view.bounds()[0] for view in views]
+    origin, spans = min(lows), []
+    for view, axes, low in zip(views, live, lows):
+        start = (low - origin) % period
+        stop = start + view.itemsize + sum((n - 1) * s for n, s in axes if s % period)
+        if stop > period:
+            return [views]
+        spans.append((start, stop))
+    return _overlapping(views, spans)
+
+
+def _compare(views: list[View]) -> list[list[View]]:
+    found: list[list[View]] = []
+    for view in views:
+        apart, joined = [], []
+        for group in found:
+            if any(_share(view, other) for other in group):
+                joined += group
+            else:
+                apart.append(group)
+        found = [*apart, [*joined, view]]
+    return found
+
+
+def _share(first: View, second: View) -> bool:
+    try:
+        return bool(np.shares_memory(first.owner, second.owner, max_work=_MAX_WORK))
+    except (np.exceptions.TooHardError, OverflowError):
+        return True

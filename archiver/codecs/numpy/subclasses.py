@@ -1,0 +1,93 @@
+"""Subclasses of ndarray: a plain array, the class, and the instance's attributes."""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any
+
+import numpy as np
+
+from archiver import kinds
+from archiver.codecs.loader import Loader
+from archiver.codecs.rules import expect, kind_rules, set_attributes
+from archiver.container.manifest import require
+
+_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+_MASKED_INTERNALS = {"_mask", "_fill_value"}
+_RECONSTRUCT = np.empty(0).__reduce__()[0]
+
+
+def _pickles_like(cls: type, base: type) -> bool:
+    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in _HOOKS)
+
+
+def reduce_subclass(array: Any) -> Any:
+    cls, plain = type(array), np.ndarray.view(array, np.ndarray)
+    attributes = dict(getattr(array, "__dict__", {}))
+    if array is np.ma.masked:
+        return kinds.numpy_masked_constant, ()
+    if isinstance(array, np.ma.MaskedArray) and _pickles_like(cls, np.ma.MaskedArray):
+        mask = None if np.ma.getmask(array) is np.ma.nomask else np.ma.getmask(array)
+        fill = attributes["_fill_value"]
+        state = {name: value for name, value in attributes.items() if name not in _MASKED_INTERNALS}
+        return (
+            kinds.numpy_masked,
+            (cls, plain, mask, fill),
+            state,
+            None,
+            None,
+            kinds.numpy_attributes,
+        )
+    if _pickles_like(cls, np.ndarray) and not isinstance(array, np.memmap):
+        slots = {name: getattr(array, name) for name in _slots(cls) if hasattr(array, name)}
+        state = {**attributes, **slots}
+        return kinds.numpy_subclass, (cls, plain), state or None, None, None, kinds.numpy_attributes
+
+    # The class has its own state, but most likely starts from NumPy's private builder.
+    reduced = array.__reduce_ex__(4)
+    if isinstance(reduced, tuple) and reduced[0] is _RECONSTRUCT:
+        return (kinds.numpy_blank, reduced[1][:1], *reduced[2:])
+    return reduced
+
+
+def _slots(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
+def array_class(cls: Any) -> Any:
+    require(isinstance(cls, type) and issubclass(cls, np.ndarray), "not a class of arrays")
+    return np.ndarray if cls is np.memmap else cls
+
+
+def _build_subclass(loader: Loader, cls: Any, plain: Any) -> Any:
+    return expect(plain, np.ndarray).view(array_class(cls))
+
+
+def build_masked(loader: Loader, cls: Any, plain: Any, mask: Any, fill: Any) -> Any:
+    require(issubclass(array_class(cls), np.ma.MaskedArray), "not a class of masked arrays")
+    array = expect(plain, np.ndarray).view(cls)
+    if mask is not None:
+        expect(mask, np.ndarray, np.bool_)
+        fits = mask.shape == plain.shape and mask.dtype == np.ma.make_mask_descr(plain.dtype)
+        require(fits, "the mask does not fit its array")
+        array._mask = mask
+    array._fill_value = fill
+    return array
+
+
+def _set_attributes(loader: Loader, array: Any, state: Any) -> None:
+    require(isinstance(array, np.ndarray) and array is not np.ma.masked, "not an array")
+    slots = _slots(type(array))
+    for name in slots:
+        if name in expect(state, dict):
+            setattr(array, name, state[name])
+    if rest := {name: value for name, value in expect(state, dict).items() if name not in slots}:
+        set_attributes(loader, array, rest)
+
+
+RULES = kind_rules(
+    numpy_subclass=_build_subclass,
+    numpy_masked=build_masked,
+    numpy_masked_constant=lambda loader: np.ma.masked,
+    numpy_attributes=_set_attributes,
+)

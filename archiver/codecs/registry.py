@@ -1,0 +1,49 @@
+"""Find the codec for a class, a name or a store kind, and import it on first use."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from archiver.codecs import table
+from archiver.codecs.registered import REGISTERED
+from archiver.codecs.rules import Rule
+
+if TYPE_CHECKING:
+    from archiver.codecs.saver import Saver
+
+Reducer = Callable[[Any, "Saver"], Any]
+
+ENTRY_POINT_GROUP = "archiver.codecs"
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"archiver.codecs.{name}")
+
+
+@cache
+def rule(name: str) -> Rule:
+    """Return the rule for a name that is in `table.ALLOWED`."""
+    return _module(table.ALLOWED[name]).RULES[name]
+
+
+def store_opener(kind: str) -> Callable[..., Any] | None:
+    module = table.STORE_KINDS.get(kind)
+    return _module(module).STORES[kind] if module else None
+
+
+def reducer(cls: type) -> Reducer | None:
+    """Return the reducer for the nearest of a class's bases that has one."""
+    for base in cls.__mro__[:-1]:
+        if base in REGISTERED:
+            return _module("folders").reduce_folder
+        package = str(base.__module__).partition(".")[0]
+        if package == "builtins" and base is not tuple:
+            continue
+        for name in table.REDUCER_MODULES.get(package, ()):
+            if found := _module(name).REDUCERS.get(base):
+                return found
+    return None

@@ -1,0 +1,58 @@
+"""What a name on the allow-list may do. A stream never gets hold of the real callable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from archiver import kinds
+from archiver.container.manifest import require
+
+if TYPE_CHECKING:
+    from archiver.codecs.loader import Loader
+
+NO_VALUE: Any = object()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Whatever a rule leaves out is refused.
+
+    A function here gets arguments of any type that the allow-list can make. It must not import,
+    call an argument, change anything shared, or touch memory that it has not checked.
+    """
+
+    build: Callable[..., Any] | None = None
+    """`build(loader, *args)` stands in for calling the name."""
+    value: Any = NO_VALUE
+    """What the name means where it is only referred to, as in `defaultdict(list)`."""
+    set_state: Callable[[Loader, Any, Any], Any] | None = None
+    """`set_state(loader, obj, state)` stands in for BUILD, and returns the object."""
+    items: bool = False
+    """Whether the result takes list items."""
+    pairs: bool = False
+    """Whether the result takes dict items."""
+
+
+def kind_rules(**builders: Callable[..., Any]) -> dict[str, Rule]:
+    return {kinds.PREFIX + name: Rule(build) for name, build in builders.items()}
+
+
+def expect(value: Any, *types: type) -> Any:
+    """Return the value, if it is exactly of one of the types."""
+    if type(value) not in types:
+        wanted = " or ".join(cls.__name__ for cls in types)
+        raise ValueError(f"expected {wanted}, not {type(value).__name__}")
+    return value
+
+
+def set_attributes(loader: Loader, obj: Any, attributes: Any) -> Any:
+    """Fill an instance's `__dict__`, and return the instance."""
+    if loader.restricted:
+        for name in expect(attributes, dict):
+            # Libraries obey some, such as __array_interface__, which names raw memory.
+            special = isinstance(name, str) and name.startswith("__") and name.endswith("__")
+            require(not special, f"the attribute {name!r} needs trusted=True")
+    vars(obj).update(attributes)
+    return obj

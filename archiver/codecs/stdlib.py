@@ -1,0 +1,192 @@
+"""The standard library's data types: their rules, and reducers where pickle's own will not do."""
+
+from __future__ import annotations
+
+import argparse
+import array
+import collections
+import copyreg
+import datetime
+import decimal
+import fractions
+import os
+import pathlib
+import random
+import re
+import types
+import uuid
+import zoneinfo
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from archiver import kinds
+from archiver.codecs.loader import Loader
+from archiver.codecs.rules import Rule, expect, kind_rules, set_attributes
+from archiver.codecs.saver import Saver
+from archiver.container.manifest import require
+
+_PATHS: dict[str, type[pathlib.PurePath]] = {
+    "Path": pathlib.Path,
+    "PurePath": pathlib.PurePath,
+    "PurePosixPath": pathlib.PurePosixPath,
+    "PureWindowsPath": pathlib.PureWindowsPath,
+    "PosixPath": pathlib.PurePosixPath if os.name == "nt" else pathlib.PosixPath,
+    "WindowsPath": pathlib.WindowsPath if os.name == "nt" else pathlib.PureWindowsPath,
+}
+
+
+def _reduce_path(path: pathlib.PurePath, saver: Saver) -> Any:
+    # Python 3.13 pickles paths by a private module's name, which other versions lack.
+    name = type(path).__name__
+    return (kinds.path, (name, str(path))) if _PATHS.get(name) is type(path) else NotImplemented
+
+
+def _reduce_zone(zone: zoneinfo.ZoneInfo, saver: Saver) -> Any:
+    if type(zone) is not zoneinfo.ZoneInfo:
+        return NotImplemented
+    return kinds.zoneinfo, zone.__reduce__()[1]  # The key, and whether it came from the cache.
+
+
+def _reduce_tuple(value: tuple[Any, ...], saver: Saver) -> Any:
+    """Say that a named tuple is one, so that it can be listed and selected without its class."""
+    fields = getattr(type(value), "_fields", None)
+    if type(fields) is not tuple or type(value) in copyreg.dispatch_table:
+        return NotImplemented
+    reduced: Any = value.__reduce_ex__(4)
+    make, args, *rest = reduced
+    plain = make is copyreg.__newobj__ and len(args) == len(value) + 1  # type: ignore[attr-defined]
+    if not plain or rest != [None] * 3 or any(a is not b for a, b in zip(args[1:], value)):
+        return NotImplemented
+    return kinds.named_tuple, (type(value), fields, *value)
+
+
+def _named_tuple(loader: Loader, cls: Any, fields: Any, *items: Any) -> Any:
+    require(issubclass(cls, tuple) and hasattr(cls, "_fields"), "not a named tuple")
+    return cls.__new__(cls, *items)
+
+
+def _zone(loader: Loader, key: Any, cached: Any = True) -> zoneinfo.ZoneInfo:
+    make = zoneinfo.ZoneInfo if cached else zoneinfo.ZoneInfo.no_cache
+    return make(expect(key, str))
+
+
+def _main_class(loader: Loader, *args: Any) -> NoReturn:
+    raise ValueError("the manifest does not say that the stream has classes of __main__")
+
+
+def _typed(cls: Any, *accepted: Any, **options: Any) -> Rule:
+    """Return a rule for a constructor, given the types that each argument may have.
+
+    No argument is iterated unless it is a real container: `list(range(10**12))` is not data.
+    """
+
+    def build(loader: Loader, *args: Any) -> Any:
+        require(len(args) <= len(accepted), f"too many arguments for {cls.__name__}")
+        require(all(map(isinstance, args, accepted)), f"bad arguments for {cls.__name__}")
+        return cls(*args)
+
+    return Rule(build, cls, **options)
+
+
+def _attribute_holder(cls: Any) -> Rule:
+    return Rule(lambda loader: cls.__new__(cls), cls, set_attributes)
+
+
+def _binary(cls: type) -> Callable[..., Any]:
+    def build(loader: Loader, data: Any = b"", encoding: Any = None) -> Any:
+        if encoding is None:
+            return cls(expect(data, bytes))
+        require(encoding in ("latin1", "latin-1"), "only Latin-1 spells bytes in a pickle")
+        return cls(expect(data, str), "latin-1")
+
+    return build
+
+
+def _singleton_type(loader: Loader, value: Any) -> type:
+    require(value is None or value is ... or value is NotImplemented, "type() of an object")
+    return type(value)
+
+
+def _fraction(loader: Loader, *args: Any) -> fractions.Fraction:
+    if len(args) == 1:  # Fraction("1e999999999") would take hours.
+        require(re.fullmatch(r"-?\d+(/\d+)?", expect(args[0], str)), "bad fraction")
+        return fractions.Fraction(args[0])
+    return fractions.Fraction(*(expect(number, int) for number in args))
+
+
+def _array(loader: Loader, cls: Any, typecode: Any, machine_format: Any, data: Any) -> Any:
+    require(cls is array.array, "not an array")
+    return array._array_reconstructor(cls, typecode, machine_format, data)  # type: ignore[attr-defined]
+
+
+def _uuid_state(loader: Loader, blank: uuid.UUID, state: Any) -> uuid.UUID:
+    safety = uuid.SafeUUID(expect(state, dict).get("is_safe"))
+    return uuid.UUID(int=expect(state["int"], int), is_safe=safety)
+
+
+def _random_state(loader: Loader, generator: random.Random, state: Any) -> random.Random:
+    generator.setstate(expect(state, tuple))
+    return generator
+
+
+def _path_rule(cls: type[pathlib.PurePath]) -> Rule:
+    return Rule(lambda loader, *parts: cls(*(expect(part, str) for part in parts)), cls)
+
+
+_ZONE = datetime.tzinfo | None
+_CONTAINER = (list, tuple)
+_FACTORY = (Callable, type(None))
+
+REDUCERS = {pathlib.PurePath: _reduce_path, zoneinfo.ZoneInfo: _reduce_zone, tuple: _reduce_tuple}
+
+RULES = {
+    **kind_rules(
+        main_class=_main_class,
+        named_tuple=_named_tuple,
+        path=lambda loader, name, text: _PATHS[name](expect(text, str)),
+        zoneinfo=_zone,
+    ),
+    **{f"builtins.{cls.__name__}": Rule(value=cls) for cls in (bool, dict, float, int, list)},
+    **{f"builtins.{cls.__name__}": Rule(value=cls) for cls in (str, tuple)},
+    **{
+        f"{module}.{name}": _path_rule(cls)
+        for module in ("pathlib", "pathlib._local")
+        for name, cls in _PATHS.items()
+    },
+    "_codecs.encode": Rule(_binary(bytes)),
+    "argparse.Namespace": _attribute_holder(argparse.Namespace),
+    "array._array_reconstructor": Rule(_array),
+    "array.array": _typed(array.array, str, list | bytes),
+    "builtins.Ellipsis": Rule(value=...),
+    "builtins.NotImplemented": Rule(value=NotImplemented),
+    "builtins.bytearray": Rule(_binary(bytearray), bytearray),
+    "builtins.bytes": Rule(_binary(bytes), bytes),
+    "builtins.complex": _typed(complex, float, float),
+    "builtins.frozenset": _typed(frozenset, _CONTAINER),
+    "builtins.object": _typed(object),
+    "builtins.range": _typed(range, int, int, int),
+    "builtins.set": _typed(set, _CONTAINER),
+    "builtins.slice": _typed(slice, object, object, object),
+    "builtins.type": Rule(_singleton_type, type),
+    "collections.ChainMap": _attribute_holder(collections.ChainMap),
+    "collections.Counter": _typed(collections.Counter, dict),
+    "collections.OrderedDict": _typed(
+        collections.OrderedDict, list, set_state=set_attributes, pairs=True
+    ),
+    "collections.UserDict": _attribute_holder(collections.UserDict),
+    "collections.UserList": _attribute_holder(collections.UserList),
+    "collections.UserString": _typed(collections.UserString, str, set_state=set_attributes),
+    "collections.defaultdict": _typed(collections.defaultdict, _FACTORY, pairs=True),
+    "collections.deque": _typed(collections.deque, _CONTAINER, int | None, items=True),
+    "datetime.date": _typed(datetime.date, bytes | str),
+    "datetime.datetime": _typed(datetime.datetime, bytes | str, _ZONE),
+    "datetime.time": _typed(datetime.time, bytes | str, _ZONE),
+    "datetime.timedelta": _typed(datetime.timedelta, int, int, int),
+    "datetime.timezone": _typed(datetime.timezone, datetime.timedelta, str),
+    "decimal.Decimal": _typed(decimal.Decimal, str),
+    "fractions.Fraction": Rule(_fraction, fractions.Fraction),
+    "random.Random": _typed(random.Random, set_state=_random_state),
+    "types.SimpleNamespace": _attribute_holder(types.SimpleNamespace),
+    "uuid.UUID": Rule(lambda loader: uuid.UUID(int=0), uuid.UUID, _uuid_state),
+    "zoneinfo.ZoneInfo": Rule(_zone, zoneinfo.ZoneInfo),
+}

@@ -1,0 +1,176 @@
+"""The fixed table of what a stream may name without trust, and which module serves each name.
+
+It holds only text, so that listing and checking an archive import none of its libraries. A kind's
+name and arguments are format: add to this table, but never change or remove an entry.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from archiver import kinds
+
+
+class KindInfo(NamedTuple):
+    module: str
+    """The codec module, under `archiver.codecs`."""
+    type_name: str = ""
+    """What an outline calls the result, unless the view has a "type", or a class is given."""
+    view: bool = False
+    """Whether the first argument is a persistent id."""
+    inner: int | None = None
+    """The argument whose dtype and shape an outline shows."""
+    cls: int | None = None
+    """The argument that is the result's class."""
+
+
+KINDS: dict[str, KindInfo] = {
+    "bytes": KindInfo("binary", "bytes", view=True),
+    "bytearray": KindInfo("binary", "bytearray", view=True),
+    "folder": KindInfo("folders", view=True, cls=1),
+    "main_class": KindInfo("stdlib", "type"),
+    "named_tuple": KindInfo("stdlib", cls=0),
+    "path": KindInfo("stdlib", "pathlib.Path"),
+    "zoneinfo": KindInfo("stdlib", "zoneinfo.ZoneInfo"),
+    "numpy_array": KindInfo("numpy.arrays", "numpy.ndarray", view=True),
+    "numpy_objects": KindInfo("numpy.arrays", "numpy.ndarray", view=True),
+    "numpy_unfilled": KindInfo("numpy.arrays", "numpy.ndarray", view=True),
+    "numpy_fill": KindInfo("numpy.arrays"),
+    "numpy_subclass": KindInfo("numpy.subclasses", cls=0, inner=1),
+    "numpy_masked": KindInfo("numpy.subclasses", cls=0, inner=1),
+    "numpy_masked_constant": KindInfo("numpy.subclasses", "numpy.ma.masked"),
+    "numpy_attributes": KindInfo("numpy.subclasses"),
+    "numpy_blank": KindInfo("numpy.plain_pickles", cls=0),
+    "numpy_dtype": KindInfo("numpy.dtypes", "numpy.dtype"),
+    "numpy_scalar": KindInfo("numpy.dtypes", "numpy.generic"),
+    "numpy_bit_generator": KindInfo("numpy.random", "numpy.random.BitGenerator"),
+    "numpy_generator": KindInfo("numpy.random", "numpy.random.Generator"),
+    "numpy_random_state": KindInfo("numpy.random", "numpy.random.RandomState"),
+    "numpy_seed_sequence": KindInfo("numpy.random", "numpy.random.SeedSequence"),
+    "torch_tensor": KindInfo("torch.tensors", "torch.Tensor", view=True),
+    "torch_empty": KindInfo("torch.tensors", "torch.Tensor", view=True),
+    "torch_parameter": KindInfo("torch.tensors", "torch.nn.Parameter", inner=0),
+    "torch_subclass": KindInfo("torch.tensors", cls=0, inner=1),
+    "torch_attributes": KindInfo("torch.tensors"),
+    "torch_storage": KindInfo("torch.tensors", "torch.Storage", inner=0),
+    "torch_sparse": KindInfo("torch.layouts", "torch.Tensor", view=True),
+    "torch_quantized": KindInfo("torch.layouts", "torch.Tensor", view=True),
+    "torch_nested": KindInfo("torch.layouts", "torch.Tensor", view=True),
+    "torch_mkldnn": KindInfo("torch.layouts", "torch.Tensor", inner=0),
+    "torch_constant": KindInfo("torch.values", "torch constant"),
+    "torch_generator": KindInfo("torch.values", "torch.Generator"),
+}
+
+STORE_KINDS: dict[str, str] = {
+    "bytes": "binary",
+    "bytearray": "binary",
+    "folder": "folders",
+    "numpy": "numpy.arrays",
+    "numpy-objects": "numpy.arrays",
+    "torch": "torch.memory",
+}
+
+REDUCER_MODULES: dict[str, tuple[str, ...]] = {
+    "builtins": ("stdlib",),
+    "pathlib": ("stdlib",),
+    "zoneinfo": ("stdlib",),
+    "numpy": ("numpy.arrays", "numpy.dtypes", "numpy.random"),
+    "torch": ("torch.tensors", "torch.values"),
+}
+"""By the top-level package of an object's class, or of one of its bases."""
+
+NUMPY_SCALARS = """
+    bool bool_ byte bytes_ cdouble clongdouble complex64 complex128 datetime64 double float16
+    float32 float64 int8 int16 int32 int64 intc long longdouble longlong object_ record short str_
+    timedelta64 ubyte uint8 uint16 uint32 uint64 uintc ulong ulonglong ushort void
+"""
+NUMPY_BIT_GENERATORS = {
+    "MT19937": "_mt19937",
+    "PCG64": "_pcg64",
+    "PCG64DXSM": "_pcg64",
+    "Philox": "_philox",
+    "SFC64": "_sfc64",
+}
+TORCH_DTYPES = """
+    bfloat16 bool complex32 complex64 complex128 float16 float32 float64 int8 int16 int32 int64
+    uint8 uint16 uint32 uint64 qint8 qint32 quint8 quint4x2 quint2x4 float8_e4m3fn float8_e4m3fnuz
+    float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2 bits8 bits16 bits1x8 bits2x4 bits4x2
+    int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7
+"""
+TORCH_QSCHEMES = """
+    per_tensor_affine per_tensor_symmetric per_channel_affine per_channel_symmetric
+    per_channel_affine_float_qparams
+"""
+_PATHS = "Path PosixPath WindowsPath PurePath PurePosixPath PureWindowsPath"
+
+_OTHER_NAMES: dict[str, dict[str, str]] = {
+    "stdlib": {
+        "argparse": "Namespace",
+        "array": "array _array_reconstructor",
+        "builtins": """bool bytearray bytes complex dict Ellipsis float frozenset int list
+            NotImplemented object range set slice str tuple type""",
+        "_codecs": "encode",
+        "collections": """ChainMap Counter OrderedDict UserDict UserList UserString defaultdict
+            deque""",
+        "datetime": "date datetime time timedelta timezone",
+        "decimal": "Decimal",
+        "fractions": "Fraction",
+        "pathlib": _PATHS,
+        "pathlib._local": _PATHS,
+        "random": "Random",
+        "types": "SimpleNamespace",
+        "uuid": "UUID",
+        "zoneinfo": "ZoneInfo",
+    },
+    "numpy.plain_pickles": {
+        "numpy": f"dtype ndarray matrix recarray chararray memmap {NUMPY_SCALARS}",
+        "numpy.char": "chararray",
+        "numpy.rec": "recarray",
+        "numpy.ma": "MaskedArray",
+        "numpy.ma.core": "MaskedArray MaskedConstant _mareconstruct",
+        "numpy.core.multiarray": "_reconstruct scalar",
+        "numpy.core.numeric": "_frombuffer",
+        "numpy._core.multiarray": "_reconstruct scalar",
+        "numpy._core.numeric": "_frombuffer",
+        "numpy._core._internal": "_convert_to_stringdtype_kwargs",
+    },
+    "numpy.random": {
+        "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
+        "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
+        "numpy.random._mt19937": "MT19937",
+        "numpy.random._pcg64": "PCG64 PCG64DXSM",
+        "numpy.random._philox": "Philox",
+        "numpy.random._sfc64": "SFC64",
+    },
+    "torch.values": {
+        "torch": f"Size Tensor device {TORCH_DTYPES} {TORCH_QSCHEMES}",
+        "torch.nn.parameter": "Parameter",
+        "torch.serialization": "_get_layout",
+        "torch.torch_version": "TorchVersion",
+    },
+    "torch.plain_pickles": {
+        "torch.storage": "_load_from_bytes",
+        "torch._tensor": "_rebuild_from_type_v2",
+        "torch._utils": """_rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter
+            _rebuild_parameter_with_state _rebuild_sparse_tensor _rebuild_qtensor
+            _rebuild_meta_tensor_no_storage""",
+    },
+}
+
+ALLOWED: dict[str, str] = {
+    **{kinds.PREFIX + name: info.module for name, info in KINDS.items()},
+    **{
+        f"{owner}.{name}": module
+        for module, owners in _OTHER_NAMES.items()
+        for owner, names in owners.items()
+        for name in names.split()
+    },
+}
+"""Every name that loads with no trust, and the codec module that has its rule."""
+
+
+def kind_info(name: str | None) -> KindInfo | None:
+    """Return the entry for a dotted name from a stream, if that name is one of our kinds."""
+    if name is None or not name.startswith(kinds.PREFIX):
+        return None
+    return KINDS.get(name[len(kinds.PREFIX) :])

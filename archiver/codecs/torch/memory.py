@@ -1,0 +1,135 @@
+"""The bytes behind tensors: from storages to stores, and back. Devices are staged in pieces."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from archiver.codecs import strided
+from archiver.codecs.loader import Loader, Loading
+from archiver.codecs.saver import Saver
+from archiver.codecs.strided import Copy, HostMemory, Memory, View
+from archiver.codecs.torch.values import target_device
+from archiver.container.stores import Read, Store
+from archiver.storage.base import Buffer
+from archiver.storage.system import memory_at, prefer_huge_pages
+
+CPU = torch.device("cpu")
+
+
+class Storages:
+    """Collects the tensors of one dump by their storage."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[torch.device, int], list[View]] = {}
+
+    def add(self, tensor: torch.Tensor, record: dict[str, Any]) -> None:
+        storage, width = tensor.untyped_storage(), tensor.element_size()
+        start, strides = storage.data_ptr(), [step * width for step in tensor.stride()]
+        view = View(tensor.data_ptr(), record["shape"], strides, width, width, record, tensor)
+        if not start or view.bounds()[1] > start + storage.nbytes():
+            raise ValueError("its storage has been freed or shrunk")
+        record["itemsize"] = width
+        self._groups.setdefault((tensor.device, start), []).append(view)
+
+    def plan(self, saver: Saver) -> None:
+        for device in {device for device, _ in self._groups} - {CPU}:
+            # The copies run on other threads, whose streams do not wait for the caller's.
+            _synchronize(device)
+        for (device, _), views in self._groups.items():
+            view, tensor = views[0], views[0].owner
+            memory: Memory = HostMemory(views) if device == CPU else DeviceMemory(views)
+            meta = {} if device == CPU else {"device": str(device)}
+            width = view.itemsize // 2 if tensor.is_complex() else view.itemsize
+            width = width if width > 1 else 0
+            if len(views) == 1 and tensor.is_contiguous():
+                view.record.update(offset=0, strides=view.strides)
+                size = tensor.numel() * view.itemsize
+                plan = strided.plan_contiguous("torch", meta, view.address, size, memory, width)
+            else:
+                plan = strided.plan_store("torch", meta, views, memory, width)
+            number = saver.add_store(plan)
+            for view in views:
+                view.record["store"] = number
+
+
+def _synchronize(device: torch.device) -> None:
+    backend = torch.get_device_module(device)
+    if device.type == "mps":
+        backend.synchronize()
+    else:
+        backend.synchronize(device)
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _host_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, memoryview]:
+    """Return staging memory. torch keeps a pool of pinned blocks, so they are reused."""
+    host = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=device.type == "cuda")
+    return host, memory_at(host.data_ptr(), size, host)
+
+
+class DeviceMemory:
+    def __init__(self, views: list[View]) -> None:
+        storage = max((view.owner.untyped_storage() for view in views), key=lambda s: s.nbytes())
+        self._bytes, self._start = as_bytes(storage), storage.data_ptr()
+
+    def read(self, address: int, size: int) -> partial[Buffer]:
+        return partial(self._to_host, self._bytes.narrow(0, address - self._start, size))
+
+    def gather(self, copies: Iterable[Copy], start: int, size: int) -> Buffer:
+        out = self._bytes.new_zeros(size)
+        for source, target, run, axes in copies:
+            shape, steps, target_steps = zip(*axes, (run, 1, 1))
+            origin = self._bytes.as_strided(shape, steps, source - self._start)
+            out.as_strided(shape, target_steps, target - start).copy_(origin)
+        return self._to_host(out)
+
+    def _to_host(self, data: torch.Tensor) -> Buffer:
+        host, buffer = _host_buffer(len(data), data.device)
+        host.copy_(data)
+        return buffer
+
+
+def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+    saved = store.meta.get("device", "cpu")
+    device = CPU if saved == "cpu" and loader.device is None else target_device(saved, loader)
+    buffer = loader.map(store) if device == CPU and "extents" not in store.meta else None
+    mapped = buffer is not None
+    store = store if mapped else strided.narrowed(store, views)
+    size = strided.buffer_size(store)
+    if device != CPU:
+        return _open_on_device(store, size, device)
+    if "extents" in store.meta:  # Holes take no memory until they are touched.
+        buffer = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    if buffer is None:
+        storage = torch.UntypedStorage(size, device=CPU)
+        prefer_huge_pages(address := storage.data_ptr(), size)
+        buffer = memory_at(address, size, storage)
+    else:
+        storage = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    return Loading(storage, strided.placed_reads(store, buffer), mapped)
+
+
+def _open_on_device(store: Store, size: int, device: torch.device) -> Loading:
+    def upload(start: int, data: memoryview) -> None:
+        host, buffer = _host_buffer(len(data), device)
+        buffer[:] = data
+        as_bytes(storage).narrow(0, start, len(data)).copy_(host)
+
+    make = torch.zeros if "extents" in store.meta else torch.empty
+    storage = make(size, dtype=torch.uint8, device=device).untyped_storage()
+    if device.type == "meta":
+        return Loading(storage, ())
+    _synchronize(device)
+    places = strided.chunk_places(store)
+    return Loading(storage, [Read(chunk, then=partial(upload, start)) for start, chunk in places])
+
+
+STORES = {"torch": _open}

@@ -1,0 +1,58 @@
+"""The two faces of a container. `directory` and the `zip_` modules implement them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+
+from archiver.storage.base import Sink, Source
+
+
+class Target(ABC):
+    """An archive that is being written. Until `commit`, readers see what was there before."""
+
+    url: str
+    write_id: str
+    threads: int
+    concurrent: bool
+    """Whether several parts may be open at once."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Make the first change to storage. If this fails, `abort` is called."""
+
+    @abstractmethod
+    def create(self, name: str, size: int | None) -> Sink:
+        """Begin a part."""
+
+    def release(self) -> None:  # noqa: B027
+        """Stop referring to the buffers of parts that are finished."""
+
+    @abstractmethod
+    def commit(self, manifest: bytes, parts: dict[str, int]) -> None:
+        """Put the new archive in place of the old."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Remove what was written, unless the commit took effect after all."""
+
+
+class Members(ABC):
+    """The files of an archive that is being read."""
+
+    url: str
+    manifest: bytes
+    threads: int
+    remote: bool
+    maps: bool
+
+    @abstractmethod
+    def open(self, name: str) -> AbstractContextManager[Source]:
+        """Open a part, or raise FileNotFoundError."""
+
+    def is_replaced(self) -> bool:
+        """Whether `manifest` is no longer the archive's."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Release what is held open."""

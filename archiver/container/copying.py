@@ -1,0 +1,80 @@
+"""Copy an archive chunk by chunk, verifying on the way and unpickling nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+from archiver.container.base import Target
+from archiver.container.progress import Meter
+from archiver.container.reader import Reader
+from archiver.container.stores import (
+    CHUNK_BYTES,
+    OWN_PART_BYTES,
+    Chunk,
+    Packed,
+    Piece,
+    Store,
+    StorePlan,
+)
+from archiver.container.writer import Writer
+
+
+def copy_archive(
+    reader: Reader, target: Target, level: int | None, keep_compression: bool, meter: Meter
+) -> None:
+    """Write the reader's content, byte for byte, under a new layout."""
+    manifest = reader.manifest
+    source = _Chunks(reader, keep_compression)
+    with closing(meter), reader.pin([manifest.stream, *manifest.stores]):
+        writer = Writer(target, level, meter, manifest.content["algorithm"])
+        writer.begin()
+        writer.commit(map(source.plan, manifest.stores), source.plan(manifest.stream), manifest)
+
+
+class _Chunks:
+    def __init__(self, reader: Reader, keep_compression: bool) -> None:
+        self._reader, self._keep = reader, keep_compression
+        small = (store for store in reader.manifest.stores if store.nbytes < OWN_PART_BYTES)
+        self._small = self._read_ahead([chunk for store in small for chunk in store.chunks])
+
+    def plan(self, store: Store) -> StorePlan:
+        is_small = store.nbytes < OWN_PART_BYTES and store is not self._reader.manifest.stream
+        pieces = self._small_pieces(store) if is_small else self._pieces(store.chunks)
+        return StorePlan(store.kind, store.meta, store.nbytes, pieces)
+
+    def _small_pieces(self, store: Store) -> Iterator[Piece]:
+        for chunk in store.chunks:
+            yield Piece(chunk.size, next(self._small), chunk.width)
+
+    def _read_ahead(self, chunks: Sequence[Chunk]) -> Iterator[Packed]:
+        """Read small chunks many at a time: on a server, each read is a round trip."""
+        for batch in _batches(chunks):
+            yield from self._reader.read_packed(batch, self._keep)
+
+    def _pieces(self, chunks: Sequence[Chunk]) -> Iterator[Piece]:
+        for batch in _batches(chunks):
+            if len(batch) == 1:
+                yield Piece(batch[0].size, partial(self._read_one, batch[0]), batch[0].width)
+                continue
+            for chunk, packed in zip(batch, self._reader.read_packed(batch, self._keep)):
+                yield Piece(chunk.size, packed, chunk.width)
+
+    def _read_one(self, chunk: Chunk) -> Packed:
+        return self._reader.read_packed([chunk], self._keep)[0]
+
+
+def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
+    batch: list[Chunk] = []
+    size = 0
+    for chunk in chunks:
+        if batch and (
+            size + chunk.size > CHUNK_BYTES or max(chunk.size, batch[-1].size) >= OWN_PART_BYTES
+        ):
+            yield batch
+            batch, size = [], 0
+        batch.append(chunk)
+        size += chunk.size
+    if batch:
+        yield batch

@@ -1,0 +1,175 @@
+"""The directory container.
+
+Invariant: the manifest is replaced only when every part that it names is durable, and the old
+parts go only when the new manifest is. So a crash can leave unused parts, but never a manifest
+with a part missing.
+"""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
+
+from archiver.container import manifest
+from archiver.container.base import Members, Target
+from archiver.container.workers import run_all
+from archiver.container.write_ids import STAGED, WRITE_ID, Claim, remove_write, sweep
+from archiver.errors import (
+    ArchiveError,
+    ConflictError,
+    CorruptArchiveError,
+    PathInUseError,
+    UnsupportedVersionError,
+    printable,
+)
+from archiver.storage.base import Location, Sink, Snapshot, Source
+
+
+def read_manifest(location: Location) -> Snapshot | None:
+    try:
+        return location.storage.read(location.child(manifest.NAME), manifest.MAX_BYTES)
+    except FileNotFoundError:
+        return None
+
+
+class DirectoryMembers(Members):
+    def __init__(self, location: Location, data: bytes) -> None:
+        self._location = location
+        self.url, self.manifest = location.url, data
+        storage = location.storage
+        self.threads, self.remote, self.maps = storage.threads, storage.remote, storage.maps
+
+    def open(self, name: str) -> AbstractContextManager[Source]:
+        return closing(self._location.storage.open(self._location.child(name)))
+
+    def is_replaced(self) -> bool:
+        current = read_manifest(self._location)
+        return current is None or current.data != self.manifest
+
+
+class DirectoryTarget(Target):
+    concurrent = True
+
+    def __init__(self, location: Location, create_only: bool) -> None:
+        self._location, self._storage = location, location.storage
+        self._create_only = create_only
+        self._claim = Claim(location)
+        self._known: tuple[bytes, str] | None = None
+        self._committing = False
+        self.url, self.threads = location.url, location.storage.threads
+        self._entries = self._storage.entries(location.path)
+        self._check_ownership()
+
+    def _check_ownership(self) -> None:
+        has_writes = any(WRITE_ID.fullmatch(name) for name in self._entries)
+        if has_writes and not self._create_only and manifest.NAME not in self._entries:
+            return
+        current = read_manifest(self._location) if self._entries else None
+        if current and manifest.is_whole(current.data):
+            self._write_id_of(current)  # Refuses a newer format, whose parts we could not find.
+        elif self._entries and not has_writes:
+            names = ", ".join(printable(name, 40) for name in sorted(self._entries)[:3])
+            raise PathInUseError(
+                f"{self.url}: this folder holds files that are not an archive's ({names}), so "
+                "it was left as it is. Dump to a new name inside it, or to an empty folder."
+            )
+        if current and self._create_only:
+            raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
+
+    def _write_id_of(self, snapshot: Snapshot) -> str | None:
+        """Return the write id that a manifest names, or None if it is damaged."""
+        if self._known is None or self._known[0] != snapshot.data:
+            if not manifest.is_whole(snapshot.data):
+                return None
+            try:
+                self._known = snapshot.data, manifest.decode(snapshot.data, self.url).write_id
+            except CorruptArchiveError:
+                return None
+        return self._known[1]
+
+    def _is_in_use(self, write_id: str) -> bool:
+        """In doubt, yes: the parts behind a damaged manifest may be all that the user has."""
+        current = read_manifest(self._location)
+        try:
+            return current is not None and self._write_id_of(current) in (write_id, None)
+        except UnsupportedVersionError:
+            return True
+
+    def begin(self) -> None:
+        self._claim.take()
+        self.write_id = self._claim.write_id
+        self._storage.prepare_replace(self._location.child(manifest.NAME), self._claim.folder)
+        if self._entries:
+            sweep(self._location, self._is_in_use)
+
+    def create(self, name: str, size: int | None) -> Sink:
+        return self._storage.create(self._location.child(name), size)
+
+    def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
+        storage, location = self._storage, self._location
+        self._check_parts(parts)
+        if not storage.remote:
+            run_all((partial(storage.sync, location.child(name)) for name in parts), self.threads)
+        for folder in (self._claim.folder, location.path, *self._claim.new_parents()):
+            storage.sync(folder)
+
+        old = read_manifest(location)
+        old_write_id = self._write_id_of(old) if old else None
+        self._known = manifest_bytes, self.write_id
+        self._committing = True
+        # Without conditional writes, the last writer wins and the loser's parts are swept.
+        create_only = self._create_only or (old is None and not storage.stages)
+        self._put(manifest.NAME, manifest_bytes, create_only, old.revision if old else None)
+        storage.sync(location.path)
+        try:
+            self._tidy(old_write_id)
+        except (OSError, ArchiveError) as error:
+            message = f"{self.url} was saved, but tidying up after it failed: {error}"
+            warnings.warn(message, stacklevel=2)
+        self._claim.release()
+
+    def _check_parts(self, parts: dict[str, int]) -> None:
+        found = self._storage.entries(self._claim.folder)
+        for name, size in parts.items():
+            if found.get(name.partition("/")[2]) != size:
+                raise ConflictError(
+                    f"{self.url}: the part {name} was removed or changed during the dump, so "
+                    "nothing was committed. Stop whatever cleans this folder, and dump again."
+                )
+
+    def _put(self, name: str, data: bytes, create_only: bool, revision: str | None = None) -> None:
+        path, staging = self._location.child(name), f"{self._claim.folder}/{STAGED}"
+        sink = self._storage.replace(path, staging, create_only=create_only, revision=revision)
+        try:
+            if job := sink.append([data]):
+                job()
+            sink.finish()
+        except BaseException:
+            sink.abort()
+            raise
+
+    def _tidy(self, old_write_id: str | None) -> None:
+        # The version file comes after the commit: alone, it would make the folder look foreign.
+        if manifest.VERSION_NAME not in self._entries:
+            with suppress(ConflictError, FileNotFoundError):  # Another writer was here.
+                self._put(manifest.VERSION_NAME, manifest.FORMAT.encode(), create_only=False)
+        if old_write_id:
+            remove_write(self._location, old_write_id)
+        sweep(self._location, self._is_in_use)
+
+    def abort(self) -> None:
+        try:
+            # A commit that raised may still have happened: Ctrl-C, or a reply that was lost.
+            if self._committing and self._names_this_write():
+                self._storage.delete(f"{self._claim.folder}/{STAGED}")
+                self._storage.sync(self._location.path)
+                sweep(self._location, self._is_in_use)
+            else:
+                self._claim.discard()
+        finally:
+            self._claim.release()
+
+    def _names_this_write(self) -> bool:
+        current = read_manifest(self._location)
+        return current is not None and self.write_id.encode() in current.data

@@ -1,0 +1,255 @@
+"""Encode, check and decode `manifest.json`, as `docs/format.md` specifies it.
+
+Invariant: a `Manifest` comes only from bytes that passed their digest, and every chunk in it lies
+inside a part under its write id.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from archiver.container import compression, digests
+from archiver.container.stores import MAX_CHUNK_BYTES, Chunk, Store
+from archiver.container.write_ids import FILE_NAME, WRITE_ID
+from archiver.errors import CorruptArchiveError, UnsupportedVersionError, printable
+
+FORMAT = "2.0"
+NAME = "manifest.json"
+VERSION_NAME = "version"
+STREAM_NAME = "pickle_archive"
+MAX_BYTES = 1 << 30
+KNOWN_FEATURES: frozenset[str] = frozenset()
+
+RESTORE = "Restore the archive from a copy, or dump it again."
+
+_SEAL = re.compile(rb'\{"digest":"([a-z0-9-]{1,32}):([0-9a-f]{1,128})",')
+_FORMAT = re.compile(rb'"format"\s*:\s*"(\d{1,9})\.(\d{1,9})"')
+_BEFORE_CONTENT = re.compile(r'"format":"[0-9.]+","content":')
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: str
+    content: dict[str, Any]
+    content_bytes: bytes
+    """The content exactly as written, which a copy keeps and a signature covers."""
+    write_id: str
+    parts: dict[str, int]
+    """The size of each part, by its name in the archive."""
+    stream: Store
+    stores: list[Store]
+    signatures: list[Any]
+
+    @property
+    def dumps(self) -> list[dict[str, Any]]:
+        return self.content["dumps"]
+
+    @property
+    def views(self) -> list[dict[str, Any]]:
+        return self.content["views"]
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), check_circular=False).encode("ascii")
+
+
+def encode_content(
+    fields: dict[str, Any], algorithm: str, stream: Store, stores: list[Store]
+) -> bytes:
+    def chunks(store: Store) -> list[tuple[Any, ...]]:
+        return [chunk[:3] if chunk.width else chunk[:2] for chunk in store.chunks]
+
+    records = [{"kind": s.kind, "meta": s.meta, "chunks": chunks(s)} for s in stores]
+    return _json({**fields, "algorithm": algorithm, "stream": chunks(stream), "stores": records})
+
+
+def encode(
+    content: bytes,
+    write_id: str,
+    parts: dict[str, int],
+    stream: Store,
+    stores: list[Store],
+    signatures: list[Any],
+) -> bytes:
+    numbers = {name: number for number, name in enumerate(parts)}
+
+    def places(store: Store) -> list[tuple[Any, ...]]:
+        return [
+            (numbers[c.part], c.offset, c.stored_size, c.compression)
+            if c.compression
+            else (numbers[c.part], c.offset)
+            for c in store.chunks
+        ]
+
+    layout = {
+        "write_id": write_id,
+        "parts": list(parts.items()),
+        "stream": places(stream),
+        "stores": [places(store) for store in stores],
+    }
+    rest = _json({"layout": layout, "signatures": signatures})
+    return seal(b'"format":"%s","content":%s,%s' % (FORMAT.encode(), content, rest[1:]))
+
+
+def seal(body: bytes) -> bytes:
+    """Put the digest in front of all that follows it in the file."""
+    digest = digests.ALGORITHMS[digests.DEFAULT](body)
+    return b'{"digest":"%s:%s",%s' % (digests.DEFAULT.encode(), digest.encode(), body)
+
+
+def is_ours(data: bytes) -> bool:
+    """Whether a file is a manifest, of any version and damaged or not, rather than a user's."""
+    return bool(_SEAL.match(data) and _FORMAT.search(data, 0, 256))
+
+
+def is_whole(data: bytes) -> bool:
+    match = _SEAL.match(data)
+    digest = match and digests.ALGORITHMS.get(match[1].decode())
+    return bool(match and digest and digest(memoryview(data)[match.end() :]) == match[2].decode())
+
+
+def check_version(version: str, url: str, doubt: str = "") -> None:
+    if version.partition(".")[0] != FORMAT.partition(".")[0]:
+        raise UnsupportedVersionError(
+            f"{url}: the archive is in format {printable(version, 20)}{doubt}, and this archiver "
+            f"reads format {FORMAT}. Upgrade the object-archiver package."
+        )
+
+
+def decode(data: bytes, url: str) -> Manifest:
+    if len(data) > MAX_BYTES:
+        raise CorruptArchiveError(f"{url}: {NAME} is over the limit of {MAX_BYTES} bytes.")
+    whole = is_whole(data)
+    if (version := _FORMAT.search(data, 0, 256)) and (whole or int(version[1]) > 2):
+        doubt = "" if whole else " (or its manifest is damaged)"
+        check_version(b".".join(version.groups()).decode(), url, doubt)
+    if not whole:
+        raise CorruptArchiveError(f"{url}: {NAME} is damaged: it fails its digest. {RESTORE}")
+    with malformed(url, NAME):
+        return _parse(data, url)
+
+
+@contextmanager
+def malformed(url: str, what: str) -> Iterator[None]:
+    """Report whatever goes wrong in reading records that passed their digest but make no sense."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as e:
+        if type(e).__module__ == CorruptArchiveError.__module__:
+            raise
+        cause = printable(e if type(e) is ValueError else repr(e))
+        raise CorruptArchiveError(f"{url}: {what} is malformed: {cause}. {RESTORE}") from e
+
+
+def require(condition: object, complaint: str) -> None:
+    """Refuse a record. Use it under `malformed`."""
+    if not condition:
+        raise ValueError(complaint)
+
+
+def _parse(data: bytes, url: str) -> Manifest:
+    text = data.decode("ascii")
+    opening = _BEFORE_CONTENT.match(text, text.index(",") + 1)
+    if not opening:
+        raise ValueError("its first keys are not digest, format and content")
+    content, end = json.JSONDecoder().raw_decode(text, opening.end())
+    outer = json.loads(f"{text[: opening.end()]}null{text[end:]}")
+    require(outer["content"] is None, "it has two contents")
+    unknown = set(content["requires"]) - KNOWN_FEATURES
+    if content["algorithm"] not in digests.ALGORITHMS:
+        unknown.add(f"{content['algorithm']} digests")
+    _refuse_features(unknown, url)
+
+    layout = outer["layout"]
+    write_id, parts = layout["write_id"], dict(layout["parts"])
+    require(WRITE_ID.fullmatch(write_id) and len(parts) == len(layout["parts"]), "bad layout")
+    for name, size in parts.items():
+        folder, _, file = name.partition("/")
+        inside = folder == write_id and FILE_NAME.fullmatch(file)
+        require(inside and _is_count(size), f"the part {name!r} is not under its write id")
+
+    chunks = _ChunkParser(parts)
+    stream = Store("stream", {}, chunks.parse(content["stream"], layout["stream"]))
+    stores = [
+        Store(record["kind"], record["meta"], chunks.parse(record["chunks"], places))
+        for record, places in zip(content["stores"], layout["stores"], strict=True)
+    ]
+    _refuse_features({f"{name} compression" for name in chunks.unknown_compressions}, url)
+    require(all(type(s.kind) is str and type(s.meta) is dict for s in stores), "bad store")
+    _check_fields(content, stream.nbytes)
+    signatures = list(outer["signatures"])
+    content_bytes = data[opening.end() : end]
+    return Manifest(
+        outer["format"], content, content_bytes, write_id, parts, stream, stores, signatures
+    )
+
+
+def _refuse_features(names: set[str], url: str) -> None:
+    if names:
+        raise UnsupportedVersionError(
+            f"{url}: the archive needs {printable(', '.join(sorted(names)))}, which this archiver "
+            "does not know. Upgrade the object-archiver package."
+        )
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _check_fields(content: dict[str, Any], stream_size: int) -> None:
+    views, packages = content["views"], content["packages"]
+    require(type(content["metadata"]) is dict, "the metadata is not an object")
+    require(type(views) is list and all(type(view) is dict for view in views), "bad views")
+    texts = [*content["names"], *content["writer"].values(), content["writer"]["python"]]
+    texts += [text for name, version in packages.values() for text in (name, version)]
+    require(all(type(text) is str for text in texts), "bad names")
+    ends = [(0, 0), *((dump["stream_end"], dump["views_end"]) for dump in content["dumps"])]
+    for before, after in zip(ends, ends[1:]):  # noqa: RUF007
+        require(all(map(_is_count, after)) and before[0] < after[0], "bad dumps")
+        require(before[1] <= after[1], "bad dumps")
+    require(ends[-1] == (stream_size, len(views)), "the dumps do not add up to the stream")
+
+
+class _ChunkParser:
+    def __init__(self, parts: dict[str, int]) -> None:
+        self._parts = list(parts.items())
+        # Chunks that overlap would let a small file claim any amount of memory.
+        self._room = list(parts.values())
+        self.unknown_compressions: set[str] = set()
+
+    def parse(self, records: list[Any], places: list[Any]) -> list[Chunk]:
+        chunks = []
+        number: Any
+        stored: Any
+        method: Any
+        for record, place in zip(records, places, strict=True):
+            size, digest, width = record if len(record) == 3 else (*record, 0)
+            number, offset, stored, method = place if len(place) == 4 else (*place, size, None)
+            name, part_size = self._parts[number]
+            self._room[number] -= stored
+            if not (
+                type(size) is type(width) is type(offset) is type(stored) is int
+                and type(digest) is str
+                and 0 <= stored <= size <= MAX_CHUNK_BYTES
+                and 0 <= offset <= part_size - stored
+                and 0 <= width <= 16
+                and self._room[number] >= 0
+                and (stored == size if method is None else type(method) is str)
+            ):
+                raise ValueError(f"a chunk of {size!r} bytes does not fit its place in {name}")
+            if method is not None and method not in compression.METHODS:
+                self.unknown_compressions.add(method)
+            chunks.append(Chunk(size, digest, width, name, offset, stored, method))
+        return chunks

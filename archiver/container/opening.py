@@ -1,0 +1,153 @@
+"""Find out what is at a path, and open the container that reads or writes it."""
+
+from __future__ import annotations
+
+import re
+from typing import IO, Any, Literal, NamedTuple, NoReturn
+
+from archiver.container import manifest
+from archiver.container.base import Members, Target
+from archiver.container.directory import DirectoryMembers, DirectoryTarget, read_manifest
+from archiver.container.source_file import SourceFile
+from archiver.container.write_ids import WRITE_ID
+from archiver.container.zip_writer import COMMENT, ZipFileTarget, ZipTarget
+from archiver.errors import (
+    ArchiveNotFoundError,
+    CorruptArchiveError,
+    PathInUseError,
+    UsageError,
+    storage_errors,
+)
+from archiver.storage import StorageOptions, is_device, is_file_object, locate
+from archiver.storage.base import Location, Source, Storage
+from archiver.storage.fileobj import FileObjectSink, FileObjectSource, describe
+
+Format = Literal["directory", "zip"]
+
+_ZIP_SUFFIXES = (".zip", ".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt")
+
+
+class OtherFile(NamedTuple):
+    """A file that is not a zip. It may be a plain pickle."""
+
+    url: str
+    file: SourceFile
+
+
+def open_target(
+    path: Any,
+    format: Format | None,
+    storage_options: StorageOptions,
+    *,
+    durable: bool,
+    create_only: bool = False,
+) -> Target:
+    """Choose the container, and refuse a path that must not be written. Nothing changes yet."""
+    if format not in (None, "directory", "zip"):
+        raise UsageError(f"format={format!r} is unknown. Use 'directory' or 'zip'.")
+    if is_file_object(path):
+        return _stream_target(path, format)
+    location = locate(path, storage_options, durable=durable)
+    with storage_errors(location.url, "write the archive"):
+        if is_device(location):
+            return _stream_target(open(location.path, "wb"), format, owned=True)
+        found = location.storage.kind(location.path)
+        if found:
+            present: Format = "zip" if found == "file" else "directory"
+            if format not in (None, present):
+                raise PathInUseError(
+                    f"{location.url}: a {found} is there, and a {format} archive cannot replace "
+                    f"it safely. Remove it first, choose another path, or use format={present!r}."
+                )
+            format = present
+        elif format is None:
+            format = "zip" if location.path.lower().endswith(_ZIP_SUFFIXES) else "directory"
+        container = ZipFileTarget if format == "zip" else DirectoryTarget
+        return container(location, create_only)
+
+
+def _stream_target(file: IO[bytes], format: Format | None, *, owned: bool = False) -> Target:
+    if format == "directory":
+        raise UsageError(f"{describe(file)}: a file can only hold a zip. Leave format out.")
+    return ZipTarget(describe(file), FileObjectSink(file, owned=owned))
+
+
+def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherFile:
+    """Open what is at a path, in a file object or in a source, going by its content alone."""
+    if isinstance(path, Source):
+        return _open_file(path, "<bytes>", None)
+    if is_file_object(path):
+        with storage_errors(describe(path), "read the archive"):
+            return _open_file(FileObjectSource(path), describe(path), None)
+    location = locate(path, storage_options)
+    with storage_errors(location.url, "read the archive"):
+        if is_device(location):
+            with open(location.path, "rb") as file:
+                if file.seekable():
+                    raise UsageError(
+                        f"{location.url}: this is a device. Name an archive or a pipe."
+                    )
+                return _open_file(FileObjectSource(file), location.url, None)
+        if found := read_manifest(location):
+            return DirectoryMembers(location, found.data)
+        try:
+            return _open_file(location.storage.open(location.path), location.url, location.storage)
+        except FileNotFoundError:
+            pass
+        _explain_absence(location)
+
+
+def _open_file(source: Source, url: str, storage: Storage | None) -> Members | OtherFile:
+    try:
+        file = SourceFile(source)
+        if not file.size:
+            raise CorruptArchiveError(
+                f"{url}: the file is empty, so whatever wrote or copied it did not finish. "
+                + manifest.RESTORE
+            )
+        if not _is_zip(file):
+            return OtherFile(url, file)
+        from archiver.container.zip_reader import ZipMembers
+
+        if storage is None:
+            return ZipMembers(file, url, threads=1, remote=False, maps=False)
+        return ZipMembers(
+            file, url, threads=storage.threads, remote=storage.remote, maps=storage.maps
+        )
+    except BaseException:
+        source.close()
+        raise
+
+
+def _is_zip(file: SourceFile) -> bool:
+    if file.tail.endswith(len(COMMENT).to_bytes(2, "little") + COMMENT):
+        return True
+    start = file.read(2)
+    file.seek(0)
+    return start == b"PK"
+
+
+def _explain_absence(location: Location) -> NoReturn:
+    storage, url = location.storage, location.url
+    try:
+        entries = storage.entries(location.path)
+    except PermissionError:
+        if not storage.remote:
+            raise
+        entries = {}
+    if entries.get(manifest.VERSION_NAME):
+        text = storage.read(location.child(manifest.VERSION_NAME), 20).data.strip()
+        if re.fullmatch(rb"\d+\.\d+", text):
+            manifest.check_version(text.decode(), url)
+    if any(WRITE_ID.fullmatch(name) for name in entries):
+        cause = (
+            f"the folder has no {manifest.NAME}: its first dump has not finished, or the file "
+            "was removed. Dump again, or restore the archive from a copy."
+        )
+    elif entries or (not storage.remote and storage.kind(location.path) == "folder"):
+        cause = f"this folder is not an archive: it has no {manifest.NAME}. Check the path."
+    else:
+        cause = "there is no such archive. Check the path."
+    error = ArchiveNotFoundError(f"{url}: {cause}")
+    error.errno = 2
+    raise error

@@ -1,0 +1,76 @@
+"""Report bytes done to a caller's function, or as a bar."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from archiver.errors import UsageError
+
+Progress = bool | Callable[[int, int], object]
+
+
+class Meter:
+    """Counts bytes from any thread. The total grows as more work becomes known."""
+
+    def __init__(self, progress: Progress = False, label: str = "") -> None:
+        if not callable(progress) and progress not in (True, False, None):
+            raise UsageError("progress must be True, False, or a function of (done, total).")
+        self._bar = _Bar(label) if progress and not callable(progress) else None
+        self._report = progress if callable(progress) else self._bar
+        self._lock = threading.Lock()
+        self._done = self._total = 0
+
+    def expect(self, size: int) -> None:
+        with self._lock:
+            self._total += size
+
+    def advance(self, size: int, expected: int | None = None) -> None:
+        """Count `size` bytes as done, for which the total holds `expected`, if that differs."""
+        if self._report is None:
+            return
+        with self._lock:
+            self._done += size
+            self._total += 0 if expected is None else size - expected
+            self._report(self._done, max(self._done, self._total))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()
+
+
+class _Bar:
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._display: Any = None
+
+    def __call__(self, done: int, total: int) -> None:
+        if self._display is None:
+            self._start()
+        self._display.update(self._task, completed=done, total=total)
+
+    def _start(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._display = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn(binary_units=True),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=Console(stderr=True),
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._display.add_task(self._label)
+        try:
+            self._display.start()
+        except RuntimeError:  # No new threads at exit. The bar is still drawn when it closes.
+            return
+
+    def close(self) -> None:
+        display, self._display = self._display, None
+        if display is not None:
+            display.stop()

@@ -1,0 +1,240 @@
+"""Read chunks: in parallel, joined where they are near, straight into their final buffers.
+
+Invariant: bytes reach a caller only after they have passed their digest.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+
+from archiver.container import compression, digests, manifest
+from archiver.container.base import Members
+from archiver.container.progress import Meter
+from archiver.container.stores import (
+    CHUNK_BYTES,
+    OWN_PART_BYTES,
+    Chunk,
+    Packed,
+    Read,
+    Store,
+    reads_into,
+)
+from archiver.container.workers import run_all
+from archiver.errors import ArchiveChangedError, CorruptArchiveError, storage_errors
+from archiver.storage.base import Source
+
+_ALWAYS_JOIN_BYTES = 256
+_PINNED_PARTS = 64
+
+
+class DamagedChunksError(CorruptArchiveError):
+    """`chunks` are the ones at fault, so that a higher layer can name their objects."""
+
+    def __init__(self, message: str, cause: str = "", chunks: Sequence[Chunk] = ()) -> None:
+        super().__init__(message)
+        self.cause, self.chunks = cause, chunks
+
+
+class Reader:
+    """Owns `members`."""
+
+    def __init__(self, members: Members) -> None:
+        self.url, self.maps = members.url, members.maps
+        self.members = members
+        try:
+            self.manifest = manifest.decode(members.manifest, members.url)
+        except BaseException:
+            members.close()
+            raise
+        self._digest = digests.ALGORITHMS[self.manifest.content["algorithm"]]
+        self._pinned: dict[str, Source] = {}
+
+    def close(self) -> None:
+        self.members.close()
+
+    @contextmanager
+    def pin(self, stores: Iterable[Store]) -> Iterator[None]:
+        """Check that the stores' parts are there, at their sizes, before memory is taken for them.
+
+        The first parts stay open meanwhile, so that an overwrite cannot take them away.
+        """
+        by_part: dict[str, list[Chunk]] = {}
+        for store in () if self.members.remote else stores:
+            for chunk in store.chunks:
+                by_part.setdefault(chunk.part, []).append(chunk)
+        with ExitStack() as held:
+            for name, chunks in by_part.items():
+                with self._blame(chunks), ExitStack() as opened:
+                    source = opened.enter_context(self.members.open(name))
+                    if source.size() < max(c.offset + c.stored_size for c in chunks):
+                        raise EOFError
+                    if len(self._pinned) < _PINNED_PARTS and name not in self._pinned:
+                        held.push(opened.pop_all())
+                        self._pinned[name] = source
+                        held.callback(self._pinned.pop, name)
+            yield
+
+    def read(
+        self, reads: Iterable[Read], *, verify: bool = True, meter: Meter | None = None
+    ) -> None:
+        jobs = (partial(self._read_batch, batch, verify, meter) for batch in _join(reads))
+        run_all(jobs, self.members.threads)
+
+    def read_packed(self, chunks: Sequence[Chunk], keep_compression: bool) -> list[Packed]:
+        """Read and verify chunks on the calling thread, for another archive."""
+        reads = [Read(chunk, _fresh(chunk.size)) for chunk in chunks]
+        packed = {}
+        for batch in _join(reads):
+            for (chunk, raw, _), stored in zip(batch, self._read_batch(batch, True, None)):
+                assert raw is not None
+                kept = (stored, chunk.compression) if keep_compression else (raw, None)
+                packed[chunk] = Packed(chunk.size, chunk.digest, *kept)
+        return [packed[chunk] for chunk in chunks]
+
+    def read_bytes(self, chunks: Sequence[Chunk]) -> bytes:
+        buffer = io.BytesIO(bytes(sum(chunk.size for chunk in chunks)))
+        self.read(reads_into(chunks, buffer.getbuffer()))
+        return buffer.getvalue()
+
+    def map(self, store: Store) -> memoryview | None:
+        """Map a store, unchecked, if it lies in one piece and is large enough to be worth it."""
+        size = store.nbytes
+        if size < OWN_PART_BYTES:
+            return None
+        first = store.chunks[0]
+        end = first.offset
+        for chunk in store.chunks:
+            if chunk.compression or (chunk.part, chunk.offset) != (first.part, end):
+                return None
+            end += chunk.size
+        with self._blame(store.chunks), self._open(first.part) as source:
+            try:
+                return source.map(first.offset, size)
+            except io.UnsupportedOperation:
+                return None
+
+    def check_mapped(self, reads: Iterable[Read], meter: Meter) -> None:
+        """Verify chunks that `map` has already put where `reads` want them."""
+
+        def check(chunk: Chunk, data: memoryview) -> None:
+            if self._digest(data) != chunk.digest:
+                raise self._damage([chunk], _fails_digest(chunk))
+            meter.advance(chunk.size)
+
+        jobs = (partial(check, chunk, into) for chunk, into, _ in reads if into is not None)
+        run_all(jobs, self.members.threads)
+
+    def find_damage(self, meter: Meter | None = None) -> dict[Chunk, str]:
+        """Read everything, and return each chunk that is damaged or missing, with the cause."""
+        damage: dict[Chunk, str] = {}
+
+        def check(batch: list[Read]) -> None:
+            try:
+                self._read_batch(batch, True, meter)
+            except DamagedChunksError as error:
+                if len(batch) == 1:
+                    damage[batch[0].chunk] = error.cause
+                for read in batch if len(batch) > 1 else ():
+                    check([read])
+
+        stores = [self.manifest.stream, *self.manifest.stores]
+        reads = [Read(chunk) for store in stores for chunk in store.chunks]
+        if meter:
+            meter.expect(sum(read.chunk.size for read in reads))
+        run_all((partial(check, batch) for batch in _join(reads)), self.members.threads)
+        return damage
+
+    def _open(self, name: str) -> AbstractContextManager[Source]:
+        pinned = self._pinned.get(name)
+        return nullcontext(pinned) if pinned else self.members.open(name)
+
+    def _read_batch(self, batch: list[Read], verify: bool, meter: Meter | None) -> list[memoryview]:
+        """Serve reads that one range covers, and return each chunk's bytes as they are stored."""
+        chunks = [read.chunk for read in batch]
+        targets = [_fresh(read.chunk.size) if read.into is None else read.into for read in batch]
+        stored = [_fresh(c.stored_size) if c.compression else t for c, t in zip(chunks, targets)]
+        self._fetch(chunks, stored)
+        for chunk, packed, target in zip(chunks, stored, targets):
+            if self._unpack(chunk, packed, target, verify):
+                self._fetch([chunk], [packed])  # The damage may have happened on the way here.
+                if fault := self._unpack(chunk, packed, target, verify):
+                    raise self._damage([chunk], fault)
+        for read, target in zip(batch, targets):
+            if read.then:
+                read.then(target)
+        if meter:
+            meter.advance(sum(map(len, targets)))
+        return stored
+
+    def _fetch(self, chunks: list[Chunk], stored: list[memoryview]) -> None:
+        buffers = []
+        end = chunks[0].offset
+        for chunk, buffer in zip(chunks, stored):
+            if chunk.offset > end:
+                buffers.append(_fresh(chunk.offset - end))
+            buffers.append(buffer)
+            end = chunk.offset + chunk.stored_size
+        if end > chunks[0].offset:
+            with self._blame(chunks), self._open(chunks[0].part) as source:
+                source.read_into(chunks[0].offset, buffers)
+
+    def _unpack(self, chunk: Chunk, stored: memoryview, target: memoryview, verify: bool) -> str:
+        """Inflate and check a chunk. Return what is wrong with it, or nothing."""
+        if chunk.compression:
+            try:
+                compression.decompress(chunk, stored, target)
+            except ValueError as error:
+                return f"{_place(chunk)} is damaged: {error}"
+        return _fails_digest(chunk) if verify and self._digest(target) != chunk.digest else ""
+
+    @contextmanager
+    def _blame(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+        name = chunks[0].part
+        with storage_errors(self.url, f"read {name}"):
+            try:
+                yield
+            except (FileNotFoundError, EOFError) as error:
+                if self.members.is_replaced():
+                    raise ArchiveChangedError(
+                        f"{self.url}: the archive was replaced or removed while it was being "
+                        "read. Open it again."
+                    ) from None
+                size = self.manifest.parts[name]
+                fault = f"shorter than its {size} bytes" if type(error) is EOFError else "missing"
+                raise self._damage(chunks, f"the part {name} is {fault}") from None
+
+    def _damage(self, chunks: Sequence[Chunk], cause: str) -> DamagedChunksError:
+        return DamagedChunksError(f"{self.url}: {cause}. {manifest.RESTORE}", cause, chunks)
+
+
+def _place(chunk: Chunk) -> str:
+    return f"the chunk at byte {chunk.offset} of {chunk.part}"
+
+
+def _fails_digest(chunk: Chunk) -> str:
+    return f"{_place(chunk)} is damaged: it fails its digest"
+
+
+def _fresh(size: int) -> memoryview:
+    return memoryview(bytearray(size))
+
+
+def _join(reads: Iterable[Read]) -> Iterator[list[Read]]:
+    """Group reads that one range covers, with no more than an eighth of it wasted."""
+    batch: list[Read] = []
+    part, end, size, wasted = "", 0, 0, 0
+    for read in sorted(reads, key=lambda read: (read.chunk.part, read.chunk.offset)):
+        chunk = read.chunk
+        gap = chunk.offset - end
+        near = 0 <= gap <= _ALWAYS_JOIN_BYTES or (gap > 0 and 8 * (wasted + gap) <= size)
+        if batch and not (near and chunk.part == part and size + chunk.size <= CHUNK_BYTES):
+            yield batch
+            batch, size, wasted = [], 0, 0
+        wasted += gap if batch else 0
+        batch.append(read)
+        part, end, size = chunk.part, chunk.offset + chunk.stored_size, size + chunk.size
+    if batch:
+        yield batch

@@ -1,0 +1,67 @@
+"""A source as a seekable file object, for the parsers that need one."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from archiver.storage.base import Source
+
+_TAIL_BYTES = 66 << 10
+"""Covers the stretch in which a zip's end record may lie, and most of our zips' indexes."""
+
+
+class SourceFile(io.RawIOBase):
+    """Owns the source. Reads of the file's tail, where a zip keeps its index, cost nothing."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._owner: SourceFile | None = None
+        self.tail = source.tail(_TAIL_BYTES)
+        self.size = source.size()
+        self._position = 0
+
+    def reopened(self) -> SourceFile:
+        """Return the same file at its start. Closing that one leaves this one open."""
+        twin = SourceFile.__new__(SourceFile)
+        vars(twin).update(vars(self), _position=0, _owner=self)
+        return twin
+
+    def read_at(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Like `Source.read_into`. Safe from any thread."""
+        if offset < 0 or offset + sum(map(len, buffers)) > self.size:
+            raise EOFError("a read past the end of the file")
+        start = offset - (self.size - len(self.tail))
+        if start < 0:
+            self.source.read_into(offset, buffers)
+            return
+        for buffer in buffers:
+            buffer[:] = memoryview(self.tail)[start : start + len(buffer)]
+            start += len(buffer)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self.size)[whence])
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self.size - self._position)  # A parser may ask for any size at all.
+        return super().read(left if size is None or size < 0 else min(size, left)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]
+        if view:
+            self.read_at(self._position, [view])
+        self._position += len(view)
+        return len(view)
+
+    def close(self) -> None:
+        if self._owner is None:
+            self.source.close()
+        super().close()

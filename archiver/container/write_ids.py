@@ -1,0 +1,125 @@
+"""Write ids: the folder that one writer fills, and the proof that a writer is dead.
+
+An id is `w-<UTC time>-<random><tag>`. The tag is a hash of the random digits and the writer's
+kernel, and is there only if the writer holds a lock on the folder. So whoever recognises the tag
+and can take that lock knows that the writer is gone, without trusting any clock.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import xxhash
+
+from archiver.container.workers import run_all
+from archiver.storage.base import Job, Location, split
+
+WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")
+FILE_NAME = re.compile(r"pickle_archive|[0-9a-z-]*[0-9]\.(bin|arrow)|(staged|probe|moved)\.tmp")
+"""Every name that a writer gives to a file in its folder."""
+STAGED = "staged.tmp"
+
+_ATTEMPTS = 20
+
+
+def new_write_id(lock_scope: str | None = None) -> str:
+    digits = os.urandom(6).hex()
+    tag = _tag(digits, lock_scope) if lock_scope else os.urandom(4).hex()
+    return f"w-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{digits}{tag}"
+
+
+def _tag(digits: str, lock_scope: str) -> str:
+    return xxhash.xxh3_64_hexdigest(f"{digits} {lock_scope}".encode())[:8]
+
+
+class Claim:
+    """A new write id's folder under `root`, locked while this writer lives."""
+
+    def __init__(self, root: Location) -> None:
+        self._root = root
+        self._made: list[str] = []
+        self._unlock: Job | None = None
+        self.write_id = new_write_id(root.storage.lock_scope)
+
+    @property
+    def folder(self) -> str:
+        return self._root.child(self.write_id)
+
+    def take(self) -> None:
+        storage, scope = self._root.storage, self._root.storage.lock_scope
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                self._made += storage.make_folder(self.folder)
+                self._unlock = storage.lock(self.folder) if scope else None
+                if self._unlock or not scope:
+                    return
+                scope = None  # No locks here, so the id must not promise one.
+            except (BlockingIOError, FileNotFoundError):
+                # Another writer swept the folder, or removed its parent, before we had the lock.
+                if not attempts_left:
+                    raise
+            storage.remove_folder(self.folder)
+            self.write_id = new_write_id(scope)
+
+    def new_parents(self) -> list[str]:
+        """Return the folders above `root` that gained an entry, and so need a sync."""
+        return [split(made)[0] for made in self._made if len(made) <= len(self._root.path)]
+
+    def discard(self) -> None:
+        """Remove this writer's files, and the folders that it made."""
+        try:
+            remove_write(self._root, self.write_id)
+            for folder in reversed(self._made):
+                self._root.storage.remove_folder(folder)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        unlock, self._unlock = self._unlock, None
+        if unlock:
+            unlock()
+
+
+def remove_write(root: Location, write_id: str) -> None:
+    """Delete what a writer put in its folder, then the folder, unless a user's file is in it."""
+    storage, folder = root.storage, root.child(write_id)
+    if not storage.remote and write_id not in _write_ids(root):  # Never follow a link out.
+        return
+    names = [name for name in storage.entries(folder) if FILE_NAME.fullmatch(name)]
+    run_all((partial(storage.delete, f"{folder}/{name}") for name in names), storage.threads)
+    storage.remove_folder(folder)
+
+
+def _write_ids(root: Location) -> list[str]:
+    entries = root.storage.entries(root.path)
+    return [name for name, size in entries.items() if size is None and WRITE_ID.fullmatch(name)]
+
+
+def sweep(root: Location, is_in_use: Callable[[str], bool]) -> None:
+    """Remove the folders of writers that are proved dead. A failure leaves them for next time.
+
+    `is_in_use` is asked with the lock held, since a writer may commit just before it dies.
+    """
+    scope = root.storage.lock_scope
+    if not scope:
+        return
+    with suppress(OSError):
+        for write_id in _write_ids(root):
+            if write_id[-8:] == _tag(write_id[-20:-8], scope):
+                with suppress(OSError):
+                    _remove_if_dead(root, write_id, is_in_use)
+
+
+def _remove_if_dead(root: Location, write_id: str, is_in_use: Callable[[str], bool]) -> None:
+    if unlock := root.storage.lock(root.child(write_id)):
+        try:
+            if not is_in_use(write_id):
+                root.storage.sync(root.path)  # The manifest that let go of these parts comes first.
+                remove_write(root, write_id)
+        finally:
+            unlock()

@@ -1,0 +1,194 @@
+"""Write the zip container: stored members, zip64, data aligned so that it can be mapped.
+
+`zipfile` could write the same members, but it takes the CRC several times slower than the disk
+takes the bytes, and cannot hand uploads to other threads.
+"""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from archiver.container import manifest
+from archiver.container.base import Target
+from archiver.container.stores import ALIGNMENT
+from archiver.container.write_ids import STAGED, Claim, new_write_id, sweep
+from archiver.errors import ConflictError
+from archiver.storage.base import Buffer, Job, Location, Sink, Storage, split
+
+COMMENT = b"archiver"
+"""Ends the file, so that one read of the tail tells our zips from anything else."""
+OFFSETS_TAG = 0x6172
+"""An extra field of the central directory: where a member's header and its data begin."""
+
+_ZIP64_TAG = 0x0001
+_PADDING_TAG = 0xD935  # The tag that Android's zipalign pads with.
+_ZIP64_VERSION = 45
+_MADE_ON_UNIX = 3 << 8
+_SIZES_FOLLOW = 1 << 3
+_IN_ZIP64 = 0xFFFFFFFF
+_REGULAR_FILE = 0o100644 << 16
+
+
+class ZipTarget(Target):
+    """A zip that goes to a sink, such as a caller's file object."""
+
+    concurrent = False
+    threads = Storage.threads
+
+    def __init__(self, url: str, sink: Sink | None = None) -> None:
+        self.url, self.write_id = url, new_write_id()
+        self._sink = sink
+        self._length = 0
+        self._index: list[bytes] = []
+        year, month, day, hour, minute, second = time.localtime()[:6]
+        date = max(year - 1980, 0) << 9 | month << 5 | day
+        self._stamp = struct.pack("<HH", hour << 11 | minute << 5 | second // 2, date)
+
+    @property
+    def sink(self) -> Sink:
+        assert self._sink is not None
+        return self._sink
+
+    def begin(self) -> None:
+        pass
+
+    def create(self, name: str, size: int | None) -> Sink:
+        return _Member(self, name.encode("ascii"))
+
+    def release(self) -> None:
+        self.sink.release()
+
+    def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
+        # The manifest is last, so the read that fetches the index usually fetches it too.
+        version = manifest.FORMAT.encode()
+        for name, data in ((manifest.VERSION_NAME, version), (manifest.NAME, manifest_bytes)):
+            member = self.create(name, len(data))
+            _run(member.append([data]))
+            member.finish()
+        index, start, count = b"".join(self._index), self._length, len(self._index)
+        versions = _MADE_ON_UNIX | _ZIP64_VERSION, _ZIP64_VERSION
+        totals = count, count, len(index), start
+        capped = [min(n, cap) for n, cap in zip(totals, (0xFFFF, 0xFFFF, _IN_ZIP64, _IN_ZIP64))]
+        end = [
+            struct.pack("<4sQHHIIQQQQ", b"PK\6\6", 44, *versions, 0, 0, *totals),
+            struct.pack("<4sIQI", b"PK\6\7", 0, start + len(index), 1),
+            struct.pack("<4sHHHHIIH", b"PK\5\6", 0, 0, *capped, len(COMMENT)),
+        ]
+        _run(self.append([index, *end, COMMENT]))
+        self.sink.finish()
+
+    def abort(self) -> None:
+        if self._sink:
+            self._sink.abort()
+
+    def append(self, buffers: Sequence[Buffer]) -> Job | None:
+        self._length += sum(map(len, buffers))
+        return self.sink.append(buffers)
+
+    def _fields(self, name: bytes, crc: int, extra: bytes) -> bytes:
+        """Return the fields that a member's header and its index entry have in common."""
+        flags = 0 if self.sink.patches else _SIZES_FOLLOW
+        start = struct.pack("<HHH", _ZIP64_VERSION, flags, 0) + self._stamp
+        return start + struct.pack("<IIIHH", crc, _IN_ZIP64, _IN_ZIP64, len(name), len(extra))
+
+    def _header(self, name: bytes, start: int, crc: int, size: int) -> bytes:
+        extra = struct.pack("<HHQQ", _ZIP64_TAG, 16, size, size)
+        padding = -(start + 30 + len(name) + len(extra) + 6) % ALIGNMENT
+        extra += struct.pack("<HHH", _PADDING_TAG, 2 + padding, ALIGNMENT) + bytes(padding)
+        return b"PK\3\4" + self._fields(name, crc, extra) + name + extra
+
+    def start_member(self, name: bytes) -> int:
+        start = self._length
+        _run(self.append([self._header(name, start, 0, 0)]))
+        return start
+
+    def end_member(self, name: bytes, start: int, crc: int, size: int) -> None:
+        header = self._header(name, start, crc, size)
+        if self.sink.patches:  # Tools that read front to back need the size in the header.
+            self.sink.patch(start, header)
+        else:
+            _run(self.append([struct.pack("<4sIQQ", b"PK\7\x08", crc, size, size)]))
+        extra = struct.pack("<HHQQQ", _ZIP64_TAG, 24, size, size, start)
+        extra += struct.pack("<HHQQ", OFFSETS_TAG, 16, start, start + len(header))
+        opening = struct.pack("<4sH", b"PK\1\2", _MADE_ON_UNIX | _ZIP64_VERSION)
+        closing = struct.pack("<HHHII", 0, 0, 0, _REGULAR_FILE, _IN_ZIP64)
+        self._index.append(opening + self._fields(name, crc, extra) + closing + name + extra)
+
+
+def _run(job: Job | None) -> None:
+    if job:
+        job()
+
+
+class _Member(Sink):
+    def __init__(self, archive: ZipTarget, name: bytes) -> None:
+        from zlib_ng.zlib_ng import crc32
+
+        self._crc32 = crc32
+        self._crc = self._size = 0
+        self._archive = archive
+        self._end = partial(archive.end_member, name, archive.start_member(name))
+
+    def append(self, buffers: Sequence[Buffer]) -> Job | None:
+        for buffer in buffers:
+            self._crc = self._crc32(buffer, self._crc)
+            self._size += len(buffer)
+        return self._archive.append(buffers)
+
+    def finish(self) -> None:
+        self._end(self._crc, self._size)
+
+    def abort(self) -> None:
+        pass
+
+
+def staging_root(location: Location) -> Location:
+    """Return the hidden folder beside a zip in which its next version is written."""
+    folder, name = split(location.path)
+    short = name.encode(errors="ignore")[:200].decode(errors="ignore")
+    return location._replace(path=location._replace(path=folder).child(f".{short}.writing"))
+
+
+class ZipFileTarget(ZipTarget):
+    """A zip at a path. It commits by replacing the whole file."""
+
+    def __init__(self, location: Location, create_only: bool) -> None:
+        super().__init__(location.url)
+        self.threads = location.storage.threads
+        self._location, self._create_only = location, create_only
+        self._staging = staging_root(location)
+        self._claim = Claim(self._staging)
+        if create_only and location.storage.kind(location.path):
+            raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
+
+    def begin(self) -> None:
+        storage, path = self._location
+        if storage.stages:
+            self._claim.take()
+            storage.prepare_replace(path, self._claim.folder)
+            sweep(self._staging, lambda _: False)
+        staged = f"{self._claim.folder}/{STAGED}"
+        self._sink = storage.replace(path, staged, create_only=self._create_only)
+
+    def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
+        super().commit(manifest_bytes, parts)
+        for folder in {split(self._location.path)[0], *self._claim.new_parents()}:
+            self._location.storage.sync(folder)
+        try:
+            self._clear_staging()
+        except OSError:  # The archive is saved, and the next dump sweeps an empty folder.
+            return
+
+    def abort(self) -> None:
+        try:
+            super().abort()
+        finally:
+            self._clear_staging()
+
+    def _clear_staging(self) -> None:
+        if self._location.storage.stages:
+            self._claim.discard()
+            self._location.storage.remove_folder(self._staging.path)

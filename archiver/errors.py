@@ -1,0 +1,113 @@
+"""Every error that archiver raises. A message names the path, the cause and the remedy."""
+
+from __future__ import annotations
+
+import errno
+import pickle
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ArchiveError(Exception):
+    """The base of all errors that archiver raises."""
+
+
+class StorageError(ArchiveError, OSError):
+    """The disk or the server failed. `errno` is set where the system gave one."""
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""
+
+
+class ArchiveNotFoundError(StorageError, FileNotFoundError):
+    """There is no archive at the path."""
+
+
+class AccessError(StorageError, PermissionError):
+    """The disk or the server refused access."""
+
+
+class PathInUseError(StorageError, FileExistsError):
+    """The path holds something that a dump must not replace."""
+
+
+class CorruptArchiveError(ArchiveError, pickle.UnpicklingError):
+    """The archive is damaged or malformed."""
+
+
+class UntrustedError(ArchiveError, pickle.UnpicklingError):
+    """Loading needs names that the caller has not trusted. `names` lists all of them."""
+
+    def __init__(self, message: str, names: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.names = sorted(names)
+
+
+class RebuildError(ArchiveError, pickle.UnpicklingError):
+    """The archive is whole, but an object in it cannot be rebuilt in this process."""
+
+
+class MissingLibraryError(RebuildError, ModuleNotFoundError):
+    """A package that the work needs is not installed."""
+
+
+class UnpicklableError(ArchiveError, pickle.PicklingError):
+    """A part of the object cannot be saved."""
+
+
+class SelectionError(ArchiveError, KeyError, IndexError):
+    """A key, index or column that was asked for is not in the archive."""
+
+    __str__ = Exception.__str__  # KeyError would show the message's repr.
+
+
+class UsageError(ArchiveError, ValueError):
+    """An argument is wrong, or a call came at the wrong time."""
+
+
+class ConflictError(ArchiveError):
+    """Another writer committed first. The archive holds that writer's whole object."""
+
+
+class ArchiveChangedError(ArchiveError):
+    """The archive was replaced or removed while it was being read."""
+
+
+class UnsupportedVersionError(ArchiveError):
+    """The archive needs a newer archiver, or another version of Python."""
+
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or choose another disk.",
+    errno.EDQUOT: "Free some of your quota, or choose another disk.",
+    errno.EFBIG: "The file passed a size limit: raise the limit, or choose another disk.",
+    errno.EROFS: "Choose a path on a writable disk.",
+    errno.EACCES: "Check the permissions, or choose another path.",
+    errno.EPERM: "Check the permissions, or choose another path.",
+    errno.ENOTDIR: "A parent of the path is a file: choose another path.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+    errno.EMFILE: "Close some files, or raise `ulimit -n`.",
+}
+
+
+@contextmanager
+def storage_errors(url: str, action: str) -> Iterator[None]:
+    """Turn a bare `OSError` into a `StorageError` with the same errno."""
+    try:
+        yield
+    except ArchiveError:
+        raise
+    except OSError as error:
+        refused = isinstance(error, PermissionError) or error.errno == errno.EROFS
+        remedy = _REMEDIES.get(error.errno or 0, "Check the disk or the server, and try again.")
+        message = f"{url}: cannot {action}: {error.strerror or error}. {remedy}"
+        failure = AccessError(message) if refused else StorageError(message)
+        failure.errno = error.errno
+        raise failure from error
+
+
+def printable(text: object, limit: int = 200) -> str:
+    """Return text from an archive in a form that a terminal shows and does not obey."""
+    whole = str(text)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:limit])
+    return shown if len(whole) <= limit else f"{shown}..."

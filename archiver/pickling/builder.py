@@ -1,0 +1,210 @@
+"""Turn an inert graph into objects, in the order in which pickle would have made them.
+
+Invariant: a name on the allow-list is served by its rule alone, and a call's result gets only the
+items and state that the rule permits. Everything else must be trusted.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Generator
+from typing import Any
+
+from archiver.codecs.loader import Loader
+from archiver.codecs.rules import NO_VALUE, Rule
+from archiver.container.manifest import RESTORE, require
+from archiver.errors import ArchiveError, CorruptArchiveError, printable
+from archiver.pickling.graph import ATOMS, CONTAINERS, Call, Symbol, is_flat
+from archiver.pickling.trust import Trust
+
+_UNBUILT: Any = object()
+
+_Steps = Generator[Any, Any, Any]
+"""Yields the nodes that it needs, and is sent their objects. Depth then costs no stack."""
+
+
+class Builder:
+    """Keeps one memo, so that later dumps refer to the objects of earlier ones."""
+
+    def __init__(self, trust: Trust, loader: Loader) -> None:
+        self._trust, self._loader = trust, loader
+        self._built: dict[int, Any] = {}
+        self._rules: dict[Symbol, Rule | None] = {}
+        self._roots: list[Any] = []  # Keeps the nodes alive, so that no id is used twice.
+
+    def build(self, node: Any) -> Any:
+        self._roots.append(node)
+        built, waiting = self._built, []
+        while True:
+            kind = type(node)
+            value = node if kind in ATOMS else built.get(id(node), _UNBUILT)
+            if value is _UNBUILT:
+                if kind in CONTAINERS and is_flat(node):
+                    value = built[id(node)] = node
+                else:
+                    waiting.append(self._steps(node))
+                    value = None
+            while waiting:
+                try:
+                    node = waiting[-1].send(value)
+                    break
+                except StopIteration as done:
+                    waiting.pop()
+                    value = done.value
+            else:
+                return value
+
+    def _steps(self, node: Any) -> _Steps:
+        kind = type(node)
+        if kind is Call:
+            return self._call(node)
+        if kind is dict:
+            return self._dict(node)
+        if kind is list or kind is set:
+            return self._mutable(node)
+        if kind is tuple or kind is frozenset:
+            return self._immutable(node)
+        if kind is Symbol:
+            return self._symbol(node)
+        raise self._malformed(f"it holds a {kind.__name__}")
+
+    def _dict(self, node: dict[Any, Any]) -> _Steps:
+        result = self._built[id(node)] = {}
+        for key, value in node.items():
+            key = key if type(key) in ATOMS else (yield key)
+            result[key] = value if type(value) in ATOMS else (yield value)
+        return result
+
+    def _mutable(self, node: list[Any] | set[Any]) -> _Steps:
+        result = self._built[id(node)] = type(node)()
+        add = result.append if isinstance(result, list) else result.add
+        for item in node:
+            add(item if type(item) in ATOMS else (yield item))
+        return result
+
+    def _immutable(self, node: Any) -> _Steps:
+        items = []
+        for item in node:
+            items.append(item if type(item) in ATOMS else (yield item))
+        # A cycle may have built this node while its items were being built.
+        return self._built.setdefault(id(node), type(node)(items))
+
+    def _symbol(self, node: Symbol) -> _Steps:
+        if node.name is None or (node.definition and not self._trust.has_class(node.name)):
+            return (yield node.definition)  # Not memoized here: it may refer to itself.
+        if rule := self._rule(node):
+            if rule.value is NO_VALUE:
+                raise self._malformed(f"it passes {node.name} around, which may only be called")
+            value = rule.value
+        else:
+            self._trust.check([node.name], self._loader.url)
+            value = self._trust.resolve(node.module, node.name)
+        self._built[id(node)] = value
+        return value
+
+    def _rule(self, callee: Any) -> Rule | None:
+        if type(callee) is not Symbol or callee.name is None:
+            return None
+        if callee not in self._rules:
+            self._rules[callee] = self._trust.rule(callee.name)
+        return self._rules[callee]
+
+    def _check_callee(self, callee: Any) -> None:
+        """Refuse to call the result of a rule: it could be a real class from the allow-list."""
+        while self._rule(callee) is None:
+            if type(callee) is Symbol and callee.name is not None:
+                return
+            inner = callee.definition if type(callee) is Symbol else callee
+            if type(inner) is not Call:
+                break
+            callee = inner.callee
+        if self._loader.restricted:
+            raise self._malformed("it calls something that is only data")
+
+    def _call(self, node: Call) -> _Steps:
+        rule = self._rule(node.callee)
+        if rule is None:
+            self._check_callee(node.callee)
+            callee = yield node.callee
+        args = []
+        for arg in node.args:
+            args.append(arg if type(arg) in ATOMS else (yield arg))
+        kwargs = (yield node.kwargs) if node.kwargs else {}
+        if id(node) in self._built:  # A cycle through the arguments has built it.
+            return self._built[id(node)]
+        if rule is not None:
+            obj = self._checked(node, _create, rule, self._loader, node, args)
+        elif node.kwargs is None:
+            obj = callee(*args)
+        else:
+            obj = callee.__new__(callee, *args, **kwargs)
+        self._built[id(node)] = obj
+        if node.items or node.pairs or node.states:
+            obj = yield from self._fill(node, rule, obj)
+        return obj
+
+    def _fill(self, node: Call, rule: Rule | None, obj: Any) -> _Steps:
+        if node.items:
+            items = yield node.items
+            if hasattr(obj, "extend"):
+                obj.extend(items)
+            else:
+                for item in items:
+                    obj.append(item)
+        for key, value in node.pairs or ():
+            key = key if type(key) in ATOMS else (yield key)
+            obj[key] = value if type(value) in ATOMS else (yield value)
+        for setter, state in node.states:
+            state = yield state
+            if setter is None and rule is None:
+                _set_state(obj, state)
+            elif setter is None:
+                obj = self._checked(node, _apply_state, rule, self._loader, obj, state)
+                self._built[id(node)] = obj
+            elif setter_rule := self._rule(setter):
+                call = Call(setter, ())
+                self._checked(call, _create, setter_rule, self._loader, call, [obj, state])
+            else:
+                self._check_callee(setter)
+                (yield setter)(obj, state)
+        return obj
+
+    def _checked(self, node: Call, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except (ArchiveError, ImportError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._malformed(f"{node.name} refuses it ({error})") from error
+
+    def _malformed(self, cause: str) -> CorruptArchiveError:
+        return CorruptArchiveError(
+            f"{self._loader.url}: the pickle stream cannot be loaded as data: "
+            f"{printable(cause, 400)}.{self._loader.version_note()} {RESTORE}"
+        )
+
+
+def _create(rule: Rule, loader: Loader, node: Call, args: list[Any]) -> Any:
+    if rule.build is None or node.kwargs:
+        raise ValueError("it may not be called")
+    require(rule.items or not node.items, "it takes no items")
+    require(rule.pairs or not node.pairs, "it takes no entries")
+    return rule.build(loader, *args)
+
+
+def _apply_state(rule: Rule, loader: Loader, obj: Any, state: Any) -> Any:
+    if rule.set_state is None:
+        raise ValueError("it takes no state")
+    return rule.set_state(loader, obj, state)
+
+
+def _set_state(obj: Any, state: Any) -> None:
+    """Do what pickle's BUILD does."""
+    if (setter := getattr(obj, "__setstate__", None)) is not None:
+        setter(state)
+        return
+    attributes, slots = state if type(state) is tuple and len(state) == 2 else (state, None)
+    for name, value in (attributes or {}).items():
+        obj.__dict__[sys.intern(name) if type(name) is str else name] = value
+    for name, value in (slots or {}).items():
+        setattr(obj, name, value)

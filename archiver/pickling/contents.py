@@ -1,0 +1,148 @@
+"""An opened archive or plain pickle: its stream, parsed on demand, and errors that name places."""
+
+from __future__ import annotations
+
+import gc
+import io
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import IO, Any
+
+from archiver.container.manifest import RESTORE, Manifest
+from archiver.container.opening import OtherFile, open_members
+from archiver.container.reader import Reader
+from archiver.container.stores import Chunk
+from archiver.errors import ArchiveError, CorruptArchiveError, UsageError, printable, storage_errors
+from archiver.pickling.graph import Parser
+from archiver.pickling.outline import Outline, places_of
+from archiver.storage import StorageOptions
+
+_MOST_PLACES_SHOWN = 10
+
+
+class Contents:
+    def __init__(self, path: Any, storage_options: StorageOptions) -> None:
+        opened = open_members(path, storage_options)
+        self.url = opened.url
+        self._plain = opened.file if isinstance(opened, OtherFile) else None
+        self.reader = None if isinstance(opened, OtherFile) else Reader(opened)
+        self.manifest: Manifest | None = self.reader.manifest if self.reader else None
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        for held in (self._plain, self.reader):
+            if held:
+                held.close()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise UsageError(f"{self.url}: the archive has been closed. Open it again.")
+
+    def require_reader(self, purpose: str) -> Reader:
+        """Return the reader, for work that a plain pickle does not allow."""
+        self.check_open()
+        if self.reader is None:
+            next(self.graphs())  # If it is not even a pickle, say that instead.
+            raise UsageError(
+                f"{self.url}: this is a plain pickle, with no stores or digests, so it cannot "
+                f"{purpose}. Load it and dump it to make an archive."
+            )
+        return self.reader
+
+    @cached_property
+    def _stream_bytes(self) -> bytes:
+        assert self.reader is not None
+        return self.reader.read_bytes(self.reader.manifest.stream.chunks)
+
+    def stream(self) -> IO[bytes]:
+        """Return the verified stream, at its start, with a position of its own."""
+        self.check_open()
+        if self._plain is None:
+            return io.BytesIO(self._stream_bytes)
+        return io.BufferedReader(self._plain.reopened(), 1 << 20)
+
+    def parser(self, stream: IO[bytes]) -> Parser:
+        is_old = False
+        if isinstance(stream, io.BufferedReader):
+            start = stream.peek(2)[:2]
+            is_old = start[:1] != b"\x80" or start < b"\x80\x03"
+        return Parser(stream, python2_names=is_old)
+
+    def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
+        if self.manifest:
+            return dumps_read < len(self.manifest.dumps)
+        return isinstance(stream, io.BufferedReader) and bool(stream.peek(1))
+
+    def parse(self, parser: Parser) -> Any:
+        try:
+            with storage_errors(self.url, "read the archive"), collector_paused():
+                return parser.parse()
+        except ArchiveError:
+            raise
+        except Exception as error:  # MemoryError too: a damaged length can ask for any amount.
+            raise self.not_a_pickle(error) from error
+
+    def not_a_pickle(self, error: Exception) -> CorruptArchiveError:
+        cause = printable(f"{type(error).__name__}: {error}")
+        if self.manifest:
+            return CorruptArchiveError(f"{self.url}: the stream is malformed ({cause}). {RESTORE}")
+        return CorruptArchiveError(
+            f"{self.url}: this file is neither an archive nor a whole pickle ({cause}). Check "
+            "the path, or restore the file from a copy."
+        )
+
+    def graphs(self) -> Iterator[tuple[Any, Parser]]:
+        """Yield the inert graph of each dump in turn."""
+        stream = self.stream()
+        parser, count = self.parser(stream), 0
+        try:
+            while self.has_more(stream, count):
+                yield self.parse(parser), parser
+                count += 1
+        finally:
+            parser.close()
+
+    def outlines(self) -> Iterator[Outline]:
+        return (Outline(root, self.manifest, self.url) for root, _ in self.graphs())
+
+    def damage_error(
+        self, causes: Collection[str], chunks: Collection[Chunk]
+    ) -> CorruptArchiveError:
+        """Return an error that names the objects which damaged chunks belong to."""
+        assert self.manifest is not None
+        damaged = set(chunks)
+        stores = {n for n, s in enumerate(self.manifest.stores) if not damaged.isdisjoint(s.chunks)}
+        places: list[str] = []
+        with suppress(ArchiveError):  # The stream may be damaged too.
+            for number, outline in enumerate(self.outlines() if stores else ()):
+                prefix = f"dump {number}: " if number else ""
+                places += [prefix + place for place in places_of(outline, stores)]
+        text = f"{self.url}: {_some(list(dict.fromkeys(causes)), '; ')}."
+        if places:
+            text += f" That affects {_some(places, ', ')}; select= still reaches the rest."
+        return CorruptArchiveError(f"{text} {RESTORE}")
+
+
+def _some(texts: list[str], separator: str) -> str:
+    more = len(texts) - _MOST_PLACES_SHOWN
+    return separator.join(texts[:_MOST_PLACES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+_pausing = threading.Lock()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the cycle collector, which takes most of the time of building many containers."""
+    if not gc.isenabled() or not _pausing.acquire(blocking=False):
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
+        _pausing.release()

@@ -1,0 +1,30 @@
+"""The ordinary C unpickler, for a caller who trusts everything and wants the whole object."""
+
+from __future__ import annotations
+
+import pickle
+from functools import partial
+from typing import IO, Any
+
+from archiver import kinds
+from archiver.codecs.loader import Loader
+from archiver.pickling.trust import Trust
+
+
+class DirectUnpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], trust: Trust, loader: Loader) -> None:
+        super().__init__(file)
+        self._trust, self._loader = trust, loader
+
+    def find_class(self, module: str, name: str) -> Any:
+        dotted = f"{module}.{name}"
+        self._trust.check([dotted], self._loader.url)
+        if rule := self._trust.rule(dotted):
+            assert rule.build is not None
+            return partial(rule.build, self._loader) if module == kinds.__name__ else rule.value
+        if self._trust.renamed(dotted) == dotted:
+            try:
+                return super().find_class(module, name)  # It knows Python 2's names too.
+            except AttributeError:
+                pass  # Below, the same failure gets a better message.
+        return self._trust.resolve(module, dotted)

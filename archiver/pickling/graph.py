@@ -1,0 +1,227 @@
+"""Read a pickle stream into an inert graph.
+
+Every name in the stream becomes a `Symbol`, and every call a `Call` that only records its
+arguments, items and state. So the stream's opcodes never touch a real class or object, nothing is
+imported, and plain data still comes out at the C unpickler's speed. Trust checks, `select` and
+outlines all work on this graph, and `builder` turns it into objects.
+"""
+
+from __future__ import annotations
+
+import _compat_pickle
+import copyreg
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import IO, Any
+
+from archiver import kinds
+from archiver.codecs import table
+
+ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
+CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
+
+MAIN_CLASS = f"{kinds.PREFIX}main_class"
+NAMED_TUPLE = f"{kinds.PREFIX}named_tuple"
+
+_CLASS_MAKERS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type", "getattr", "type"}
+"""Functions that may return a class. NEWOBJ takes only a real type, so they return a Symbol."""
+_IDIOMS = {"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj__"}
+"""Names that are needed only if their call is not one that `Parser` rewrites."""
+
+
+class Call:
+    """An object that the stream makes by calling something, and what it then does to it."""
+
+    __slots__ = ("__weakref__", "args", "callee", "items", "kwargs", "pairs", "states")
+
+    def __init__(self, callee: Any, args: tuple[Any, ...], kwargs: Any = None) -> None:
+        self.callee, self.args = callee, args
+        self.kwargs: dict[str, Any] | None = kwargs
+        """None for a plain call; else the call is `callee.__new__(callee, *args, **kwargs)`."""
+        self.items: list[Any] | None = None
+        self.pairs: list[tuple[Any, Any]] | None = None
+        self.states: tuple[tuple[Any, Any], ...] = ()
+        """Each state with the function that sets it, or with None for BUILD."""
+
+    @property
+    def name(self) -> str | None:
+        """The dotted name of what is called, if it has one."""
+        return self.callee.name if type(self.callee) is Symbol else None
+
+    def __call__(self, *args: Any) -> Call:
+        return Call(self, args)
+
+    def __setstate__(self, state: Any) -> None:
+        self.states += ((None, state),)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.pairs is None:
+            self.pairs = []
+        self.pairs.append((key, value))
+
+    def extend(self, items: Iterable[Any]) -> None:
+        if self.items is None:
+            self.items = []
+        self.items += items
+
+    def append(self, item: Any) -> None:
+        self.extend((item,))
+
+
+class Symbol(type):
+    """A name in the stream, or a class that the stream defines. A class of `__main__` is both."""
+
+    name: str | None
+    module: str
+    definition: Call | None
+    parser: Parser
+
+    def __call__(cls, *args: Any) -> Any:
+        return cls.parser.call(cls, args)
+
+
+def _record_new(cls: Symbol, /, *args: Any, **kwargs: Any) -> Call:
+    return Call(cls, args, kwargs)
+
+
+class Parser:
+    """Reads the dumps of one stream in turn."""
+
+    def __init__(self, file: IO[bytes], *, python2_names: bool = False) -> None:
+        self.names: set[str] = set()
+        """All that the stream has named so far, also where nothing refers to the result."""
+        self.persistent_ids: list[Any] = []
+        self.has_symbols = False
+        self._python2_names = python2_names
+        self._symbols: dict[tuple[str, str], Symbol] = {}
+        self._maybe_setters: list[tuple[weakref.ref[Call], Symbol, Call, Any]] = []
+        # The C unpickler takes a registered extension code from a cache of real objects.
+        has_codes = copyreg._inverted_registry or copyreg._extension_cache  # type: ignore[attr-defined]
+        self._unpickler: Any = (_SlowUnpickler if has_codes else _FastUnpickler)(file)
+        self._unpickler.symbol = self._symbol
+
+    def parse(self) -> Any:
+        root = self._unpickler.load()
+        # A reducer's state setter appears as `setter(obj, state)`, with its result thrown away.
+        for result, setter, target, state in self._maybe_setters:
+            if result() is None:
+                target.states += ((setter, state),)
+        self._maybe_setters.clear()
+        return root
+
+    def close(self) -> None:
+        """Free the memo now: symbols are classes, which only the cycle collector frees."""
+        self._unpickler = None
+
+    def _symbol(self, module: str, name: str) -> Symbol:
+        if self._python2_names:
+            module, name = _compat_pickle.NAME_MAPPING.get(
+                (module, name), (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
+            )
+        if (module, name) not in self._symbols:
+            self._symbols[module, name] = self._new_symbol(module, f"{module}.{name}", None)
+            if f"{module}.{name}" not in _IDIOMS:
+                self.names.add(f"{module}.{name}")
+        return self._symbols[module, name]
+
+    def _new_symbol(self, module: str, name: str | None, definition: Call | None) -> Symbol:
+        self.has_symbols = True
+        fields = {"module": module, "name": name, "definition": definition, "parser": self}
+        return Symbol("Symbol", (), {**fields, "__new__": _record_new, "__setstate__": None})
+
+    def call(self, callee: Symbol, args: tuple[Any, ...]) -> Any:
+        name = callee.name or ""
+        if name == MAIN_CLASS:
+            qualified_name, make, make_args = args
+            if type(qualified_name) is not str or type(make_args) is not tuple:
+                raise ValueError("a class of __main__ is malformed")
+            self.names.add(name := f"__main__.{qualified_name}")
+            return self._new_symbol("__main__", name, Call(make, make_args))
+        if name in _IDIOMS:
+            if (rewritten := _rewrite_idiom(name, args)) is not None:
+                return rewritten
+            self.names.add(name)
+        call = Call(callee, args)
+        if info := table.kind_info(name):
+            if info.view:
+                self.persistent_ids.append(args[0])
+        elif name.rpartition(".")[2] in _CLASS_MAKERS:
+            return self._new_symbol("", None, call)
+        if len(args) == 2:
+            target = args[0].definition if type(args[0]) is Symbol else args[0]
+            if type(target) is Call:
+                self._maybe_setters.append((weakref.ref(call), callee, target, args[1]))
+        return call
+
+
+def _rewrite_idiom(name: str, args: tuple[Any, ...]) -> Any:
+    """Return what a helper's call comes to, where that is plain without the helper."""
+    first, *rest = args
+    if type(first) is not Symbol:
+        return None
+    if name == "copyreg.__newobj__":
+        return Call(first, tuple(rest), {})
+    if name == "copyreg._reconstructor":
+        base, state = rest
+        is_plain = type(base) is Symbol and base.name == "builtins.object" and state is None
+        return Call(first, (), {}) if is_plain else None
+    return first if first.name == "zoneinfo.ZoneInfo" and rest == ["_unpickle"] else None
+
+
+class _FastUnpickler(pickle.Unpickler):
+    symbol: Callable[[str, str], Symbol]
+
+    def find_class(self, module: str, name: str) -> Symbol:
+        return self.symbol(module, name)
+
+
+class _SlowUnpickler(pickle._Unpickler):
+    symbol: Callable[[str, str], Symbol]
+
+    def find_class(self, module: str, name: str) -> Symbol:
+        return self.symbol(module, name)
+
+    def get_extension(self, code: int) -> None:
+        self.append(self.symbol(*copyreg._inverted_registry[code]))  # type: ignore[attr-defined]
+
+
+def is_flat(container: Any) -> bool:
+    """Whether a container holds only atoms, and so is already the real thing."""
+    if type(container) is dict and not ATOMS.issuperset(map(type, container.values())):
+        return False
+    return ATOMS.issuperset(map(type, container))
+
+
+def references(node: Any) -> Iterable[Any]:
+    """Return all that a node refers to directly."""
+    if type(node) is Symbol:
+        return () if node.definition is None else (node.definition,)
+    if type(node) is Call:
+        extras = chain.from_iterable((*(node.pairs or ()), *node.states))
+        return (node.callee, *node.args, node.kwargs, *(node.items or ()), *extras)
+    if type(node) is dict:
+        return chain(node, node.values())
+    return node if type(node) in CONTAINERS else ()
+
+
+def reachable(root: Any, by_name: Callable[[Symbol], bool] = lambda _: False) -> Iterator[Any]:
+    """Yield each call and symbol under a node once, skipping definitions as `by_name` says."""
+    seen = set()
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if type(node) in (Call, Symbol):
+            yield node
+        if type(node) is not Symbol or not by_name(node):
+            pending += [child for child in references(node) if type(child) not in ATOMS]
+
+
+def persistent_id(node: Any) -> Any:
+    """Return the persistent id in a call of one of our kinds, or None."""
+    info = table.kind_info(node.name) if type(node) is Call else None
+    return node.args[0] if info and info.view and node.args else None

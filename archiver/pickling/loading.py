@@ -1,0 +1,184 @@
+"""Load the dumps of an opened archive in turn: parse, check trust, fetch stores, then build."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from archiver.codecs import packages
+from archiver.codecs.loader import Loader
+from archiver.container.progress import Meter, Progress
+from archiver.container.reader import DamagedChunksError
+from archiver.errors import (
+    ArchiveError,
+    RebuildError,
+    UnsupportedVersionError,
+    UsageError,
+    printable,
+)
+from archiver.pickling import selection
+from archiver.pickling.builder import Builder
+from archiver.pickling.contents import Contents, collector_paused
+from archiver.pickling.direct import DirectUnpickler
+from archiver.pickling.graph import MAIN_CLASS, Parser, Symbol, persistent_id, reachable
+from archiver.pickling.trust import Trust, Trusted, is_by_value
+
+
+class NoMoreDumpsError(ArchiveError, EOFError):
+    """Every dump of the archive has been loaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    trusted: Trusted = ()
+    select: Any = None
+    mmap: bool = False
+    verify: bool = True
+    device: Any = None
+    rename: Mapping[str, Any] | None = None
+    progress: Progress = False
+
+
+def needs(node: Any, trust: Trust) -> tuple[set[str], list[Any]]:
+    """Return the names and the persistent ids that building a node would use."""
+
+    def is_known(symbol: Symbol) -> bool:
+        return symbol.name is not None and trust.has_class(symbol.name)
+
+    names, persistent_ids = set(), []
+    for each in reachable(node, is_known):
+        if type(each) is Symbol and each.name is not None:
+            names.add(each.name)
+        elif (number := persistent_id(each)) is not None:
+            persistent_ids.append(number)
+    return names, persistent_ids
+
+
+def needs_of_dump(root: Any, parser: Parser, trust: Trust) -> tuple[set[str], list[Any]]:
+    """Like `needs`, but with no walk if nothing is left out."""
+    if MAIN_CLASS in parser.names:
+        return needs(root, trust)
+    persistent_ids, parser.persistent_ids = parser.persistent_ids, []
+    return parser.names, persistent_ids
+
+
+class Loading:
+    """One pass over an archive's dumps, with one memo. It does not own `contents`."""
+
+    def __init__(self, contents: Contents, options: LoadOptions) -> None:
+        self._contents, self._options, self._url = contents, options, contents.url
+        self._trust = Trust(options.trusted, options.rename)
+        self._meter = Meter(options.progress, "Loading")
+        if options.mmap and contents.reader and not contents.reader.maps:
+            raise UsageError(
+                f"{self._url}: mmap=True needs an archive at a local path. Leave it out, or "
+                "fetch the archive first with archiver.copy."
+            )
+        self._loader = Loader(
+            self._url,
+            contents.reader,
+            restricted=not self._trust.everything,
+            mmap=options.mmap,
+            verify=options.verify,
+            device=options.device,
+            meter=self._meter,
+        )
+        self._count, self._broken = 0, False
+        self._stream = contents.stream()
+        self._parser = contents.parser(self._stream)
+        self._builder = Builder(self._trust, self._loader)
+        self._direct = (
+            DirectUnpickler(self._stream, self._trust, self._loader) if self._is_direct() else None
+        )
+
+    def _is_direct(self) -> bool:
+        if not self._trust.everything or self._options.select is not None:
+            return False
+        if (manifest := self._contents.manifest) is None:
+            return self._options.device is None  # Only our stand-ins can move a pickle's tensors.
+        return MAIN_CLASS not in manifest.content["names"] and self._other_python() is None
+
+    def _other_python(self) -> str | None:
+        manifest = self._contents.manifest
+        version = manifest.content["writer"]["python"] if manifest else sys.version
+        return None if version.split(".")[:2] == sys.version.split(".")[:2] else version
+
+    def has_more(self) -> bool:
+        self._contents.check_open()
+        return self._broken or self._contents.has_more(self._stream, self._count)
+
+    def load(self, *, last: bool = False) -> Any:
+        """Return the next dump's object. `last` promises that no other will be asked for."""
+        if not self.has_more():
+            held = f"all {self._count} objects have been loaded" if self._count else "it is empty"
+            raise NoMoreDumpsError(f"{self._url}: there is no object to load: {held}.")
+        if self._broken:
+            raise UsageError(f"{self._url}: an earlier load failed. Open the archive again.")
+        self._broken = True
+        with self._failures(), collector_paused():
+            obj = self._load_direct(self._direct) if self._direct else self._load_graph(last)
+        self._count, self._broken = self._count + 1, False
+        return obj
+
+    def close(self) -> None:
+        self._parser.close()
+
+    def _load_direct(self, unpickler: DirectUnpickler) -> Any:
+        if manifest := self._contents.manifest:
+            first = manifest.dumps[self._count - 1]["views_end"] if self._count else 0
+            self._loader.fetch(range(first, manifest.dumps[self._count]["views_end"]))
+        try:
+            return unpickler.load()
+        except (pickle.UnpicklingError, EOFError) as error:
+            if isinstance(error, ArchiveError):
+                raise
+            raise self._contents.not_a_pickle(error) from error
+
+    def _load_graph(self, last: bool) -> Any:
+        root = self._contents.parse(self._parser)
+        if self._options.select is not None:
+            return self._build(selection.follow(root, self._options.select, self._url, self._build))
+        if last and not self._count and not self._parser.has_symbols:
+            return root  # It names nothing, so its graph is the object itself.
+        return self._build(root, needs_of_dump(root, self._parser, self._trust))
+
+    def _build(self, node: Any, needed: tuple[set[str], list[Any]] | None = None) -> Any:
+        names, persistent_ids = needed or needs(node, self._trust)
+        self._trust.check(names, self._url)
+        self._check_python(names)
+        self._loader.fetch(persistent_ids)
+        return self._builder.build(node)
+
+    def _check_python(self, names: Collection[str]) -> None:
+        has_code = any(is_by_value(name) and name.endswith("._make_function") for name in names)
+        if has_code and (version := self._other_python()):
+            raise UnsupportedVersionError(
+                f"{self._url}: the archive holds code that was pickled by value, as bytecode of "
+                f"Python {printable(version, 20)}, and this is Python {sys.version.split()[0]}. "
+                "Load it under the writer's version, or select= the data beside the code."
+            )
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedChunksError as error:
+            raise self._contents.damage_error([error.cause], error.chunks) from None
+        except (ArchiveError, MemoryError):
+            raise
+        except ImportError as error:
+            manifest = self._contents.manifest
+            written = manifest.content["packages"] if manifest else {}
+            raise packages.missing(self._url, error, written) from error
+        except Exception as error:
+            raise RebuildError(
+                f"{self._url}: an object could not be rebuilt: {printable(repr(error), 400)}."
+                f"{self._loader.version_note()} Load it with the writer's versions of its "
+                "libraries, or select= the parts that you need."
+            ) from error
+        finally:
+            self._meter.close()

@@ -1,0 +1,167 @@
+"""Walk an object with cloudpickle, and leave persistent ids in the stream in place of its bulk.
+
+The ids do not come from `Pickler.persistent_id`. That hook is called for every int and string,
+which makes a dump of small objects about three times slower. Instead a codec's reducer writes
+`kind(id)`, and big bytes, which reach no reducer, are caught on their way out of the pickler.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import cloudpickle
+
+from archiver import kinds
+from archiver.codecs import binary, registry, table
+from archiver.codecs.saver import Saver
+
+_FRAME_HEADER_BYTES = 9
+_SHORTEST_HEADER_BYTES = 5
+_BULK_OPCODES = (
+    (pickle.BINBYTES, 4, "bytes"),
+    (pickle.BINBYTES8, 8, "bytes"),
+    (pickle.BYTEARRAY8, 8, "bytearray"),
+)
+
+
+class StreamFile:
+    """The file that the pickler writes to.
+
+    CPython hands over a payload of 64 KiB or more in a write of its own, as the very object,
+    after a write that ends with its opcode and length outside of any frame. Such a payload
+    becomes a store. If a pickler did not do so, its bytes would merely stay in the stream.
+    """
+
+    def __init__(self, saver: Saver, names: set[str]) -> None:
+        self.data = bytearray()
+        self._saver, self._names = saver, names
+        self._header = b""
+        self._at_start = True
+
+    def begin_dump(self) -> None:
+        self._header, self._at_start = b"", True
+
+    def write(self, data: Any) -> None:
+        if self._header:
+            self._write_payload(data)
+            return
+        start = 2 if self._at_start else 0  # PROTO and its argument precede the first frame.
+        if data[start : start + 1] == pickle.FRAME:
+            frame_start = start + _FRAME_HEADER_BYTES
+            start = frame_start + int.from_bytes(data[start + 1 : frame_start], "little")
+        if len(data) - start >= _SHORTEST_HEADER_BYTES:
+            self._header = bytes(data[start:])
+        self._at_start = False
+        self.data += data
+
+    def _write_payload(self, payload: Any) -> None:
+        header, self._header = self._header, b""
+        view = payload.raw() if type(payload) is pickle.PickleBuffer else memoryview(payload)
+        for opcode, width, kind in _BULK_OPCODES if len(view) >= self._saver.min_bytes else ():
+            if len(view) < 256**width and header.endswith(
+                opcode + len(view).to_bytes(width, "little")
+            ):
+                number = binary.save(kind, view, self._saver).to_bytes(4, "little")
+                # GLOBAL is not memoized, so the pickler's memo indices still hold.
+                call = pickle.GLOBAL + f"{kinds.__name__}\n{kind}\n".encode()
+                call += pickle.BININT + number + pickle.TUPLE1 + pickle.REDUCE
+                self.data[-1 - width :] = call
+                self._names.add(kinds.PREFIX + kind)
+                return
+        self.data += view
+
+
+class StreamPickler(cloudpickle.Pickler):
+    def __init__(self, saver: Saver, protocol: int) -> None:
+        self.names: set[str] = set()
+        """Every dotted name that the stream uses."""
+        self.modules: set[str] = set()
+        """The modules behind those names, and behind the objects that codecs took."""
+        self.file = StreamFile(saver, self.names)
+        super().__init__(self.file, protocol)
+        self._saver = saver
+        self._reducers: dict[type, Callable[[Any], Any]] = {}
+
+    def dump(self, obj: Any) -> None:
+        self.file.begin_dump()
+        pickle.Pickler.dump(self, obj)  # Not cloudpickle's, which hides a RecursionError.
+
+    def forget(self) -> None:
+        """Let go of every object that was dumped, without waiting for the cycle collector."""
+        self.clear_memo()
+        self._reducers.clear()
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        reducer = self._reducers.get(cls)
+        if reducer is None:
+            reducer = self._reducers[cls] = self._choose_reducer(cls)
+        return reducer(obj)
+
+    def _choose_reducer(self, cls: type) -> Callable[[Any], Any]:
+        if issubclass(cls, type) or cls is types.FunctionType:
+            return self._reduce_definition
+        if cls is io.TextIOWrapper:
+            return _reduce_text_file
+        fallback = partial(self._reduce_ordinary, self.dispatch_table.get(cls))
+        package = str(cls.__module__).partition(".")[0]
+        codec = registry.reducer(cls)
+        if codec is None or (
+            cls in copyreg.dispatch_table and package not in table.REDUCER_MODULES
+        ):
+            return fallback
+        self.modules.update(str(base.__module__) for base in cls.__mro__)
+        saver = self._saver
+
+        def by_codec(obj: Any) -> Any:
+            reduced = codec(obj, saver)
+            return fallback(obj) if reduced is NotImplemented else reduced
+
+        return by_codec
+
+    def _reduce_ordinary(self, registered: Callable[[Any], Any] | None, obj: Any) -> Any:
+        reduced = registered(obj) if registered else obj.__reduce_ex__(self.proto)
+        if isinstance(reduced, str):
+            self._record(obj, reduced)
+        return reduced
+
+    def _reduce_definition(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented:
+            self._record(obj, obj.__qualname__)
+        elif isinstance(obj, type):
+            self.modules.add(str(obj.__module__))
+            if obj.__module__ == "__main__" and find_in_main(obj.__qualname__) is obj:
+                self.names.add(f"__main__.{obj.__qualname__}")
+                return (kinds.main_class, (obj.__qualname__, *reduced[:2]), *reduced[2:])
+        return reduced
+
+    def _record(self, obj: Any, name: str) -> None:
+        module = pickle.whichmodule(obj, name)  # type: ignore[attr-defined]
+        self.modules.add(module)
+        self.names.add(f"{module}.{name}")
+
+
+def find_in_main(qualified_name: str) -> type | None:
+    """Return the running script's class of that name. No attribute hook is run to find it."""
+    found = reduce(
+        lambda owner, name: vars(owner).get(name) if isinstance(owner, type) else None,
+        qualified_name.split(".")[1:],
+        vars(sys.modules["__main__"]).get(qualified_name.partition(".")[0]),
+    )
+    return found if isinstance(found, type) else None
+
+
+def _reduce_text_file(file: Any) -> Any:
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name):
+            return getattr, (sys, name)
+    # cloudpickle would quietly turn it into a StringIO.
+    raise TypeError("an open file cannot be saved")

@@ -1,0 +1,59 @@
+"""Bytes at a URL. `locate` picks the back end; `base` says what each one promises."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Mapping
+from typing import IO, Any
+
+from archiver.errors import UsageError
+from archiver.storage.base import Location
+from archiver.storage.local import LocalStorage
+
+PathOrFile = str | os.PathLike[str] | IO[bytes]
+StorageOptions = Mapping[str, Any] | None
+
+_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+
+
+def is_file_object(path: object) -> bool:
+    named = isinstance(path, str | os.PathLike)
+    return not named and (hasattr(path, "read") or hasattr(path, "write"))
+
+
+def is_device(location: Location) -> bool:
+    """Whether the path is a pipe or a device, which is written through and never replaced."""
+    if not isinstance(location.storage, LocalStorage):
+        return False
+    try:
+        mode = os.stat(location.path).st_mode
+    except OSError:
+        return False
+    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+
+
+def locate(path: Any, options: StorageOptions = None, *, durable: bool = True) -> Location:
+    """Return the back end for a path or URL, and the path within it. Nothing is read yet."""
+    if not isinstance(path, str | os.PathLike):
+        hint = " For an archive in memory, use loads or dumps." if isinstance(path, bytes) else ""
+        raise UsageError(
+            f"expected a path, a URL or a binary file object, not {type(path).__name__}.{hint}"
+        )
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a path. Name the archive's file or folder.")
+    if url := _URL.match(text):
+        raise UsageError(f"{url[1]}://: no back end serves this scheme. Use a local path.")
+    if options:
+        raise UsageError(f"{text}: storage_options apply to URLs only. Leave them out.")
+    return _local(os.path.expanduser(os.path.expandvars(text)), durable)
+
+
+def _local(path: str, durable: bool) -> Location:
+    location = Location(LocalStorage(durable=durable), path)
+    if is_device(location):  # /dev/stdout leads to a name that cannot be opened.
+        return location
+    # Links are followed, as open() does, and a later chdir does not move the archive.
+    return location._replace(path=os.path.realpath(path).replace(os.sep, "/"))

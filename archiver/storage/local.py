@@ -1,0 +1,285 @@
+"""The back end for disks and mounted file systems."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import stat
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Literal
+
+from archiver.errors import ConflictError, PathInUseError
+from archiver.storage import system
+from archiver.storage.base import Buffer, Job, Sink, Snapshot, Source, Storage, split
+
+_MOST_BUFFERS = 1024  # IOV_MAX
+_PREALLOCATE_FROM_BYTES = 1 << 20
+_UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EINVAL}
+"""How network and bucket mounts say that they lack a call."""
+
+
+class LocalStorage(Storage):
+    remote = False
+    maps = True
+
+    def __init__(self, *, durable: bool = True) -> None:
+        self.lock_scope = system.kernel_identity()
+        self._durable = durable
+        self._renames = True
+
+    def url(self, path: str) -> str:
+        return path
+
+    def kind(self, path: str) -> Literal["file", "folder"] | None:
+        try:
+            return "folder" if stat.S_ISDIR(os.stat(path).st_mode) else "file"
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def entries(self, folder: str) -> dict[str, int | None]:
+        found: dict[str, int | None] = {}
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as children:
+            for child in children:
+                with suppress(FileNotFoundError):  # Another writer may be cleaning up.
+                    status = child.stat(follow_symlinks=False)
+                    found[child.name] = None if stat.S_ISDIR(status.st_mode) else status.st_size
+        return found
+
+    def read(self, path: str, limit: int) -> Snapshot:
+        source = self.open(path)
+        try:
+            return Snapshot(bytes(source.read(0, min(source.size(), limit + 1))))
+        finally:
+            source.close()
+
+    def open(self, path: str) -> Source:
+        return _FileSource(path)
+
+    def create(self, path: str, size: int | None) -> Sink:
+        return _FileSink(path, size, self._durable)
+
+    def replace(
+        self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
+    ) -> Sink:
+        sink = _FileSink(
+            staging, None, self._durable, lambda: self._move(staging, path, create_only)
+        )
+        sink.patches = self._renames  # A mount with no rename also takes writes only in order.
+        with suppress(OSError):  # A private file stays private, while it is staged too.
+            os.chmod(staging, stat.S_IMODE(os.stat(path).st_mode))
+        return sink
+
+    def _move(self, staging: str, path: str, create_only: bool) -> None:
+        self.sync(staging)
+        try:
+            if not self._renames:
+                self._copy_to_new(staging, path)
+            elif create_only:
+                _link_or_rename_new(staging, path)
+            else:
+                os.replace(staging, path)
+        except FileExistsError:
+            raise ConflictError(
+                f"{path}: another writer committed first. Load its archive, or use another path."
+            ) from None
+        self.delete(staging)
+
+    def _copy_to_new(self, staging: str, path: str) -> None:
+        # Such mounts are buckets, where a file appears only when it is closed.
+        with open(staging, "rb") as source, open(path, "xb") as target:
+            try:
+                shutil.copyfileobj(source, target, 1 << 20)
+                target.flush()
+            except BaseException:
+                self.delete(path)
+                raise
+        self.sync(path)
+
+    def prepare_replace(self, path: str, folder: str) -> None:
+        exists = os.path.exists(path)
+        if exists and not os.access(path, os.W_OK) and not os.stat(path).st_mode & 0o222:
+            raise PermissionError(errno.EACCES, "it is marked read-only")
+        probe, moved = f"{folder}/probe.tmp", f"{folder}/moved.tmp"
+        open(probe, "xb").close()
+        try:
+            os.replace(probe, moved)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            self._renames = False
+        self.delete(moved if self._renames else probe)
+        if exists and not self._renames:
+            raise PathInUseError(
+                f"{path}: this file system cannot rename, so an overwrite could not be made "
+                "safe. Dump to a new path, or use the bucket's own URL."
+            )
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def make_folder(self, path: str) -> list[str]:
+        missing = []
+        while not os.path.isdir(path) and path not in missing:
+            missing.append(path)
+            path = split(path)[0]
+        made: list[str] = []
+        try:
+            for folder in reversed(missing):
+                made.append(folder)
+                with suppress(FileExistsError):
+                    os.mkdir(folder)
+        except BaseException:
+            for folder in reversed(made):
+                self.remove_folder(folder)
+            raise
+        return made
+
+    def remove_folder(self, path: str) -> None:
+        with suppress(OSError):
+            os.rmdir(path)
+
+    def lock(self, folder: str) -> Job | None:
+        if sys.platform == "win32":
+            return None
+        import fcntl
+
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.stat(folder)  # The last holder may have removed it.
+        except BaseException as error:
+            os.close(fd)
+            if isinstance(error, BlockingIOError | FileNotFoundError):
+                raise
+            if isinstance(error, OSError):
+                return None
+            raise
+
+        def unlock() -> None:
+            with suppress(OSError):  # Closing alone would leave the lock to forked children.
+                fcntl.flock(fd, fcntl.LOCK_UN)
+            os.close(fd)
+
+        return unlock
+
+    def sync(self, path: str) -> None:
+        if not self._durable:
+            return
+        is_folder = os.path.isdir(path)
+        try:
+            fd = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+        except PermissionError:
+            if is_folder:  # Windows, or a folder that we may write to but not list.
+                return
+            raise
+        try:
+            system.full_sync(fd)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        finally:
+            os.close(fd)
+
+
+def _link_or_rename_new(staging: str, path: str) -> None:
+    try:
+        os.link(staging, path)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        # With no hard links, taking the name is one step and filling it another. A reader in
+        # between finds an empty file, but two writers can never both succeed.
+        open(path, "xb").close()
+        os.replace(staging, path)
+
+
+def _transfer(call: Callable[[list[Buffer], int], int], buffers: Sequence[Buffer]) -> int:
+    """Repeat a vectored call, which may stop anywhere, until all buffers are done."""
+    pending = [buffer for buffer in buffers if len(buffer)]
+    first = total = 0
+    while first < len(pending):
+        count = call(pending[first : first + _MOST_BUFFERS], total)
+        if not count:
+            raise EOFError
+        total += count
+        while count and count >= len(pending[first]):
+            count -= len(pending[first])
+            first += 1
+        if count:
+            pending[first] = memoryview(pending[first])[count:]
+    return total
+
+
+class _FileSource(Source):
+    def __init__(self, path: str) -> None:
+        # O_NONBLOCK: a FIFO that poses as a part must not hang the reader.
+        flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+        if not os.path.isfile(path):
+            with suppress(NotADirectoryError):
+                os.stat(path)  # Tells a missing file from a forbidden one.
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        self._file = open(os.open(path, flags), "rb", buffering=0)  # noqa: SIM115
+        self._size = os.fstat(self._file.fileno()).st_size
+        self._seeking = threading.Lock()
+
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if hasattr(os, "preadv"):
+            fd = self._file.fileno()
+            _transfer(lambda some, done: os.preadv(fd, some, offset + done), buffers)
+            return
+        with self._seeking:
+            self._file.seek(offset)
+            _transfer(lambda some, _: self._file.readinto(some[0]) or 0, buffers)
+
+    def map(self, offset: int, size: int) -> memoryview:
+        if offset + size > self._size:  # Touching such a page would kill the process.
+            raise EOFError
+        return system.map_private(self._file.fileno(), offset, size)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _FileSink(Sink):
+    """Writes in order: file systems let only one buffered write into a file at a time anyway."""
+
+    def __init__(self, path: str, size: int | None, durable: bool, then: Job | None = None) -> None:
+        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+        self._durable = durable
+        self._then = then
+        self._length = 0
+        if size and size >= _PREALLOCATE_FROM_BYTES:
+            system.preallocate(self._file.fileno(), size)
+
+    def append(self, buffers: Sequence[Buffer]) -> Job | None:
+        fd, offset = self._file.fileno(), self._length
+        if hasattr(os, "writev"):
+            size = _transfer(lambda some, _: os.writev(fd, some), buffers)
+        else:
+            size = _transfer(lambda some, _: os.write(fd, some[0]), buffers)
+        self._length += size
+        if self._durable and size >= _PREALLOCATE_FROM_BYTES:
+            return lambda: system.start_writeback(fd, offset, size)
+        return None
+
+    def patch(self, offset: int, data: bytes) -> None:
+        self._file.seek(offset)
+        _transfer(lambda some, _: self._file.write(some[0]), [data])
+        self._file.seek(self._length)
+
+    def finish(self) -> None:
+        self._file.close()
+        if self._then:
+            self._then()
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._file.close()

@@ -1,0 +1,102 @@
+"""System calls that Python lacks. Each is a fast path: without it, archiver is only slower."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from ctypes import c_int, c_int64, c_size_t, c_uint, c_void_p
+from typing import Any
+
+_SYNC_FILE_RANGE_WRITE = 2
+_FALLOC_FL_KEEP_SIZE = 1
+_MADV_HUGEPAGE = 14
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def _bind(name: str, result: Any, *arguments: Any, linux_only: bool = True) -> Any:
+    if os.name != "posix" or sys.maxsize < 2**32 or (linux_only and sys.platform != "linux"):
+        return None
+    function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    if function is not None:
+        function.restype, function.argtypes = result, arguments
+    return function
+
+
+_sync_file_range = _bind("sync_file_range", c_int, c_int, c_int64, c_int64, c_uint)
+_fallocate = _bind("fallocate", c_int, c_int, c_int, c_int64, c_int64)
+_madvise = _bind("madvise", c_int, c_void_p, c_size_t, c_int)
+_mmap = _bind("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_int64, linux_only=False)
+_munmap = _bind("munmap", c_int, c_void_p, c_size_t, linux_only=False)
+
+
+class _Span(ctypes.Array):  # type: ignore[type-arg]
+    """All memory from an address on. One type serves every size: making a type is slow."""
+
+    _type_ = ctypes.c_ubyte
+    _length_ = sys.maxsize >> 1
+    owner: object
+
+
+def memory_at(address: int, size: int, owner: object) -> memoryview:
+    """Return a writable view of memory. It keeps `owner`, who holds that memory, alive."""
+    span = _Span.from_address(address)
+    span.owner = owner
+    return memoryview(span).cast("B")[:size]
+
+
+def start_writeback(fd: int, offset: int, size: int) -> None:
+    """Send written bytes on their way to the disk, so that a later fsync has little to wait for."""
+    if _sync_file_range:
+        _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def preallocate(fd: int, size: int) -> None:
+    # Not os.posix_fallocate: where the file system lacks the call, that writes every block.
+    if _fallocate:
+        _fallocate(fd, _FALLOC_FL_KEEP_SIZE, 0, size)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages behind fresh memory that is about to be filled whole."""
+    if _madvise and size >= 2 * _HUGE_PAGE_BYTES:
+        skip = -address % mmap.PAGESIZE
+        _madvise(address + skip, size - skip, _MADV_HUGEPAGE)
+
+
+def map_private(fd: int, offset: int, size: int) -> memoryview:
+    """Map a range of a file, copy-on-write."""
+    skip = offset % mmap.ALLOCATIONGRANULARITY
+    start, length = offset - skip, size + skip
+    if not _mmap:
+        return memoryview(mmap.mmap(fd, length, access=mmap.ACCESS_COPY, offset=start))[skip:]
+    # Python's own mmap keeps a descriptor open for each mapping, and a model has thousands.
+    address = _mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, start)
+    if address == c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    view = memory_at(address + skip, size, None)
+    weakref.finalize(view.obj, _munmap, address, length).atexit = False
+    return view
+
+
+def full_sync(fd: int) -> None:
+    if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
+        import fcntl
+
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError:
+            pass
+    os.fsync(fd)
+
+
+def kernel_identity() -> str:
+    """Name the running kernel, which is as far as a file lock is sure to reach."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+            return file.read().strip()
+    except OSError:
+        return os.uname().nodename if hasattr(os, "uname") else ""

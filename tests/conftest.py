@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import backends
+
+# No test may reach for a cloud's metadata service, or for any server but its own.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+if "ARCHIVER_TEST_S3" not in os.environ:
+    os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=backends.BACKENDS)
+def backend(request, tmp_path):
+    """A fresh folder on each back end."""
+    return backends.BACKENDS[request.param](tmp_path)
+
+
+@pytest.fixture(params=["directory", "zip"])
+def container(request):
+    return request.param
+
+
+@pytest.fixture
+def place(backend, container):
+    """Where an archive can go, in each container on each back end."""
+    return backends.Place(backend, container)
+
+
+@pytest.fixture
+def path(tmp_path, container):
+    """A local path whose name selects each container."""
+    return tmp_path / backends.NAMES[container]
