@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 
-from archiver.storage.base import Sink, Source
+from archiver.storage.base import Location, Sink, Source
 
 
 class Target(ABC):
@@ -24,6 +24,13 @@ class Target(ABC):
     @abstractmethod
     def create(self, name: str, size: int | None) -> Sink:
         """Begin a part."""
+
+    def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
+        """Make a part out of another file, as `Storage.copy` does, and return what that does."""
+        return None
+
+    def expect(self, size: int) -> None:  # noqa: B027
+        """Hear that parts of about this size in all are about to be written."""
 
     def release(self) -> None:  # noqa: B027
         """Stop referring to the buffers of parts that are finished."""
@@ -45,6 +52,8 @@ class Members(ABC):
     threads: int
     remote: bool
     maps: bool
+    location: Location | None = None
+    """Where the archive is, unless it is in a caller's file object."""
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Source]:

@@ -8,7 +8,8 @@ with a part missing.
 from __future__ import annotations
 
 import warnings
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from archiver.container import manifest
@@ -23,7 +24,8 @@ from archiver.errors import (
     UnsupportedVersionError,
     printable,
 )
-from archiver.storage.base import Location, Sink, Snapshot, Source
+from archiver.storage.base import DeniedError, Location, Sink, Snapshot, Source, replaced_error
+from archiver.storage.retries import GaveUpError
 
 
 def read_manifest(location: Location) -> Snapshot | None:
@@ -35,16 +37,29 @@ def read_manifest(location: Location) -> Snapshot | None:
 
 class DirectoryMembers(Members):
     def __init__(self, location: Location, data: bytes) -> None:
-        self._location = location
+        self.location: Location = location
         self.url, self.manifest = location.url, data
         storage = location.storage
         self.threads, self.remote, self.maps = storage.threads, storage.remote, storage.maps
 
-    def open(self, name: str) -> AbstractContextManager[Source]:
-        return closing(self._location.storage.open(self._location.child(name)))
+    @contextmanager
+    def open(self, name: str) -> Iterator[Source]:
+        try:
+            with closing(self.location.storage.open(self.location.child(name))) as source:
+                yield source
+        except DeniedError:
+            if self.is_replaced():
+                raise replaced_error(self.url) from None
+            raise DeniedError(
+                f"{self.url}: the part {name} is missing, or access denied. Check the "
+                "permissions, or restore the archive from a copy."
+            ) from None
 
     def is_replaced(self) -> bool:
-        current = read_manifest(self._location)
+        try:
+            current = read_manifest(self.location)
+        except DeniedError:
+            return True
         return current is None or current.data != self.manifest
 
 
@@ -56,7 +71,7 @@ class DirectoryTarget(Target):
         self._create_only = create_only
         self._claim = Claim(location)
         self._known: tuple[bytes, str] | None = None
-        self._committing = False
+        self._committing = self._lost = False
         self.url, self.threads = location.url, location.storage.threads
         self._entries = self._storage.entries(location.path)
         self._check_ownership()
@@ -106,6 +121,9 @@ class DirectoryTarget(Target):
     def create(self, name: str, size: int | None) -> Sink:
         return self._storage.create(self._location.child(name), size)
 
+    def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
+        return self._storage.copy(source, self._location.child(name), size, revision)
+
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         storage, location = self._storage, self._location
         self._check_parts(parts)
@@ -120,7 +138,16 @@ class DirectoryTarget(Target):
         self._committing = True
         # Without conditional writes, the last writer wins and the loser's parts are swept.
         create_only = self._create_only or (old is None and not storage.stages)
-        self._put(manifest.NAME, manifest_bytes, create_only, old.revision if old else None)
+        try:
+            self._put(manifest.NAME, manifest_bytes, create_only, old.revision if old else None)
+        except ConflictError:
+            self._lost = True
+            raise
+        except GaveUpError as error:
+            raise GaveUpError(
+                f"{error} The commit may have taken effect: the path holds the whole old "
+                "archive or the whole new one."
+            ) from None
         storage.sync(location.path)
         try:
             self._tidy(old_write_id)
@@ -160,9 +187,7 @@ class DirectoryTarget(Target):
 
     def abort(self) -> None:
         try:
-            # A commit that raised may still have happened: Ctrl-C, or a reply that was lost.
-            if self._committing and self._names_this_write():
-                self._storage.delete(f"{self._claim.folder}/{STAGED}")
+            if self._committing and self._may_have_committed():
                 self._storage.sync(self._location.path)
                 sweep(self._location, self._is_in_use)
             else:
@@ -170,6 +195,11 @@ class DirectoryTarget(Target):
         finally:
             self._claim.release()
 
-    def _names_this_write(self) -> bool:
+    def _may_have_committed(self) -> bool:
+        """A commit that raised may still have happened, or even be on its way to the server."""
+        if self._storage.stages:
+            self._storage.delete(f"{self._claim.folder}/{STAGED}")  # A late rename now fails.
+        elif not self._lost:
+            return True
         current = read_manifest(self._location)
         return current is not None and self.write_id.encode() in current.data

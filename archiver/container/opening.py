@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 from typing import IO, Any, Literal, NamedTuple, NoReturn
 
@@ -19,7 +20,7 @@ from archiver.errors import (
     storage_errors,
 )
 from archiver.storage import StorageOptions, is_device, is_file_object, locate
-from archiver.storage.base import Location, Source, Storage
+from archiver.storage.base import DeniedError, Location, Source
 from archiver.storage.fileobj import FileObjectSink, FileObjectSource, describe
 
 Format = Literal["directory", "zip"]
@@ -88,16 +89,33 @@ def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherF
                         f"{location.url}: this is a device. Name an archive or a pipe."
                     )
                 return _open_file(FileObjectSource(file), location.url, None)
+        return _open_either(location)
+
+
+def _open_either(location: Location) -> Members | OtherFile:
+    denied = False
+    try:
         if found := read_manifest(location):
             return DirectoryMembers(location, found.data)
-        try:
-            return _open_file(location.storage.open(location.path), location.url, location.storage)
-        except FileNotFoundError:
-            pass
-        _explain_absence(location)
+    except DeniedError:
+        denied = True
+    try:
+        return _open_file(location.storage.open(location.path), location.url, location)
+    except DeniedError:
+        denied = True
+    except FileNotFoundError:
+        pass
+    if denied:
+        error = DeniedError(
+            f"{location.url}: the archive is missing, or access denied: the server does not say "
+            "which. Check the URL, and that you may read it."
+        )
+        error.errno = errno.EACCES
+        raise error
+    _explain_absence(location)
 
 
-def _open_file(source: Source, url: str, storage: Storage | None) -> Members | OtherFile:
+def _open_file(source: Source, url: str, location: Location | None) -> Members | OtherFile:
     try:
         file = SourceFile(source)
         if not file.size:
@@ -109,11 +127,7 @@ def _open_file(source: Source, url: str, storage: Storage | None) -> Members | O
             return OtherFile(url, file)
         from archiver.container.zip_reader import ZipMembers
 
-        if storage is None:
-            return ZipMembers(file, url, threads=1, remote=False, maps=False)
-        return ZipMembers(
-            file, url, threads=storage.threads, remote=storage.remote, maps=storage.maps
-        )
+        return ZipMembers(file, url, location)
     except BaseException:
         source.close()
         raise
@@ -149,5 +163,5 @@ def _explain_absence(location: Location) -> NoReturn:
     else:
         cause = "there is no such archive. Check the path."
     error = ArchiveNotFoundError(f"{url}: {cause}")
-    error.errno = 2
+    error.errno = errno.ENOENT
     raise error

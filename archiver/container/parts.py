@@ -74,7 +74,9 @@ class PartWriter:
         planned = [(plan, Store(plan.kind, plan.meta, [])) for plan in plans]
         if stream:
             planned.append((stream, Store(stream.kind, stream.meta, [])))
-        self._meter.expect(sum(plan.size or 0 for plan, _ in planned))
+        size = sum(plan.size or 0 for plan, _ in planned)
+        self._meter.expect(size)
+        self._target.expect(size)
         run_all(self._jobs(planned, stream), self._target.threads)
         for index in range(self._small_copied, len(self._small)):
             chunks, piece = self._small[index]

@@ -90,8 +90,10 @@ def remove_write(root: Location, write_id: str) -> None:
     storage, folder = root.storage, root.child(write_id)
     if not storage.remote and write_id not in _write_ids(root):  # Never follow a link out.
         return
-    names = [name for name in storage.entries(folder) if FILE_NAME.fullmatch(name)]
-    run_all((partial(storage.delete, f"{folder}/{name}") for name in names), storage.threads)
+    paths = [f"{folder}/{name}" for name in storage.entries(folder) if FILE_NAME.fullmatch(name)]
+    step = storage.deletes_at_once
+    batches = (paths[start : start + step] for start in range(0, len(paths), step))
+    run_all((partial(storage.delete_all, batch) for batch in batches), storage.threads)
     storage.remove_folder(folder)
 
 

@@ -16,23 +16,23 @@ from archiver.container.base import Members
 from archiver.container.source_file import SourceFile
 from archiver.container.zip_writer import OFFSETS_TAG
 from archiver.errors import ArchiveError, CorruptArchiveError, printable
-from archiver.storage.base import Source
+from archiver.storage.base import Location, Source
 from archiver.storage.fileobj import fill
 
 
 class ZipMembers(Members):
-    def __init__(
-        self, file: SourceFile, url: str, *, threads: int, remote: bool, maps: bool
-    ) -> None:
+    def __init__(self, file: SourceFile, url: str, location: Location | None) -> None:
         self._file = file
         self._inflating: dict[str, _Inflated] = {}
-        self.url, self.remote, self.maps = url, remote, maps
+        self.url, self.location = url, location
+        self.remote = location is not None and location.storage.remote
+        self.maps = location is not None and location.storage.maps
         with self._damage():
             self._zip = zipfile.ZipFile(file)
         self._top = self._find_top_folder()
         # A deflated member can only be read from front to back.
         deflated = any(info.compress_type != zipfile.ZIP_STORED for info in self._zip.infolist())
-        self.threads = 1 if deflated else threads
+        self.threads = 1 if deflated or location is None else location.storage.threads
         with self._damage():
             self.manifest = self._read_small(manifest.NAME, manifest.MAX_BYTES + 1)
 

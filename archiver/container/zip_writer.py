@@ -58,6 +58,9 @@ class ZipTarget(Target):
     def create(self, name: str, size: int | None) -> Sink:
         return _Member(self, name.encode("ascii"))
 
+    def expect(self, size: int) -> None:
+        self.sink.expect(size)
+
     def release(self) -> None:
         self.sink.release()
 

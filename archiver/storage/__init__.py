@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import stat
@@ -9,13 +10,18 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from archiver.errors import UsageError
-from archiver.storage.base import Location
+from archiver.storage.base import Location, shown_url
 from archiver.storage.local import LocalStorage
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_CHAINED = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)::.*://")
+_SQUEEZED = re.compile(r"(s3[an]?|(web)?hdfs|gs|az|abfss?|https?):[/\\](?!/)")
+_MODULES = {
+    **dict.fromkeys(("s3", "s3a", "s3n"), "s3"),
+}
 
 
 def is_file_object(path: object) -> bool:
@@ -45,10 +51,33 @@ def locate(path: Any, options: StorageOptions = None, *, durable: bool = True) -
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path. Name the archive's file or folder.")
     if url := _URL.match(text):
-        raise UsageError(f"{url[1]}://: no back end serves this scheme. Use a local path.")
+        return _remote(url[1].lower(), text[url.end() :], options, durable)
+    if chain := _CHAINED.match(text):
+        raise UsageError(
+            f"{chain[1]}::...: a chained URL could serve a stale manifest. Use the last URL alone."
+        )
+    if squeezed := _SQUEEZED.match(text):
+        raise UsageError(
+            f"{squeezed[0]}...: this looks like a URL that pathlib has taken a slash from. Pass "
+            "a URL as a str. For a local folder of that name, put ./ in front."
+        )
     if options:
         raise UsageError(f"{text}: storage_options apply to URLs only. Leave them out.")
     return _local(os.path.expanduser(os.path.expandvars(text)), durable)
+
+
+def _remote(scheme: str, rest: str, options: StorageOptions, durable: bool) -> Location:
+    url = f"{scheme}://{rest}"
+    if not isinstance(options, Mapping | None):
+        raise UsageError(f"{shown_url(url)}: storage_options must be a dict.")
+    if scheme == "file":
+        if options or not rest:
+            raise UsageError(f"{shown_url(url)}: a file URL takes a path, and no storage_options.")
+        return _local(os.path.expanduser(re.sub(r"^localhost/", "/", rest)), durable)
+    if scheme not in _MODULES:
+        raise UsageError(f"{scheme}://: no back end serves this scheme. Use a local path.")
+    module = importlib.import_module(f"{__name__}.{_MODULES[scheme]}")
+    return module.locate(url, dict(options or {}))
 
 
 def _local(path: str, durable: bool) -> Location:

@@ -11,9 +11,19 @@ threads at once, except as `Sink` says.
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from archiver.errors import (
+    AccessError,
+    ArchiveChangedError,
+    ConflictError,
+    UsageError,
+    printable,
+)
 
 Buffer = bytes | bytearray | memoryview
 """Flat bytes: `len()` is the size."""
@@ -29,8 +39,24 @@ class Snapshot(NamedTuple):
     """Names this state of the file, on a back end with conditional writes."""
 
 
+class AbandonedUpload(NamedTuple):
+    """An upload that was begun and not ended. Only its age says whether its writer is dead."""
+
+    name: str
+    """The path that it would have become."""
+    started: datetime
+    abort: Job
+
+
+class DeniedError(AccessError):
+    """A refusal that may only mean a missing file: S3 tells that to those who may list."""
+
+
 class Source(ABC):
     """One file, open for reading. It never mixes two states of a file that is replaced."""
+
+    revision: str | None = None
+    """Names the state that is being read, where the back end knows it, after the first read."""
 
     @abstractmethod
     def size(self) -> int:
@@ -66,6 +92,11 @@ class Sink(ABC):
 
     patches = False
     """Whether `patch` works."""
+    revision: str | None = None
+    """After `finish`, names the file's state for `Storage.copy`, on a back end that copies."""
+
+    def expect(self, size: int) -> None:  # noqa: B027
+        """Hear that about this many more bytes will come."""
 
     @abstractmethod
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
@@ -103,6 +134,8 @@ class Storage(ABC):
     """Whether `replace` writes to its staging path first."""
     maps = False
     """Whether sources can be mapped."""
+    deletes_at_once = 1
+    """How many paths `delete_all` takes."""
     lock_scope: str | None = None
     """Is equal for two processes only if each sees the locks of the other."""
 
@@ -147,6 +180,28 @@ class Storage(ABC):
     def delete(self, path: str) -> None:
         """Delete a file, if it is there."""
 
+    def delete_all(self, paths: Sequence[str]) -> None:
+        """Delete files of one folder."""
+        for path in paths:
+            self.delete(path)
+
+    def copies_from(self, other: Storage) -> bool:
+        """Whether `copy` is worth trying with a source on that back end."""
+        return False
+
+    def copy(self, source: Location, path: str, size: int, revision: str | None) -> str | None:
+        """Make a new file from `source`, which has `size` bytes, without reading it.
+
+        A server copies it. A disk makes a hard link, so the two then share any damage.
+        Return the new file's revision. Return None, with nothing made, if it cannot be done, or if
+        the source is missing or no longer at `revision`: the caller then writes the bytes itself.
+        """
+        return None
+
+    def abandoned_uploads(self, path: str) -> list[AbandonedUpload]:
+        """Return the unfinished uploads to `path`, and to all paths under it."""
+        return []
+
     def prepare_replace(self, path: str, folder: str) -> None:  # noqa: B027
         """Raise now if `replace` could not put a file at `path`, staged in the empty `folder`."""
 
@@ -178,6 +233,33 @@ class Location(NamedTuple):
 
     def child(self, name: str) -> str:
         return f"{self.path.rstrip('/')}/{name}"
+
+
+def shown_url(url: str) -> str:
+    """Return a URL as messages show it: with no credentials and no query string."""
+    # A secret may hold a slash, so `user:` before the first one counts as its start.
+    bare = re.sub(r"(?<=://)([^/]*@|[^/:]*:(?!\d*(/|$)).*@)", "", url, count=1)
+    return printable(bare.partition("?")[0], 2000)
+
+
+def check_option_names(options: Mapping[str, Any], known: Collection[str], url: str) -> None:
+    if unknown := sorted(str(name) for name in options if name not in known):
+        raise UsageError(
+            f"{url}: storage_options has no key {printable(', '.join(map(repr, unknown)))} here. "
+            f"The keys are {', '.join(known)}."
+        )
+
+
+def conflict_error(url: str) -> ConflictError:
+    return ConflictError(
+        f"{url}: another writer committed first. Load its archive, or use another path."
+    )
+
+
+def replaced_error(url: str) -> ArchiveChangedError:
+    return ArchiveChangedError(
+        f"{url}: the archive was replaced or removed while it was being read. Open it again."
+    )
 
 
 def split(path: str) -> tuple[str, str]:

@@ -12,9 +12,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal
 
-from archiver.errors import ConflictError, PathInUseError
+from archiver.errors import PathInUseError
 from archiver.storage import system
-from archiver.storage.base import Buffer, Job, Sink, Snapshot, Source, Storage, split
+from archiver.storage.base import (
+    Buffer,
+    Job,
+    Location,
+    Sink,
+    Snapshot,
+    Source,
+    Storage,
+    conflict_error,
+    split,
+)
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _PREALLOCATE_FROM_BYTES = 1 << 20
@@ -83,9 +93,7 @@ class LocalStorage(Storage):
             else:
                 os.replace(staging, path)
         except FileExistsError:
-            raise ConflictError(
-                f"{path}: another writer committed first. Load its archive, or use another path."
-            ) from None
+            raise conflict_error(path) from None
         self.delete(staging)
 
     def _copy_to_new(self, staging: str, path: str) -> None:
@@ -121,6 +129,23 @@ class LocalStorage(Storage):
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(path)
+
+    def copies_from(self, other: Storage) -> bool:
+        return isinstance(other, LocalStorage)
+
+    def copy(self, source: Location, path: str, size: int, revision: str | None) -> str | None:
+        if not self.copies_from(source.storage):
+            return None
+        try:
+            os.link(source.path, path, follow_symlinks=False)
+        except (OSError, NotImplementedError):
+            return None
+        status = os.lstat(path)
+        found = _revision(status)
+        if stat.S_ISREG(status.st_mode) and status.st_size == size and revision in (None, found):
+            return found
+        self.delete(path)
+        return None
 
     def make_folder(self, path: str) -> list[str]:
         missing = []
@@ -184,6 +209,10 @@ class LocalStorage(Storage):
                 raise
         finally:
             os.close(fd)
+
+
+def _revision(status: os.stat_result) -> str:
+    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
 def _link_or_rename_new(staging: str, path: str) -> None:
@@ -276,6 +305,7 @@ class _FileSink(Sink):
         self._file.seek(self._length)
 
     def finish(self) -> None:
+        self.revision = _revision(os.fstat(self._file.fileno()))
         self._file.close()
         if self._then:
             self._then()

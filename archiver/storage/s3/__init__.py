@@ -1,0 +1,187 @@
+"""The back end for Amazon S3 and the servers that speak its protocol. Paths are `bucket/key`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from archiver.errors import UsageError, printable
+from archiver.storage.base import (
+    AbandonedUpload,
+    DeniedError,
+    Location,
+    Sink,
+    Snapshot,
+    Source,
+    Storage,
+    shown_url,
+)
+from archiver.storage.ranges import Body, RangedSource
+from archiver.storage.s3.client import Client, RefusedError
+from archiver.storage.s3.upload import Upload, abort_upload, look
+
+T = TypeVar("T")
+
+
+def locate(url: str, options: Mapping[str, Any]) -> Location:
+    scheme, _, path = url.partition("://")
+    path, bucket = path.rstrip("/"), path.partition("/")[0]
+    if "@" in bucket or ":" in bucket or re.search(r"\?.*=", path):
+        raise UsageError(
+            f"{shown_url(url)}: an S3 URL is s3://bucket/key, with no credentials, port or query "
+            "string. Pass those in storage_options."
+        )
+    if not bucket:
+        raise UsageError(f"{shown_url(url)}: the URL names no bucket. Use s3://bucket/key.")
+    return Location(S3Storage(scheme, Client(printable(url.rstrip("/"), 2000), options)), path)
+
+
+class S3Storage(Storage):
+    threads = 8
+    stages = False
+    deletes_at_once = 1000
+
+    def __init__(self, scheme: str, client: Client) -> None:
+        self._scheme, self._client = scheme, client
+
+    def url(self, path: str) -> str:
+        return printable(f"{self._scheme}://{path}", 2000)
+
+    def kind(self, path: str) -> Literal["file", "folder"] | None:
+        # A key and a prefix can share a name. The prefix comes first, as it does for a reader.
+        bucket, prefix = _as_prefix(path)
+        listed = self._client.call("ListObjectsV2", bucket, Prefix=prefix, MaxKeys=1)
+        if listed.get("Contents") or not prefix:
+            return "folder"
+        return None if self._client.retry(lambda: look(self._client, path)) is None else "file"
+
+    def entries(self, folder: str) -> dict[str, int | None]:
+        bucket, prefix = _as_prefix(folder)
+        found: dict[str, int | None] = {}
+        following: dict[str, str] = {}
+        while True:
+            page = self._client.call(
+                "ListObjectsV2", bucket, Prefix=prefix, Delimiter="/", **following
+            )
+            for file in page.get("Contents", ()):
+                found[file["Key"][len(prefix) :]] = file["Size"]
+            for child in page.get("CommonPrefixes", ()):
+                found[child["Prefix"][len(prefix) : -1]] = None
+            if not page.get("IsTruncated"):
+                found.pop("", None)  # The marker that a console makes for an empty folder.
+                return found
+            following = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def read(self, path: str, limit: int) -> Snapshot:
+        return _Object(self._client, path).whole(limit)
+
+    def open(self, path: str) -> Source:
+        return _Object(self._client, path)
+
+    def create(self, path: str, size: int | None) -> Sink:
+        return Upload(self._client, path, size)
+
+    def replace(
+        self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
+    ) -> Sink:
+        return Upload(self._client, path, None, create_only=create_only, revision=revision)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._client.call("DeleteObject", path)
+
+    def delete_all(self, paths: Sequence[str]) -> None:
+        bucket = paths[0].partition("/")[0]
+        keys = [{"Key": path.partition("/")[2]} for path in paths]
+        try:
+            reply = self._client.call(
+                "DeleteObjects", bucket, Delete={"Objects": keys, "Quiet": True}
+            )
+        except RefusedError:  # Some servers lack the request, or want a checksum of another kind.
+            super().delete_all(paths)
+            return
+        super().delete_all([f"{bucket}/{error['Key']}" for error in reply.get("Errors", ())])
+
+    def copies_from(self, other: Storage) -> bool:
+        if not isinstance(other, S3Storage):
+            return False
+        ours, theirs = self._client, other._client
+        return ours.endpoint == theirs.endpoint or (ours.is_amazon and theirs.is_amazon)
+
+    def copy(self, source: Location, path: str, size: int, revision: str | None) -> str | None:
+        if not self.copies_from(source.storage):
+            return None
+        assert isinstance(source.storage, S3Storage)
+        bucket, _, key = source.path.partition("/")
+        upload = Upload(self._client, path, size)
+        try:
+            upload.copy(
+                CopySource={"Bucket": bucket, "Key": key},
+                **({"CopySourceIfMatch": revision} if revision else {}),
+                **source.storage._client.customer_key("CopySource"),
+            )
+        except (DeniedError, FileNotFoundError, RefusedError):
+            return None
+        finally:
+            upload.abort()
+        return upload.revision or ""
+
+    def abandoned_uploads(self, path: str) -> list[AbandonedUpload]:
+        bucket, _, key = path.partition("/")
+        inside = _as_prefix(path)[1]
+        # MinIO takes a prefix for a whole key, and lists more only when there is none.
+        uploads = {
+            (upload["Key"], upload["UploadId"]): upload["Initiated"]
+            for prefix in dict.fromkeys((key, ""))
+            for upload in self._uploads(bucket, prefix)
+            if upload["Key"] == key or upload["Key"].startswith(inside)
+        }
+        return [
+            AbandonedUpload(
+                name=f"{bucket}/{name}",
+                started=started,
+                abort=partial(abort_upload, self._client, f"{bucket}/{name}", upload_id),
+            )
+            for (name, upload_id), started in sorted(uploads.items())
+        ]
+
+    def _uploads(self, bucket: str, prefix: str) -> Iterator[dict[str, Any]]:
+        following: dict[str, str] = {}
+        while True:
+            page = self._client.call("ListMultipartUploads", bucket, Prefix=prefix, **following)
+            yield from page.get("Uploads", ())
+            if not page.get("IsTruncated"):
+                return
+            following = {
+                "KeyMarker": page["NextKeyMarker"],
+                "UploadIdMarker": page["NextUploadIdMarker"],
+            }
+
+
+def _as_prefix(folder: str) -> tuple[str, str]:
+    """Return a folder's bucket and prefix. The slash keeps `run1` apart from `run10`."""
+    bucket, _, key = folder.partition("/")
+    return bucket, f"{key}/" if key else ""
+
+
+class _Object(RangedSource):
+    def __init__(self, client: Client, path: str) -> None:
+        super().__init__(client.url)
+        self._client, self._path = client, path
+
+    def retry(self, request: Callable[[], T]) -> T:
+        return self._client.retry(request)
+
+    def get(self, span: str | None) -> Body:
+        if "/" not in self._path:
+            raise FileNotFoundError(self._path)
+        try:
+            reply = self._client.send("GetObject", self._path, **({"Range": span} if span else {}))
+        except RefusedError as error:
+            if error.status == 416:
+                raise EOFError from None
+            raise
+        return Body(reply["Body"].__enter__())  # That is how boto3 hands out urllib3's response.

@@ -1,0 +1,189 @@
+"""Send requests to S3, and say what a refusal means.
+
+No message repeats the text of boto3's errors about requests, nor chains them: they quote URLs.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from botocore import exceptions, xform_name
+
+from archiver.errors import AccessError, StorageError, UsageError, printable
+from archiver.storage.base import DeniedError
+from archiver.storage.buffers import BuffersFile
+from archiver.storage.retries import RETRIED_STATUSES, Retries, TransientError, no_answer
+from archiver.storage.s3.settings import Connection, check_options, connect
+
+T = TypeVar("T")
+
+_BAD_CREDENTIALS = {
+    *("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"),
+    *("ExpiredToken", "TokenRefreshRequired", "InvalidClientTokenId"),
+}
+_TRANSIENT = {
+    *("SlowDown", "Throttling", "ThrottlingException", "RequestTimeout", "InternalError"),
+    *("ConditionalRequestConflict", "OperationAborted", "IncompleteBody", "BadDigest"),
+}
+_PERMISSIONS = {
+    "GetObject": "s3:GetObject",
+    "ListObjectsV2": "s3:ListBucket",
+    "ListMultipartUploads": "s3:ListBucketMultipartUploads",
+    "DeleteObject": "s3:DeleteObject",
+    "DeleteObjects": "s3:DeleteObject",
+    "AbortMultipartUpload": "s3:AbortMultipartUpload",
+}
+_FOR_EVERY_REQUEST = {"RequestPayer", "ExpectedBucketOwner"}
+_CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
+_NOT_THE_CALLERS = {"Bucket", "Key", "Body", "ContentLength", "IfMatch", "IfNoneMatch"}
+
+
+class RefusedError(StorageError):
+    """The server understood a request, and will not carry it out."""
+
+    status = 0
+    code = ""
+
+
+class _BadCredentialsError(AccessError):
+    pass
+
+
+class Client:
+    """Paths are `bucket/key`. Messages name `url`, which is what the caller asked for."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        check_options(options, url)
+        self.url = url
+        self.extras = dict(options.get("s3_additional_kwargs") or {})
+        self._options = {k: v for k, v in options.items() if k != "s3_additional_kwargs"}
+        self._retries = Retries()
+        self._connection = self._connect()
+        meta = self._connection.client.meta
+        self._model = meta.service_model
+        endpoint = urlsplit(meta.endpoint_url)
+        self.endpoint = f"{endpoint.scheme}://{endpoint.netloc.rpartition('@')[2]}"
+        self.is_amazon = (endpoint.hostname or "").endswith((".amazonaws.com", ".amazonaws.com.cn"))
+        if unknown := set(self.extras) - (self._parameters("PutObject") - _NOT_THE_CALLERS):
+            raise UsageError(
+                f"{url}: s3_additional_kwargs cannot hold {printable(sorted(map(str, unknown)))}. "
+                "Use arguments of boto3's put_object, such as StorageClass."
+            )
+        if self.is_amazon or meta.config.request_checksum_calculation == "when_supported":
+            self.extras.setdefault("ChecksumAlgorithm", "CRC32")
+
+    def _connect(self, stale: Connection | None = None) -> Connection:
+        try:
+            return connect(self._options, stale)
+        except (exceptions.BotoCoreError, TypeError, ValueError) as error:
+            cause = printable(str(error).partition("?")[0])
+            raise UsageError(
+                f"{self.url}: cannot set up an S3 client: {cause}. Check storage_options and "
+                "the AWS settings."
+            ) from None
+
+    def _parameters(self, operation: str) -> set[str]:
+        return set(self._model.operation_model(operation).input_shape.members)
+
+    def customer_key(self, prefix: str = "") -> dict[str, Any]:
+        return {prefix + name: self.extras[name] for name in _CUSTOMER_KEY if name in self.extras}
+
+    def retry(self, request: Callable[[], T]) -> T:
+        return self._retries.run(request, self.url, f"the endpoint {self.endpoint}")
+
+    def call(self, operation: str, path: str, **arguments: Any) -> Any:
+        return self.retry(lambda: self.send(operation, path, **arguments))
+
+    def send(self, operation: str, path: str, **arguments: Any) -> Any:
+        """Make one attempt. `Body` is a list of buffers."""
+        bucket, _, key = path.partition("/")
+        accepted = self._parameters(operation)
+        creates = operation in ("PutObject", "CreateMultipartUpload", "CopyObject", "UploadPart")
+        extras = {
+            name: value
+            for name, value in self.extras.items()
+            if name in accepted and (creates or name in (*_FOR_EVERY_REQUEST, *_CUSTOMER_KEY))
+        }
+        arguments = {**extras, **arguments, "Bucket": bucket, **({"Key": key} if key else {})}
+        if self._connection.process != os.getpid():
+            self._connection = self._connect()
+        connection = self._connection
+        try:
+            return self._send(connection, operation, arguments)
+        except _BadCredentialsError:
+            # boto3 renews a role's credentials, but reads a file or the environment only once.
+            self._connection = self._connect(stale=connection)
+            return self._send(self._connection, operation, arguments)
+
+    def _send(self, connection: Connection, operation: str, arguments: dict[str, Any]) -> Any:
+        method = getattr(connection.client, xform_name(operation))
+        try:
+            if "Body" not in arguments:
+                return method(**arguments)
+            with closing(BuffersFile(arguments["Body"])) as body:
+                return method(**{**arguments, "Body": body})
+        except exceptions.ClientError as error:
+            raise self._refusal(error.response, operation, arguments["Bucket"]) from None
+        except exceptions.NoCredentialsError:
+            raise AccessError(
+                f"{self.url}: no credentials were found. Set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY, choose a profile, or, for a public bucket, pass "
+                "storage_options={'anon': True}."
+            ) from None
+        except exceptions.SSLError as error:
+            if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+                raise no_answer(error) from None
+            raise StorageError(
+                f"{self.url}: the certificate of {self.endpoint} is not trusted. Name its "
+                "authority's file in AWS_CA_BUNDLE."
+            ) from None
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            raise no_answer(error) from None
+        except exceptions.ParamValidationError as error:
+            cause = "the bucket's name is not valid"
+            if "bucket name" not in str(error):
+                cause = "a value in s3_additional_kwargs has the wrong type"
+            raise UsageError(f"{self.url}: {cause}. Correct it, and try again.") from None
+        except exceptions.BotoCoreError as error:
+            raise StorageError(
+                f"{self.url}: boto3 could not send a request: {printable(error)}. Check the AWS "
+                "settings."
+            ) from None
+
+    def _refusal(self, reply: Mapping[str, Any], operation: str, bucket: str) -> Exception:
+        status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code = printable(reply.get("Error", {}).get("Code") or status, 60)
+        if code in _TRANSIENT or status in RETRIED_STATUSES:
+            return TransientError(f"{status} {code}")
+        if code in _BAD_CREDENTIALS:
+            return _BadCredentialsError(
+                f"{self.url}: the credentials are wrong or have expired ({code}). Check the key, "
+                "the secret and the token."
+            )
+        if code == "NoSuchBucket":
+            return StorageError(
+                f"{self.url}: there is no bucket {bucket!r} at {self.endpoint}. Check its name "
+                "and the endpoint, or create it."
+            )
+        if code in ("NoSuchKey", "404"):
+            return FileNotFoundError(errno.ENOENT, "no such key")
+        if code in ("AccessDenied", "403"):
+            return self.denied(operation)
+        text = printable(str(reply.get("Error", {}).get("Message")).partition("?")[0]).rstrip(".")
+        error = RefusedError(
+            f"{self.url}: the server refused {operation} ({code}: {text}). Check the URL, "
+            "storage_options and the bucket's settings."
+        )
+        error.status, error.code = status, code
+        return error
+
+    def denied(self, operation: str) -> DeniedError:
+        permission = _PERMISSIONS.get(operation, "s3:PutObject")
+        error = DeniedError(f"{self.url}: access denied. Ask for the permission {permission}.")
+        error.errno = errno.EACCES
+        return error

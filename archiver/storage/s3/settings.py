@@ -1,0 +1,100 @@
+"""Turn `storage_options` into a boto3 client, and keep it for later calls."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import boto3
+import botocore
+from botocore.config import Config
+
+from archiver.errors import UsageError
+from archiver.storage.base import check_option_names
+from archiver.storage.retries import CONNECT_SECONDS, SILENCE_SECONDS
+
+_TEXTS = ("key", "secret", "token", "profile", "endpoint_url")
+_TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
+_KEPT_CLIENTS = 8
+
+_clients: dict[str, Connection] = {}
+_building = threading.Lock()
+
+
+def _forget_clients() -> None:
+    """A forked child must not speak on its parent's sockets, nor wait for its parent's lock."""
+    global _building
+    _building = threading.Lock()
+    _clients.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_clients)
+
+
+def check_options(options: Mapping[str, Any], url: str) -> None:
+    check_option_names(options, (*_TEXTS, "anon", *_TABLES), url)
+    for names, kind, noun in ((_TEXTS, str, "a string"), (_TABLES, Mapping, "a dict")):
+        for name in names:
+            if not isinstance(options.get(name), kind | None):
+                raise UsageError(f"{url}: storage_options[{name!r}] must be {noun}.")
+    if bool(options.get("key")) != bool(options.get("secret")):
+        raise UsageError(f"{url}: storage_options need both 'key' and 'secret', or neither.")
+
+
+class Connection:
+    """A client, with the process that made it."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.process = os.getpid()
+        config = {
+            "connect_timeout": CONNECT_SECONDS,
+            "read_timeout": SILENCE_SECONDS,
+            "max_pool_connections": 32,
+            "retries": {"mode": "standard", "total_max_attempts": 1},  # See `Retries`.
+            # Some servers store boto3's checksum trailer inside the object.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+            **({"signature_version": botocore.UNSIGNED} if options.get("anon") else {}),
+            **(options.get("config_kwargs") or {}),
+        }
+        # SHA-256 of each body would take longer than sending it.
+        config["s3"] = {"payload_signing_enabled": False, **(config.get("s3") or {})}
+        named = {
+            "aws_access_key_id": options.get("key"),
+            "aws_secret_access_key": options.get("secret"),
+            "aws_session_token": options.get("token"),
+            "endpoint_url": options.get("endpoint_url"),
+        }
+        arguments = {**(options.get("client_kwargs") or {})}
+        arguments.update({name: value for name, value in named.items() if value})
+        merged = Config(**config)
+        if theirs := arguments.pop("config", None):
+            merged = merged.merge(theirs)
+        session = boto3.Session(profile_name=options.get("profile"))
+        self.client = session.client("s3", config=merged, **arguments)
+
+
+def connect(options: Mapping[str, Any], stale: Connection | None = None) -> Connection:
+    """Return a client for the options and for the AWS settings as they are now, but not `stale`."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    files = (
+        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
+    )
+    key = repr((options, settings, [_changed_at(file) for file in files]))
+    with _building:
+        found = _clients.pop(key, None)
+        _clients[key] = Connection(options) if found is None or found is stale else found
+        if len(_clients) > _KEPT_CLIENTS:
+            del _clients[next(iter(_clients))]
+        return _clients[key]
+
+
+def _changed_at(path: str) -> int | None:
+    try:
+        return os.stat(os.path.expanduser(path)).st_mtime_ns
+    except OSError:
+        return None

@@ -1,0 +1,211 @@
+"""Write one object: in one request, or in equal pieces that go side by side.
+
+Invariant: when the reply to the request that completes an object is lost, the request is not
+sent again until we have looked at what the key holds.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from archiver.errors import StorageError
+from archiver.storage.base import Buffer, Job, Sink, conflict_error
+from archiver.storage.buffers import Backlog
+from archiver.storage.s3.client import Client, RefusedError
+
+PIECE_BYTES = 16 << 20
+MOST_PIECES = 10_000
+COPY_PIECE_BYTES = 256 << 20
+
+_LARGEST_PIECE_BYTES = 5 << 30
+_SLACK_BYTES = 2 << 20
+"""A file that is this little over one piece still goes in one request."""
+_MARK = "archiver-upload"
+
+
+def look(client: Client, path: str) -> dict[str, Any] | None:
+    """Return what the server says of an object, if it is there. This makes one attempt.
+
+    It is not a HEAD, because the refusal of a HEAD does not say why.
+    """
+    try:
+        reply = client.send("GetObject", path, Range="bytes=0-0")
+    except FileNotFoundError:
+        return None
+    except RefusedError as error:
+        if error.status != 416 and error.code != "InvalidObjectState":  # Empty, or in Glacier.
+            raise
+        return {}
+    reply["Body"].close()
+    return reply
+
+
+class Upload(Sink):
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        size: int | None,
+        *,
+        create_only: bool = False,
+        revision: str | None = None,
+    ) -> None:
+        self._client, self._path, self._size = client, path, size
+        self._condition = {"IfMatch": revision} if revision else {}
+        if create_only:
+            self._condition = {"IfNoneMatch": "*"}
+        self._mark = os.urandom(12).hex()
+        self._metadata = {**client.extras.get("Metadata", {}), _MARK: self._mark}
+        self._backlog = Backlog()
+        self._piece_bytes = PIECE_BYTES
+        self._pieces: list[dict[str, Any]] = []
+        self._upload_id: str | None = None
+        self._starting = threading.Lock()
+        self._sent = False
+        self.expect(size or 0)
+
+    def expect(self, size: int) -> None:
+        if not self._pieces:  # Some servers insist that all pieces but the last are equal.
+            with_margin = (self._backlog.size + size) * 5 // 4
+            mebibytes = -(-with_margin // (MOST_PIECES << 20))
+            self._piece_bytes = min(max(self._piece_bytes, mebibytes << 20), _LARGEST_PIECE_BYTES)
+
+    def append(self, buffers: Sequence[Buffer]) -> Job | None:
+        self._backlog.add(buffers)
+        known = max(self._size or 0, self._backlog.size)
+        if not self._pieces and known <= PIECE_BYTES + _SLACK_BYTES:
+            return None
+        ready = []
+        while self._backlog.size >= self._piece_bytes:
+            ready.append(self._cut(self._piece_bytes))
+        return (lambda: [job() for job in ready]) if ready else None
+
+    def release(self) -> None:
+        self._backlog.detach()
+
+    def _cut(self, size: int) -> Job:
+        body = self._backlog.take(size)
+        return partial(self._send_piece, self._new_piece(), "UploadPart", Body=body)
+
+    def _new_piece(self) -> dict[str, Any]:
+        if len(self._pieces) == MOST_PIECES:
+            raise StorageError(
+                f"{self._client.url}: a file whose size is not known in advance can hold "
+                f"{MOST_PIECES * self._piece_bytes / 2**30:.3g} GiB on S3, and this one is "
+                "larger. Use format='directory', where the limit is for each array or table."
+            )
+        self._pieces.append({"PartNumber": len(self._pieces) + 1})
+        return self._pieces[-1]
+
+    def _send_piece(self, piece: dict[str, Any], operation: str, **arguments: Any) -> None:
+        with self._starting:
+            if self._upload_id is None:
+                begun = self._client.call(
+                    "CreateMultipartUpload", self._path, Metadata=self._metadata
+                )
+                self._upload_id = begun["UploadId"]
+        reply = self._client.call(
+            operation, self._path, UploadId=self._upload_id, **piece, **arguments
+        )
+        reply = reply.get("CopyPartResult", reply)
+        checksum = f"Checksum{self._client.extras.get('ChecksumAlgorithm', '')}"
+        piece.update({name: reply[name] for name in ("ETag", checksum) if name in reply})
+
+    def finish(self) -> None:
+        if not self._pieces:
+            body = self._backlog.take(self._backlog.size)
+            self._commit("PutObject", Body=body, Metadata=self._metadata)
+            return
+        if self._backlog.size:
+            self._cut(self._backlog.size)()
+        self._complete()
+
+    def copy(self, **source: Any) -> None:
+        """Fill and finish the object on the server, from boto3's `CopySource` arguments."""
+        assert self._size is not None
+        if self._size <= COPY_PIECE_BYTES:
+            self._commit(
+                "CopyObject", **source, Metadata=self._metadata, MetadataDirective="REPLACE"
+            )
+            return
+        step = max(self._piece_bytes, COPY_PIECE_BYTES)
+        spans = [
+            (self._new_piece(), f"bytes={start}-{min(start + step, self._size) - 1}")
+            for start in range(0, self._size, step)
+        ]
+
+        def send(span: tuple[dict[str, Any], str]) -> None:
+            self._send_piece(span[0], "UploadPartCopy", **source, CopySourceRange=span[1])
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(send, spans))
+        self._complete()
+
+    def _complete(self) -> None:
+        pieces = {"Parts": self._pieces}
+        self._commit("CompleteMultipartUpload", UploadId=self._upload_id, MultipartUpload=pieces)
+        self._upload_id = None
+
+    def _commit(self, operation: str, **arguments: Any) -> None:
+        def attempt() -> None:
+            if self._sent and self._has_won():
+                return
+            resent, self._sent = self._sent, True
+            try:
+                reply = self._send_conditionally(operation, arguments)
+            except (RefusedError, FileNotFoundError) as error:
+                # Amazon answers If-Match with 404 once the object has been deleted.
+                failed = not isinstance(error, RefusedError) or error.status == 412
+                gone = isinstance(error, RefusedError) and error.code == "NoSuchUpload"
+                if not ((failed and self._condition) or (gone and resent)):
+                    raise
+                if not self._has_won():  # An earlier attempt may have arrived just now.
+                    raise conflict_error(self._client.url) from None
+            else:
+                self.revision = reply.get("CopyObjectResult", reply).get("ETag")
+
+        self._client.retry(attempt)
+
+    def _send_conditionally(self, operation: str, arguments: dict[str, Any]) -> Any:
+        try:
+            return self._client.send(operation, self._path, **arguments, **self._condition)
+        except RefusedError as error:
+            if not self._condition or (error.status != 501 and error.code != "NotImplemented"):
+                raise
+        self._has_won()  # The server has no conditional writes. A look comes closest.
+        return self._client.send(operation, self._path, **arguments)
+
+    def _has_won(self) -> bool:
+        """Whether the key holds this upload. Raise ConflictError if it never can."""
+        found = look(self._client, self._path)
+        marks = {name.lower(): text for name, text in (found or {}).get("Metadata", {}).items()}
+        if found and marks.get(_MARK) == self._mark:
+            self.revision = found.get("ETag")
+            return True
+        expected = self._condition.get("IfMatch")
+        if ("IfNoneMatch" in self._condition and found is not None) or (
+            expected and (found is None or found.get("ETag", expected) != expected)
+        ):
+            raise conflict_error(self._client.url)
+        return False
+
+    def abort(self) -> None:
+        self._backlog.clear()
+        upload_id, self._upload_id = self._upload_id, None
+        if upload_id:
+            with suppress(OSError):  # `archiver gc` finds it.
+                abort_upload(self._client, self._path, upload_id)
+
+
+def abort_upload(client: Client, path: str, upload_id: str) -> None:
+    try:
+        client.call("AbortMultipartUpload", path, UploadId=upload_id)
+    except RefusedError as error:
+        if error.code != "NoSuchUpload":
+            raise
