@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from archiver.codecs import packages, registry
+from archiver.container.collector import collector_paused
 from archiver.container.manifest import malformed, require
 from archiver.container.progress import Meter
 from archiver.container.reader import Reader
@@ -90,12 +91,13 @@ class Loader:
         stores = [self._stores[number] for number in wanted]
         openers = {kind: self._opener(kind) for kind in {store.kind for store in stores}}
         with reader.pin(stores):
-            loadings = [
-                openers[store.kind](store, views, self)
-                for store, views in zip(stores, wanted.values())
-            ]
-            reads = [read for each in loadings if not each.mapped for read in each.reads]
-            mapped = [read for each in loadings if each.mapped for read in each.reads]
+            with collector_paused():
+                loadings = [
+                    openers[store.kind](store, views, self)
+                    for store, views in zip(stores, wanted.values())
+                ]
+                reads = [read for each in loadings if not each.mapped for read in each.reads]
+                mapped = [read for each in loadings if each.mapped for read in each.reads]
             checks = mapped if self._verify else []
             self._meter.expect(sum(read.chunk.size for read in (*reads, *checks)))
             reader.read(reads, verify=self._verify, meter=self._meter)

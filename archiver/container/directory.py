@@ -98,7 +98,7 @@ class DirectoryTarget(Target):
             if not manifest.is_whole(snapshot.data):
                 return None
             try:
-                self._known = snapshot.data, manifest.decode(snapshot.data, self.url).write_id
+                self._known = snapshot.data, manifest.write_id_of(snapshot.data, self.url)
             except CorruptArchiveError:
                 return None
         return self._known[1]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from archiver.container import compression, digests
+from archiver.container.collector import collector_paused
 from archiver.container.stores import MAX_CHUNK_BYTES, Chunk, Store
 from archiver.container.write_ids import FILE_NAME, WRITE_ID
 from archiver.errors import CorruptArchiveError, UnsupportedVersionError, printable
@@ -29,6 +30,7 @@ RESTORE = "Restore the archive from a copy, or dump it again."
 
 _SEAL = re.compile(rb'\{"digest":"([a-z0-9-]{1,32}):([0-9a-f]{1,128})",')
 _FORMAT = re.compile(rb'"format"\s*:\s*"(\d{1,9})\.(\d{1,9})"')
+_OUR_LAYOUT = re.compile(rb'"layout":\{"write_id":"(%s)"' % WRITE_ID.pattern.encode())
 _BEFORE_CONTENT = re.compile(r'"format":"[0-9.]+","content":')
 
 
@@ -58,6 +60,7 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":"), check_circular=False).encode("ascii")
 
 
+@collector_paused()
 def encode_content(
     fields: dict[str, Any], algorithm: str, stream: Store, stores: list[Store]
 ) -> bytes:
@@ -68,6 +71,7 @@ def encode_content(
     return _json({**fields, "algorithm": algorithm, "stream": chunks(stream), "stores": records})
 
 
+@collector_paused()
 def encode(
     content: bytes,
     write_id: str,
@@ -111,6 +115,15 @@ def is_whole(data: bytes) -> bool:
     match = _SEAL.match(data)
     digest = match and digests.ALGORITHMS.get(match[1].decode())
     return bool(match and digest and digest(memoryview(data)[match.end() :]) == match[2].decode())
+
+
+def write_id_of(data: bytes, url: str) -> str:
+    """Return the write id of a whole manifest, without the cost of decoding one of our own."""
+    match = _OUR_LAYOUT.match(data, max(data.rfind(b'"layout":{'), 0))
+    version = _FORMAT.search(data, 0, 256)
+    if match and version and b".".join(version.groups()).decode() == FORMAT:
+        return match[1].decode()
+    return decode(data, url).write_id
 
 
 def check_version(version: str, url: str, doubt: str = "") -> None:
@@ -159,6 +172,7 @@ def require(condition: object, complaint: str) -> None:
         raise ValueError(complaint)
 
 
+@collector_paused()
 def _parse(data: bytes, url: str) -> Manifest:
     text = data.decode("ascii")
     opening = _BEFORE_CONTENT.match(text, text.index(",") + 1)

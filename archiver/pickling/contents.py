@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import io
-import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import IO, Any
 
+from archiver.container.collector import collector_paused
 from archiver.container.manifest import RESTORE, Manifest
 from archiver.container.opening import OtherFile, open_members
 from archiver.container.reader import Reader
@@ -129,20 +128,3 @@ class Contents:
 def _some(texts: list[str], separator: str) -> str:
     more = len(texts) - _MOST_PLACES_SHOWN
     return separator.join(texts[:_MOST_PLACES_SHOWN]) + (f" and {more} more" if more > 0 else "")
-
-
-_pausing = threading.Lock()
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause the cycle collector, which takes most of the time of building many containers."""
-    if not gc.isenabled() or not _pausing.acquire(blocking=False):
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        _pausing.release()

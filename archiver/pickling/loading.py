@@ -11,6 +11,7 @@ from typing import Any
 
 from archiver.codecs import packages
 from archiver.codecs.loader import Loader
+from archiver.container.collector import collector_paused
 from archiver.container.progress import Meter, Progress
 from archiver.container.reader import DamagedChunksError
 from archiver.errors import (
@@ -22,7 +23,7 @@ from archiver.errors import (
 )
 from archiver.pickling import selection
 from archiver.pickling.builder import Builder
-from archiver.pickling.contents import Contents, collector_paused
+from archiver.pickling.contents import Contents
 from archiver.pickling.direct import DirectUnpickler
 from archiver.pickling.graph import MAIN_CLASS, Parser, Symbol, persistent_id, reachable
 from archiver.pickling.trust import Trust, Trusted, is_by_value
@@ -119,7 +120,7 @@ class Loading:
         if self._broken:
             raise UsageError(f"{self._url}: an earlier load failed. Open the archive again.")
         self._broken = True
-        with self._failures(), collector_paused():
+        with self._failures():
             obj = self._load_direct(self._direct) if self._direct else self._load_graph(last)
         self._count, self._broken = self._count + 1, False
         return obj
@@ -132,7 +133,8 @@ class Loading:
             first = manifest.dumps[self._count - 1]["views_end"] if self._count else 0
             self._loader.fetch(range(first, manifest.dumps[self._count]["views_end"]))
         try:
-            return unpickler.load()
+            with collector_paused():
+                return unpickler.load()
         except (pickle.UnpicklingError, EOFError) as error:
             if isinstance(error, ArchiveError):
                 raise
@@ -151,7 +153,8 @@ class Loading:
         self._trust.check(names, self._url)
         self._check_python(names)
         self._loader.fetch(persistent_ids)
-        return self._builder.build(node)
+        with collector_paused():
+            return self._builder.build(node)
 
     def _check_python(self, names: Collection[str]) -> None:
         has_code = any(is_by_value(name) and name.endswith("._make_function") for name in names)

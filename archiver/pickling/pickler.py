@@ -14,6 +14,7 @@ from typing import Any
 from archiver.codecs import packages
 from archiver.codecs.saver import Saver
 from archiver.container import compression as zstd
+from archiver.container.collector import collector_paused
 from archiver.container.opening import Format, open_target
 from archiver.container.progress import Meter, Progress
 from archiver.container.stores import StorePlan, cut
@@ -98,6 +99,7 @@ class Pickler:
             self._end()
             raise
 
+    @collector_paused()
     def _walk(self, obj: Any) -> list[StorePlan]:
         try:
             self._stream.dump(obj)
