@@ -46,7 +46,7 @@ class Loader:
         self.restricted = restricted
         """False if the caller trusts everything."""
         self.mmap = mmap
-        self._reader, self._verify = reader, verify
+        self._reader, self.verify = reader, verify
         self._meter = meter or Meter()
         self._views = reader.manifest.views if reader else []
         self._stores = reader.manifest.stores if reader else []
@@ -98,9 +98,9 @@ class Loader:
                 ]
                 reads = [read for each in loadings if not each.mapped for read in each.reads]
                 mapped = [read for each in loadings if each.mapped for read in each.reads]
-            checks = mapped if self._verify else []
+            checks = mapped if self.verify else []
             self._meter.expect(sum(read.chunk.size for read in (*reads, *checks)))
-            reader.read(reads, verify=self._verify, meter=self._meter)
+            reader.read(reads, verify=self.verify, meter=self._meter)
             reader.check_mapped(checks, self._meter)
         del reads, mapped, checks  # A buffer that is still viewed cannot be handed on as bytes.
         for views, (value, _, _, finish) in zip(wanted.values(), loadings):

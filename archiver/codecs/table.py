@@ -6,6 +6,7 @@ name and arguments are format: add to this table, but never change or remove an 
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from archiver import kinds
@@ -101,6 +102,24 @@ TORCH_QSCHEMES = """
     per_tensor_affine per_tensor_symmetric per_channel_affine per_channel_symmetric
     per_channel_affine_float_qparams
 """
+TORCH_STORAGES = {
+    "BFloat16Storage": "bfloat16",
+    "BoolStorage": "bool",
+    "ByteStorage": "uint8",
+    "CharStorage": "int8",
+    "ComplexDoubleStorage": "complex128",
+    "ComplexFloatStorage": "complex64",
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "IntStorage": "int32",
+    "LongStorage": "int64",
+    "QInt32Storage": "qint32",
+    "QInt8Storage": "qint8",
+    "QUInt8Storage": "quint8",
+    "ShortStorage": "int16",
+    "UntypedStorage": "uint8",
+}
 _PATHS = "Path PosixPath WindowsPath PurePath PurePosixPath PureWindowsPath"
 
 _OTHER_NAMES: dict[str, dict[str, str]] = {
@@ -151,7 +170,7 @@ _OTHER_NAMES: dict[str, dict[str, str]] = {
     "torch.plain_pickles": {
         "torch.storage": "_load_from_bytes",
         "torch._tensor": "_rebuild_from_type_v2",
-        "torch._utils": """_rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter
+        "torch._utils": """_rebuild_tensor _rebuild_tensor_v2 _rebuild_tensor_v3 _rebuild_parameter
             _rebuild_parameter_with_state _rebuild_sparse_tensor _rebuild_qtensor
             _rebuild_meta_tensor_no_storage""",
     },
@@ -167,6 +186,12 @@ ALLOWED: dict[str, str] = {
     },
 }
 """Every name that loads with no trust, and the codec module that has its rule."""
+
+
+def torch_itemsize(dtype: str) -> int:
+    """Return the bytes in one item of a torch dtype, which its name tells."""
+    bits = re.search(r"\d+", dtype)
+    return max(int(bits[0]) // 8, 1) if bits else 1
 
 
 def kind_info(name: str | None) -> KindInfo | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import re
-from typing import IO, Any, Literal, NamedTuple, NoReturn
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from archiver.container import manifest
 from archiver.container.base import Members, Target
@@ -23,16 +23,21 @@ from archiver.storage import StorageOptions, is_device, is_file_object, locate
 from archiver.storage.base import DeniedError, Location, Source
 from archiver.storage.fileobj import FileObjectSink, FileObjectSource, describe
 
+if TYPE_CHECKING:
+    from archiver.container.zip_reader import ZipFiles
+
 Format = Literal["directory", "zip"]
 
 _ZIP_SUFFIXES = (".zip", ".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt")
 
 
 class OtherFile(NamedTuple):
-    """A file that is not a zip. It may be a plain pickle."""
+    """A file that is not an archive. It may be a plain pickle, or of a foreign format."""
 
     url: str
     file: SourceFile
+    zip: ZipFiles | None = None
+    """Its files, if it is a zip."""
 
 
 def open_target(
@@ -76,10 +81,10 @@ def _stream_target(file: IO[bytes], format: Format | None, *, owned: bool = Fals
 def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherFile:
     """Open what is at a path, in a file object or in a source, going by its content alone."""
     if isinstance(path, Source):
-        return _open_file(path, "<bytes>", None)
+        return open_file(path, "<bytes>", None)
     if is_file_object(path):
         with storage_errors(describe(path), "read the archive"):
-            return _open_file(FileObjectSource(path), describe(path), None)
+            return open_file(FileObjectSource(path), describe(path), None)
     location = locate(path, storage_options)
     with storage_errors(location.url, "read the archive"):
         if is_device(location):
@@ -88,7 +93,7 @@ def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherF
                     raise UsageError(
                         f"{location.url}: this is a device. Name an archive or a pipe."
                     )
-                return _open_file(FileObjectSource(file), location.url, None)
+                return open_file(FileObjectSource(file), location.url, None)
         return _open_either(location)
 
 
@@ -100,7 +105,7 @@ def _open_either(location: Location) -> Members | OtherFile:
     except DeniedError:
         denied = True
     try:
-        return _open_file(location.storage.open(location.path), location.url, location)
+        return open_file(location.storage.open(location.path), location.url, location)
     except DeniedError:
         denied = True
     except FileNotFoundError:
@@ -115,7 +120,7 @@ def _open_either(location: Location) -> Members | OtherFile:
     _explain_absence(location)
 
 
-def _open_file(source: Source, url: str, location: Location | None) -> Members | OtherFile:
+def open_file(source: Source, url: str, location: Location | None) -> Members | OtherFile:
     try:
         file = SourceFile(source)
         if not file.size:
@@ -125,9 +130,12 @@ def _open_file(source: Source, url: str, location: Location | None) -> Members |
             )
         if not _is_zip(file):
             return OtherFile(url, file)
-        from archiver.container.zip_reader import ZipMembers
+        from archiver.container.zip_reader import ZipFiles, ZipMembers
 
-        return ZipMembers(file, url, location)
+        files = ZipFiles(file, url)
+        if not files.folders_with(manifest.NAME):
+            return OtherFile(url, file, files)
+        return ZipMembers(files, location)
     except BaseException:
         source.close()
         raise

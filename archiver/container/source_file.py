@@ -6,6 +6,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+from archiver.container.stores import ALIGNMENT
 from archiver.storage.base import Source
 
 _TAIL_BYTES = 66 << 10
@@ -65,3 +66,25 @@ class SourceFile(io.RawIOBase):
         if self._owner is None:
             self.source.close()
         super().close()
+
+
+class Window(Source):
+    """A range of a file. It is mapped only if it starts at a multiple of `alignment`."""
+
+    def __init__(self, file: SourceFile, start: int, size: int, alignment: int = ALIGNMENT) -> None:
+        self._file, self._start, self._size, self._alignment = file, start, size, alignment
+
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if offset + sum(map(len, buffers)) > self._size:
+            raise EOFError
+        self._file.read_at(self._start + offset, buffers)
+
+    def map(self, offset: int, size: int) -> memoryview:
+        if offset + size > self._size:
+            raise EOFError
+        if (self._start + offset) % self._alignment:  # Zipped again by a tool that does not align.
+            raise io.UnsupportedOperation
+        return self._file.source.map(self._start + offset, size)

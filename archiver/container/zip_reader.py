@@ -9,32 +9,30 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import IO
+from typing import IO, NoReturn
 
 from archiver.container import manifest
 from archiver.container.base import Members
-from archiver.container.source_file import SourceFile
+from archiver.container.source_file import SourceFile, Window
 from archiver.container.zip_writer import OFFSETS_TAG
 from archiver.errors import ArchiveError, CorruptArchiveError, printable
 from archiver.storage.base import Location, Source
 from archiver.storage.fileobj import fill
 
 
-class ZipMembers(Members):
-    def __init__(self, file: SourceFile, url: str, location: Location | None) -> None:
-        self._file = file
+class ZipFiles:
+    """The files in any zip. Owns `file`."""
+
+    def __init__(self, file: SourceFile, url: str) -> None:
+        self._file, self.url = file, url
         self._inflating: dict[str, _Inflated] = {}
-        self.url, self.location = url, location
-        self.remote = location is not None and location.storage.remote
-        self.maps = location is not None and location.storage.maps
         with self._damage():
             self._zip = zipfile.ZipFile(file)
-        self._top = self._find_top_folder()
-        # A deflated member can only be read from front to back.
-        deflated = any(info.compress_type != zipfile.ZIP_STORED for info in self._zip.infolist())
-        self.threads = 1 if deflated or location is None else location.storage.threads
-        with self._damage():
-            self.manifest = self._read_small(manifest.NAME, manifest.MAX_BYTES + 1)
+        self.infos = {
+            info.filename: info
+            for info in self._zip.infolist()
+            if not info.filename.startswith("__MACOSX/")
+        }
 
     @contextmanager
     def _damage(self) -> Iterator[None]:
@@ -51,26 +49,17 @@ class ZipMembers(Members):
                 f"Copy or download it again, or restore it from a copy."
             ) from error
 
-    def _find_top_folder(self) -> str:
-        names = [name for name in self._zip.namelist() if not name.startswith("__MACOSX/")]
+    def folders_with(self, wanted: str) -> list[str]:
+        """Return where a file lies, as "" for the root or as "top/" for a folder in the root."""
+        if wanted in self.infos:
+            return [""]
+        parted = (name.partition("/") for name in self.infos)
+        return [f"{folder}/" for folder, _, rest in parted if rest == wanted]
 
-        def folders_with(wanted: str) -> list[str]:
-            if wanted in names:
-                return [""]
-            parted = (name.partition("/") for name in names)
-            return [f"{folder}/" for folder, _, rest in parted if rest == wanted]
-
-        tops = folders_with(manifest.NAME)
-        if len(tops) == 1:
-            return tops[0]
-        if tops:
-            raise CorruptArchiveError(
-                f"{self.url}: this zip holds {len(tops)} archives. Unzip it, and load one of them."
-            )
-        if "version" in names:
-            self._top = ""
-            with self._damage():
-                version = self._read_small(manifest.VERSION_NAME, 20).decode("latin-1").strip()
+    def explain_absence(self) -> NoReturn:
+        """Raise the error for a zip that has no manifest."""
+        if manifest.VERSION_NAME in self.infos:
+            version = self.read(manifest.VERSION_NAME, 20).decode("latin-1").strip()
             if version.replace(".", "", 1).isdigit() and "." in version:
                 manifest.check_version(version, self.url)
         raise CorruptArchiveError(
@@ -78,15 +67,20 @@ class ZipMembers(Members):
             "Check the path, or restore the archive from a copy."
         )
 
-    def _read_small(self, name: str, limit: int) -> bytes:
-        with self.open(name) as source:
+    def read(self, name: str, limit: int) -> bytes:
+        source = self.open(name)
+        with self._damage():
             return bytes(source.read(0, min(source.size(), limit)))
 
-    def open(self, name: str) -> AbstractContextManager[Source]:
-        try:
-            info = self._zip.getinfo(self._top + name)
-        except KeyError:
-            raise FileNotFoundError(name) from None
+    def checked(self, name: str) -> IO[bytes]:
+        """Return a file to be read from front to back. At its end, its checksum is checked."""
+        with self._damage():
+            return self._zip.open(name)
+
+    def open(self, name: str) -> Source:
+        """Return a file, which needs no closing, or raise FileNotFoundError."""
+        if (info := self.infos.get(name)) is None:
+            raise FileNotFoundError(name)
         with self._damage():
             if info.flag_bits & 1:
                 raise ValueError("it is encrypted: unzip it first")
@@ -94,12 +88,12 @@ class ZipMembers(Members):
                 start = self._data_offset(info)
                 if start + info.file_size > self._file.size:
                     raise EOFError(f"{name} runs past its end")
-                return nullcontext(_Window(self._file, start, info.file_size))
+                return Window(self._file, start, info.file_size)
             if info.file_size > 1100 * self._file.size:  # Deflate cannot do better than 1032:1.
                 raise ValueError(f"{name} claims more bytes than the zip could hold")
             if name not in self._inflating:
                 self._inflating[name] = _Inflated(self._zip.open(info), info.file_size, self)
-            return nullcontext(self._inflating[name])
+            return self._inflating[name]
 
     def _data_offset(self, info: zipfile.ZipInfo) -> int:
         # Our own zips say where the data begins, which saves a round trip for each part.
@@ -117,28 +111,32 @@ class ZipMembers(Members):
         self._file.close()
 
 
-class _Window(Source):
-    def __init__(self, file: SourceFile, start: int, size: int) -> None:
-        self._file, self._start, self._size = file, start, size
+class ZipMembers(Members):
+    def __init__(self, files: ZipFiles, location: Location | None) -> None:
+        self._files = files
+        self.url, self.location = files.url, location
+        self.remote = location is not None and location.storage.remote
+        self.maps = location is not None and location.storage.maps
+        self._top, *others = files.folders_with(manifest.NAME)
+        if others:
+            raise CorruptArchiveError(
+                f"{self.url}: this zip holds {len(others) + 1} archives. Unzip it, and load one "
+                "of them."
+            )
+        # A deflated member can only be read from front to back.
+        deflated = any(info.compress_type != zipfile.ZIP_STORED for info in files.infos.values())
+        self.threads = 1 if deflated or location is None else location.storage.threads
+        self.manifest = files.read(self._top + manifest.NAME, manifest.MAX_BYTES + 1)
 
-    def size(self) -> int:
-        return self._size
+    def open(self, name: str) -> AbstractContextManager[Source]:
+        return nullcontext(self._files.open(self._top + name))
 
-    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        if offset + sum(map(len, buffers)) > self._size:
-            raise EOFError
-        self._file.read_at(self._start + offset, buffers)
-
-    def map(self, offset: int, size: int) -> memoryview:
-        if offset + size > self._size:
-            raise EOFError
-        if (self._start + offset) % 64:  # Zipped again by a tool that does not align.
-            raise io.UnsupportedOperation
-        return self._file.source.map(self._start + offset, size)
+    def close(self) -> None:
+        self._files.close()
 
 
 class _Inflated(Source):
-    def __init__(self, member: IO[bytes], size: int, archive: ZipMembers) -> None:
+    def __init__(self, member: IO[bytes], size: int, archive: ZipFiles) -> None:
         self._member, self._size, self._archive = member, size, archive
         self._seeking = threading.Lock()
 

@@ -14,7 +14,7 @@ from archiver.codecs.loader import Loader
 from archiver.codecs.rules import NO_VALUE, Rule
 from archiver.container.manifest import RESTORE, require
 from archiver.errors import ArchiveError, CorruptArchiveError, printable
-from archiver.pickling.graph import ATOMS, CONTAINERS, Call, Symbol, is_flat
+from archiver.pickling.graph import ATOMS, CONTAINERS, Call, Supplied, Symbol, is_flat
 from archiver.pickling.trust import Trust
 
 _UNBUILT: Any = object()
@@ -103,6 +103,8 @@ class Builder:
         return value
 
     def _rule(self, callee: Any) -> Rule | None:
+        if type(callee) is Supplied:
+            return callee.rule
         if type(callee) is not Symbol or callee.name is None:
             return None
         if callee not in self._rules:
@@ -175,7 +177,7 @@ class Builder:
         except (ArchiveError, ImportError, MemoryError):
             raise
         except Exception as error:
-            raise self._malformed(f"{node.name} refuses it ({error})") from error
+            raise self._malformed(f"{node.name or 'an array'} refuses it ({error})") from error
 
     def _malformed(self, cause: str) -> CorruptArchiveError:
         return CorruptArchiveError(

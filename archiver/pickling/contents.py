@@ -15,6 +15,7 @@ from archiver.container.reader import Reader
 from archiver.container.stores import Chunk
 from archiver.errors import ArchiveError, CorruptArchiveError, UsageError, printable, storage_errors
 from archiver.pickling.graph import Parser
+from archiver.pickling.other_files import PickleFile, recognise
 from archiver.pickling.outline import Outline, places_of
 from archiver.storage import StorageOptions
 
@@ -23,16 +24,17 @@ _MOST_PLACES_SHOWN = 10
 
 class Contents:
     def __init__(self, path: Any, storage_options: StorageOptions) -> None:
-        opened = open_members(path, storage_options)
+        found = open_members(path, storage_options)
+        opened = recognise(found) if isinstance(found, OtherFile) else found
         self.url = opened.url
-        self._plain = opened.file if isinstance(opened, OtherFile) else None
-        self.reader = None if isinstance(opened, OtherFile) else Reader(opened)
+        self.plain = opened if isinstance(opened, PickleFile) else None
+        self.reader = None if isinstance(opened, PickleFile) else Reader(opened)
         self.manifest: Manifest | None = self.reader.manifest if self.reader else None
         self._closed = False
 
     def close(self) -> None:
         self._closed = True
-        for held in (self._plain, self.reader):
+        for held in (self.plain, self.reader):
             if held:
                 held.close()
 
@@ -44,10 +46,11 @@ class Contents:
         """Return the reader, for work that a plain pickle does not allow."""
         self.check_open()
         if self.reader is None:
+            assert self.plain is not None
             next(self.graphs())  # If it is not even a pickle, say that instead.
             raise UsageError(
-                f"{self.url}: this is a plain pickle, with no stores or digests, so it cannot "
-                f"{purpose}. Load it and dump it to make an archive."
+                f"{self.url}: this is a {self.plain.format}, with no stores or digests, so it "
+                f"cannot {purpose}. Make an archive of it: load and dump, or `archiver import`."
             )
         return self.reader
 
@@ -59,21 +62,19 @@ class Contents:
     def stream(self) -> IO[bytes]:
         """Return the verified stream, at its start, with a position of its own."""
         self.check_open()
-        if self._plain is None:
-            return io.BytesIO(self._stream_bytes)
-        return io.BufferedReader(self._plain.reopened(), 1 << 20)
+        return self.plain.stream() if self.plain else io.BytesIO(self._stream_bytes)
 
     def parser(self, stream: IO[bytes]) -> Parser:
-        is_old = False
-        if isinstance(stream, io.BufferedReader):
-            start = stream.peek(2)[:2]
-            is_old = start[:1] != b"\x80" or start < b"\x80\x03"
-        return Parser(stream, python2_names=is_old)
+        with storage_errors(self.url, "read the archive"):
+            return self.plain.parser(stream) if self.plain else Parser(stream)
+
+    def is_ordinary_pickle(self) -> bool:
+        return self.plain is not None and self.plain.is_ordinary()
 
     def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
         if self.manifest:
             return dumps_read < len(self.manifest.dumps)
-        return isinstance(stream, io.BufferedReader) and bool(stream.peek(1))
+        return self.plain is not None and self.plain.has_more(stream, dumps_read)
 
     def parse(self, parser: Parser) -> Any:
         try:

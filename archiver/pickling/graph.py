@@ -10,14 +10,17 @@ from __future__ import annotations
 
 import _compat_pickle
 import copyreg
+import importlib
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from types import SimpleNamespace
 from typing import IO, Any
 
 from archiver import kinds
 from archiver.codecs import table
+from archiver.codecs.rules import Rule
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
@@ -29,6 +32,30 @@ _CLASS_MAKERS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type",
 """Functions that may return a class. NEWOBJ takes only a real type, so they return a Symbol."""
 _IDIOMS = {"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj__"}
 """Names that are needed only if their call is not one that `Parser` rewrites."""
+
+RAW_DATA_NAMES = {
+    "joblib.numpy_pickle.NumpyArrayWrapper": "archiver.foreign.joblib_files",
+    "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper": "archiver.foreign.joblib_files",
+}
+"""Classes whose state is followed, in a plain file, by bytes that are not opcodes.
+
+The module's `read_raw(parser, state)` consumes them, and returns the call that they stand for.
+"""
+
+
+class RawDataAhead(Exception):
+    """An unpickler that reads ahead has met one of `RAW_DATA_NAMES`, and must start again."""
+
+
+class Supplied:
+    """The callee of a value that a foreign file keeps outside its pickle. No stream can name it."""
+
+    __slots__ = ("rule", "view")
+
+    def __init__(self, rule: Rule, view: dict[str, Any]) -> None:
+        self.rule = rule
+        self.view = view
+        """Like a manifest's view, with a "source" of bytes in place of a store."""
 
 
 class Call:
@@ -70,6 +97,17 @@ class Call:
         self.extend((item,))
 
 
+class _AwaitsRawData(Call):
+    __slots__ = ()
+
+    def __setstate__(self, state: Any) -> None:
+        module = importlib.import_module(RAW_DATA_NAMES[self.callee.name])
+        call = module.read_raw(self.callee.parser, state)
+        for field in Call.__slots__[1:]:  # In place: the stack and the memo hold this object.
+            setattr(self, field, getattr(call, field))
+        self.__class__ = Call  # type: ignore[assignment]
+
+
 class Symbol(type):
     """A name in the stream, or a class that the stream defines. A class of `__main__` is both."""
 
@@ -86,10 +124,22 @@ def _record_new(cls: Symbol, /, *args: Any, **kwargs: Any) -> Call:
     return Call(cls, args, kwargs)
 
 
+def _refuse_state(state: Any) -> None:
+    raise pickle.UnpicklingError("it sets the state of a class or a function")
+
+
+def _await_raw_data(cls: Symbol, /, *args: Any) -> Call:
+    return _AwaitsRawData(cls, args)
+
+
 class Parser:
     """Reads the dumps of one stream in turn."""
 
-    def __init__(self, file: IO[bytes], *, python2_names: bool = False) -> None:
+    def __init__(
+        self, file: IO[bytes], *, python2_names: bool = False, plain_url: str = ""
+    ) -> None:
+        self.file, self.url = file, plain_url
+        """Only a plain file has a URL here, and only there may raw data follow a state."""
         self.names: set[str] = set()
         """All that the stream has named so far, also where nothing refers to the result."""
         self.persistent_ids: list[Any] = []
@@ -97,13 +147,37 @@ class Parser:
         self._python2_names = python2_names
         self._symbols: dict[tuple[str, str], Symbol] = {}
         self._maybe_setters: list[tuple[weakref.ref[Call], Symbol, Call, Any]] = []
+        self.has_raw_data = False
+        self._unpickler: Any = self._new_unpickler()
+
+    def _new_unpickler(self) -> Any:
         # The C unpickler takes a registered extension code from a cache of real objects.
         has_codes = copyreg._inverted_registry or copyreg._extension_cache  # type: ignore[attr-defined]
-        self._unpickler: Any = (_SlowUnpickler if has_codes else _FastUnpickler)(file)
-        self._unpickler.symbol = self._symbol
+        file: Any = self.file
+        if self.has_raw_data:  # With no `peek`, it takes from the file only what it has used.
+            file = SimpleNamespace(read=file.read, readinto=file.readinto, readline=file.readline)
+        unpickler = (_SlowUnpickler if has_codes else _FastUnpickler)(file)
+        unpickler.symbol, unpickler.supply = self._symbol, self.persistent_load
+        return unpickler
+
+    def persistent_load(self, reference: Any) -> Any:
+        """Return the node for a persistent id of pickle's own kind, which foreign formats use."""
+        raise pickle.UnpicklingError("it refers to data that the program which wrote it kept apart")
+
+    def parse_nested(self) -> Any:
+        """Read a pickle that has a memo of its own, from where the file stands."""
+        return self._new_unpickler().load()
 
     def parse(self) -> Any:
-        root = self._unpickler.load()
+        start = self.file.tell()
+        try:
+            root = self._unpickler.load()
+        except RawDataAhead:
+            self.file.seek(start)
+            self._maybe_setters.clear()
+            self.has_raw_data = True
+            self._unpickler = self._new_unpickler()
+            root = self._unpickler.load()
         # A reducer's state setter appears as `setter(obj, state)`, with its result thrown away.
         for result, setter, target, state in self._maybe_setters:
             if result() is None:
@@ -121,15 +195,23 @@ class Parser:
                 (module, name), (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
             )
         if (module, name) not in self._symbols:
-            self._symbols[module, name] = self._new_symbol(module, f"{module}.{name}", None)
-            if f"{module}.{name}" not in _IDIOMS:
-                self.names.add(f"{module}.{name}")
+            dotted = f"{module}.{name}"
+            symbol = self._new_symbol(module, dotted, None)
+            if self.url and dotted in RAW_DATA_NAMES:
+                if not self.has_raw_data:
+                    raise RawDataAhead
+                symbol.__new__ = _await_raw_data  # type: ignore[assignment, method-assign]
+            elif dotted not in _IDIOMS:
+                self.names.add(dotted)
+            self._symbols[module, name] = symbol
         return self._symbols[module, name]
 
     def _new_symbol(self, module: str, name: str | None, definition: Call | None) -> Symbol:
         self.has_symbols = True
         fields = {"module": module, "name": name, "definition": definition, "parser": self}
-        return Symbol("Symbol", (), {**fields, "__new__": _record_new, "__setstate__": None})
+        return Symbol(
+            "Symbol", (), {**fields, "__new__": _record_new, "__setstate__": _refuse_state}
+        )
 
     def call(self, callee: Symbol, args: tuple[Any, ...]) -> Any:
         name = callee.name or ""
@@ -166,12 +248,16 @@ def _rewrite_idiom(name: str, args: tuple[Any, ...]) -> Any:
     if name == "copyreg._reconstructor":
         base, state = rest
         is_plain = type(base) is Symbol and base.name == "builtins.object" and state is None
-        return Call(first, (), {}) if is_plain else None
+        return first.__new__(first) if is_plain else None  # type: ignore[call-overload]
     return first if first.name == "zoneinfo.ZoneInfo" and rest == ["_unpickle"] else None
 
 
 class _FastUnpickler(pickle.Unpickler):
     symbol: Callable[[str, str], Symbol]
+    supply: Callable[[Any], Any]
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self.supply(reference)
 
     def find_class(self, module: str, name: str) -> Symbol:
         return self.symbol(module, name)
@@ -179,6 +265,10 @@ class _FastUnpickler(pickle.Unpickler):
 
 class _SlowUnpickler(pickle._Unpickler):
     symbol: Callable[[str, str], Symbol]
+    supply: Callable[[Any], Any]
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self.supply(reference)
 
     def find_class(self, module: str, name: str) -> Symbol:
         return self.symbol(module, name)

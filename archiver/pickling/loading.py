@@ -25,7 +25,14 @@ from archiver.pickling import selection
 from archiver.pickling.builder import Builder
 from archiver.pickling.contents import Contents
 from archiver.pickling.direct import DirectUnpickler
-from archiver.pickling.graph import MAIN_CLASS, Parser, Symbol, persistent_id, reachable
+from archiver.pickling.graph import (
+    MAIN_CLASS,
+    Parser,
+    RawDataAhead,
+    Symbol,
+    persistent_id,
+    reachable,
+)
 from archiver.pickling.trust import Trust, Trusted, is_by_value
 
 
@@ -100,7 +107,8 @@ class Loading:
         if not self._trust.everything or self._options.select is not None:
             return False
         if (manifest := self._contents.manifest) is None:
-            return self._options.device is None  # Only our stand-ins can move a pickle's tensors.
+            # Only our stand-ins can move a pickle's tensors.
+            return self._options.device is None and self._contents.is_ordinary_pickle()
         return MAIN_CLASS not in manifest.content["names"] and self._other_python() is None
 
     def _other_python(self) -> str | None:
@@ -125,6 +133,11 @@ class Loading:
         self._count, self._broken = self._count + 1, False
         return obj
 
+    def build(self, node: Any) -> Any:
+        """Return the object for a node of any graph of these contents."""
+        with self._failures():
+            return self._build(node)
+
     def close(self) -> None:
         self._parser.close()
 
@@ -132,9 +145,14 @@ class Loading:
         if manifest := self._contents.manifest:
             first = manifest.dumps[self._count - 1]["views_end"] if self._count else 0
             self._loader.fetch(range(first, manifest.dumps[self._count]["views_end"]))
+        start = self._stream.tell()
         try:
             with collector_paused():
                 return unpickler.load()
+        except RawDataAhead:
+            self._stream.seek(start)
+            self._direct = None
+            return self._load_graph(False)
         except (pickle.UnpicklingError, EOFError) as error:
             if isinstance(error, ArchiveError):
                 raise

@@ -11,7 +11,7 @@ from typing import Any
 from archiver.codecs import table
 from archiver.container.manifest import Manifest, malformed
 from archiver.errors import SelectionError, printable
-from archiver.pickling import selection
+from archiver.pickling import plain_views, selection
 from archiver.pickling.graph import ATOMS, Call, Symbol, persistent_id, reachable
 from archiver.pickling.places import key_label
 
@@ -62,8 +62,10 @@ class Outline:
     @cached_property
     def nbytes(self) -> int:
         """The size of the bulk data in this value, with shared memory counted once."""
-        if self._manifest is None or type(self._node) in ATOMS:
+        if type(self._node) in ATOMS:
             return len(self._node) if type(self._node) in (bytes, bytearray) else 0
+        if self._manifest is None:
+            return _plain_nbytes(self._node)
         covered: dict[int, float] = {}
         with malformed(self._url, "a view"):
             for view in map(self._view, reachable(self._node)):
@@ -138,7 +140,9 @@ class Outline:
                     yield from ((name, node) for name, node in part.items() if type(name) is str)
 
     def _view(self, node: Any) -> dict[str, Any]:
-        number, views = persistent_id(node), self._manifest.views if self._manifest else []
+        if self._manifest is None:
+            return plain_views.view_of(node) if type(node) is Call else {}
+        number, views = persistent_id(node), self._manifest.views
         return views[number] if type(number) is int and 0 <= number < len(views) else {}
 
     @cached_property
@@ -163,6 +167,18 @@ class _Key:
 
     def __repr__(self) -> str:
         return self._text
+
+
+def _plain_nbytes(root: Any) -> int:
+    """Add up the arrays of a plain file. Tensors count no further than their storage reaches."""
+    covered: dict[Any, int] = {}
+    for node in reachable(root):
+        is_own = type(node) is Call and node.name not in plain_views.PARAMETERS
+        if "itemsize" in (view := plain_views.view_of(node) if is_own else {}):
+            size, source = math.prod(view["shape"]) * view["itemsize"], view.get("source")
+            size += covered.get(source, 0)
+            covered[source] = min(size, source.size()) if source else size
+    return sum(covered.values())
 
 
 def _numpy_name(code: str) -> str:

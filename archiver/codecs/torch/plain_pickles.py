@@ -5,36 +5,41 @@ from __future__ import annotations
 import io
 import math
 import pickletools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from archiver.codecs import table
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect
 from archiver.codecs.torch import layouts, tensors
 from archiver.codecs.torch.memory import as_bytes
-from archiver.codecs.torch.values import target_device
+from archiver.codecs.torch.values import constant, target_device
 from archiver.container.manifest import require
-from archiver.storage.system import memory_at
+from archiver.storage.system import memory_at, prefer_huge_pages
 
-_STORAGE_DTYPES = {
-    "BFloat16Storage": torch.bfloat16,
-    "BoolStorage": torch.bool,
-    "ByteStorage": torch.uint8,
-    "CharStorage": torch.int8,
-    "ComplexDoubleStorage": torch.complex128,
-    "ComplexFloatStorage": torch.complex64,
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "IntStorage": torch.int32,
-    "LongStorage": torch.int64,
-    "QInt32Storage": torch.qint32,
-    "QInt8Storage": torch.qint8,
-    "QUInt8Storage": torch.quint8,
-    "ShortStorage": torch.int16,
-    "UntypedStorage": torch.uint8,
-}
+
+def read_storage(
+    loader: Loader, dtype: str, saved: Any, size: int, fill: Callable[[memoryview], object]
+) -> torch.TypedStorage:
+    """Return a storage of `size` bytes that `fill` writes, on the device that the caller wants."""
+    storage = torch.UntypedStorage(size, device="cpu")
+    if size:
+        prefer_huge_pages(storage.data_ptr(), size)
+        fill(memory_at(storage.data_ptr(), size, storage))
+    return _placed(loader, storage, dtype, saved)
+
+
+def mapped_storage(loader: Loader, dtype: str, saved: Any, data: memoryview) -> torch.TypedStorage:
+    storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+    return _placed(loader, storage, dtype, saved)
+
+
+def _placed(loader: Loader, storage: torch.UntypedStorage, dtype: str, saved: Any) -> Any:
+    if saved != "cpu" or loader.device is not None:
+        storage = as_bytes(storage).to(target_device(saved, loader)).untyped_storage()
+    return torch.TypedStorage(wrap_storage=storage, dtype=constant(dtype), _internal=True)
 
 
 def _load_from_bytes(loader: Loader, data: Any) -> torch.TypedStorage:
@@ -46,14 +51,10 @@ def _load_from_bytes(loader: Loader, data: Any) -> torch.TypedStorage:
     file = io.BytesIO(expect(data, bytes))
     pickles = [[arg for _, arg, _ in pickletools.genops(file)] for _ in range(5)]
     _, cls, _, saved = (arg for arg in pickles[3] if type(arg) is str)
-    dtype = _STORAGE_DTYPES[cls.rpartition(" ")[2]]
-    raw = memoryview(data)[file.tell() + 8 :]
-    require(len(raw) == int.from_bytes(file.read(8), "little") * dtype.itemsize, "bad storage")
-    storage = torch.UntypedStorage(len(raw), device="cpu")
-    if raw:
-        memory_at(storage.data_ptr(), len(raw), storage)[:] = raw
-    storage = as_bytes(storage).to(target_device(saved, loader)).untyped_storage()
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    dtype = table.TORCH_STORAGES[cls.rpartition(" ")[2]]
+    size = int.from_bytes(file.read(8), "little") * table.torch_itemsize(dtype)
+    require(size == len(data) - file.tell(), "bad storage")
+    return read_storage(loader, dtype, saved, size, file.readinto)
 
 
 def _view(
@@ -143,6 +144,7 @@ class _Rebuilder:
 
 
 _REBUILDERS: dict[str, Any] = {
+    "_rebuild_tensor": lambda loader, *args: _tensor_v2(loader, *args, False, None),
     "_rebuild_tensor_v2": _tensor_v2,
     "_rebuild_tensor_v3": _tensor_v3,
     "_rebuild_qtensor": _quantized,
