@@ -71,7 +71,7 @@ class DirectoryTarget(Target):
         self._create_only = create_only
         self._claim = Claim(location)
         self._known: tuple[bytes, str] | None = None
-        self._committing = self._lost = False
+        self._committing = self._in_doubt = False
         self.url, self.threads = location.url, location.storage.threads
         self._entries = self._storage.entries(location.path)
         self._check_ownership()
@@ -140,9 +140,6 @@ class DirectoryTarget(Target):
         create_only = self._create_only or (old is None and not storage.stages)
         try:
             self._put(manifest.NAME, manifest_bytes, create_only, old.revision if old else None)
-        except ConflictError:
-            self._lost = True
-            raise
         except GaveUpError as error:
             raise GaveUpError(
                 f"{error} The commit may have taken effect: the path holds the whole old "
@@ -173,6 +170,7 @@ class DirectoryTarget(Target):
                 job()
             sink.finish()
         except BaseException:
+            self._in_doubt = sink.in_doubt
             sink.abort()
             raise
 
@@ -199,7 +197,7 @@ class DirectoryTarget(Target):
         """A commit that raised may still have happened, or even be on its way to the server."""
         if self._storage.stages:
             self._storage.delete(f"{self._claim.folder}/{STAGED}")  # A late rename now fails.
-        elif not self._lost:
+        elif self._in_doubt:
             return True
         current = read_manifest(self._location)
         return current is not None and self.write_id.encode() in current.data

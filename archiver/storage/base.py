@@ -94,6 +94,8 @@ class Sink(ABC):
     """Whether `patch` works."""
     revision: str | None = None
     """After `finish`, names the file's state for `Storage.copy`, on a back end that copies."""
+    in_doubt = False
+    """After a failed `finish`: whether it may yet take effect, with no way to stop it."""
 
     def expect(self, size: int) -> None:  # noqa: B027
         """Hear that about this many more bytes will come."""

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from archiver.errors import StorageError
+from archiver.errors import ConflictError, StorageError
 from archiver.storage.base import Buffer, Job, Sink, conflict_error
 from archiver.storage.buffers import Backlog
 from archiver.storage.s3.client import Client, RefusedError
@@ -67,7 +67,6 @@ class Upload(Sink):
         self._pieces: list[dict[str, Any]] = []
         self._upload_id: str | None = None
         self._starting = threading.Lock()
-        self._sent = False
         self.expect(size or 0)
 
     def expect(self, size: int) -> None:
@@ -154,14 +153,15 @@ class Upload(Sink):
 
     def _commit(self, operation: str, **arguments: Any) -> None:
         def attempt() -> None:
-            if self._sent and self._has_won():
+            if self.in_doubt and self._has_won():
                 return
-            resent, self._sent = self._sent, True
+            resent, self.in_doubt = self.in_doubt, True
             try:
                 reply = self._send_conditionally(operation, arguments)
-            except (RefusedError, FileNotFoundError) as error:
+            except OSError as error:
+                self.in_doubt = resent  # This attempt, at least, was refused.
                 # Amazon answers If-Match with 404 once the object has been deleted.
-                failed = not isinstance(error, RefusedError) or error.status == 412
+                failed = isinstance(error, FileNotFoundError) or getattr(error, "status", 0) == 412
                 gone = isinstance(error, RefusedError) and error.code == "NoSuchUpload"
                 if not ((failed and self._condition) or (gone and resent)):
                     raise
@@ -170,7 +170,11 @@ class Upload(Sink):
             else:
                 self.revision = reply.get("CopyObjectResult", reply).get("ETag")
 
-        self._client.retry(attempt)
+        try:
+            self._client.retry(attempt)
+        except ConflictError:
+            self.in_doubt = False  # An attempt that is still on its way will lose as well.
+            raise
 
     def _send_conditionally(self, operation: str, arguments: dict[str, Any]) -> Any:
         try:
