@@ -8,7 +8,7 @@ from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from archiver.codecs import table
+from archiver.codecs import plugins, table
 from archiver.codecs.registered import REGISTERED
 from archiver.codecs.rules import Rule
 
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from archiver.codecs.saver import Saver
 
 Reducer = Callable[[Any, "Saver"], Any]
-
-ENTRY_POINT_GROUP = "archiver.codecs"
 
 
 def _module(name: str) -> ModuleType:
@@ -41,6 +39,8 @@ def reducer(cls: type) -> Reducer | None:
         if base in REGISTERED:
             return _module("folders").reduce_folder
         package = str(base.__module__).partition(".")[0]
+        if found := plugins.reducer(base, package):
+            return found
         if package == "builtins" and base is not tuple:
             continue
         for name in table.REDUCER_MODULES.get(package, ()):

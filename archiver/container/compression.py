@@ -14,6 +14,7 @@ METHODS = ("zstd", "zstd-planes")
 _DEFAULT_LEVEL = 1
 _MAX_LEVEL = 22
 _PLANES_FROM_BYTES = 4096
+_SAMPLE_BYTES = 32 << 10
 
 
 def parse_level(setting: str | None) -> int | None:
@@ -30,13 +31,39 @@ def parse_level(setting: str | None) -> int | None:
 
 def compress(data: Buffer, width: int, level: int) -> tuple[Buffer, str | None]:
     """Return the bytes to store and their method. Data that does not shrink stays as it is."""
+    if _prefers_planes(data, width, level):
+        method, packed = "zstd-planes", _compress_planes(data, width, level)
+    else:
+        method, packed = "zstd", _compress_plain(data, level)
+    return (packed, method) if len(packed) < len(data) else (data, None)
+
+
+def _prefers_planes(data: Buffer, width: int, level: int) -> bool:
+    if width not in (2, 4, 8) or len(data) < _PLANES_FROM_BYTES or len(data) % width:
+        return False
+    if len(data) < 8 * _SAMPLE_BYTES:
+        return True
+    # A few distinct values, such as prices, repeat whole, and planes would hide that.
+    middle = len(data) // 2 // width * width
+    sample = memoryview(data)[middle : middle + _SAMPLE_BYTES]
+    return len(_compress_planes(sample, width, level)) <= len(_compress_plain(sample, level))
+
+
+def _compress_plain(data: Buffer, level: int) -> bytes:
     import zstandard
 
-    method, source = "zstd", data
-    if width > 1 and len(data) >= _PLANES_FROM_BYTES and not len(data) % width:
-        method, source = "zstd-planes", _to_planes(data, width)
-    packed = zstandard.ZstdCompressor(level=level).compress(source)
-    return (packed, method) if len(packed) < len(data) else (data, None)
+    return zstandard.ZstdCompressor(level=level).compress(data)
+
+
+def _compress_planes(data: Buffer, width: int, level: int) -> bytes:
+    import zstandard
+
+    if level > _DEFAULT_LEVEL:
+        return _compress_plain(_to_planes(data, width), level)
+    # Matches among exponents are chance, and cost more than they save. Looking only for long,
+    # near ones leaves the work to the entropy coder, which is both smaller and twice as fast.
+    settings = zstandard.ZstdCompressionParameters.from_level(level, min_match=7, hash_log=8)
+    return zstandard.ZstdCompressor(compression_params=settings).compress(_to_planes(data, width))
 
 
 def decompress(chunk: Chunk, stored: Buffer, into: memoryview) -> None:
@@ -64,10 +91,12 @@ def _to_planes(data: Buffer, width: int) -> Any:
     """Group the first byte of every number, then the second, and so on."""
     import numpy as np
 
-    numbers = np.frombuffer(data, np.uint8).reshape(-1, width)
-    planes = np.empty((width, len(numbers)), np.uint8)
+    count = len(data) // width
+    planes = np.empty((width, count), np.uint8)
     for byte in range(width):
-        planes[byte] = numbers[:, byte]
+        # Cutting shifted words to their low byte is vectorised, and a strided copy is not.
+        planes[byte, :-1] = np.ndarray(count - 1, f"<u{width}", data, byte)
+        planes[byte, -1] = data[byte - width]
     return planes.reshape(-1).data
 
 

@@ -20,8 +20,8 @@ from archiver.container.workers import run_all
 from archiver.storage.base import Job, Location, split
 
 WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")
-FILE_NAME = re.compile(r"pickle_archive|[0-9a-z-]*[0-9]\.(bin|arrow)|(staged|probe|moved)\.tmp")
-"""Every name that a writer gives to a file in its folder."""
+FILE_NAME = re.compile(r"pickle_archive|([0-9a-f]{12}-)?\d+\.(bin|arrow)|(staged|probe|moved)\.tmp")
+"""Every name that a writer gives to a file in its folder. Other processes add a random prefix."""
 STAGED = "staged.tmp"
 
 _ATTEMPTS = 20
