@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from archiver.container.progress import Meter, Progress
 from archiver.container.stores import Store
@@ -13,6 +13,9 @@ from archiver.pickling.contents import Contents
 from archiver.pickling.loading import Loading, LoadOptions, NoMoreDumpsError, needs_of_dump
 from archiver.pickling.outline import Outline
 from archiver.pickling.trust import Trust, Trusted
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 class Archive:
@@ -84,6 +87,26 @@ class Archive:
         )
         with closing(Loading(self._contents, options)) as loading:
             return loading.load(last=True)
+
+    def scan(
+        self,
+        select: Any = None,
+        *,
+        columns: Iterable[Any] | None = None,
+        rows: slice | None = None,
+    ) -> pyarrow.RecordBatchReader:
+        """Return a reader of a table's rows, which fetches and verifies only the chunks it needs.
+
+        It needs no trust, and no library but pyarrow. Keep the archive open while it is read.
+
+        Args:
+            select: The way to a table of pandas, Arrow or polars, as in `load`.
+            columns: Names, in the order wanted. By default, all but those of Python objects.
+            rows: A slice of row numbers.
+        """
+        from archiver.pickling.scanning import scan
+
+        return scan(self._contents, select, columns, rows)
 
     def close(self) -> None:
         self._contents.close()

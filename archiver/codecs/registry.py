@@ -33,6 +33,11 @@ def store_opener(kind: str) -> Callable[..., Any] | None:
     return _module(module).STORES[kind] if module else None
 
 
+def frame_reader(library: str) -> Callable[..., Any]:
+    """Return the function that plans the load of a frame store for one library."""
+    return _module(table.FRAME_READERS[library]).read_frame
+
+
 def reducer(cls: type) -> Reducer | None:
     """Return the reducer for the nearest of a class's bases that has one."""
     for base in cls.__mro__[:-1]:

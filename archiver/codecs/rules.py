@@ -47,6 +47,12 @@ def expect(value: Any, *types: type) -> Any:
     return value
 
 
+def instance(value: Any, cls: type) -> Any:
+    """Return the value, if it is of the class or of a subclass."""
+    require(isinstance(value, cls), f"expected {cls.__name__}, not {type(value).__name__}")
+    return value
+
+
 def set_attributes(loader: Loader, obj: Any, attributes: Any) -> Any:
     """Fill an instance's `__dict__`, and return the instance."""
     if loader.restricted:

@@ -21,6 +21,8 @@ class Saver:
     def __init__(self, min_bytes: int) -> None:
         self.min_bytes = min_bytes
         """Bulk below this size may stay in the stream."""
+        self.url = ""
+        """Of the archive, for the errors of stores that fail while they are written."""
         self.views: list[dict[str, Any]] = []
         self.cleanup = ExitStack()
         """Closed when the stores of the current dump have been written, or have failed."""

@@ -60,22 +60,37 @@ KINDS: dict[str, KindInfo] = {
     "torch_mkldnn": KindInfo("torch.layouts", "torch.Tensor", inner=0),
     "torch_constant": KindInfo("torch.values", "torch constant"),
     "torch_generator": KindInfo("torch.values", "torch.Generator"),
+    "arrow_table": KindInfo("arrow.tables", "pyarrow.Table", view=True),
+    "arrow_batch": KindInfo("arrow.tables", "pyarrow.RecordBatch", view=True),
+    "arrow_array": KindInfo("arrow.tables", "pyarrow.Array", view=True),
+    "arrow_chunked": KindInfo("arrow.tables", "pyarrow.ChunkedArray", view=True),
+    "arrow_buffer": KindInfo("arrow.values", "pyarrow.Buffer"),
+    "arrow_extension": KindInfo("arrow.values", cls=0),
+    "arrow_field": KindInfo("arrow.values", "pyarrow.Field"),
+    "arrow_scalar": KindInfo("arrow.values", "pyarrow.Scalar"),
+    "arrow_schema": KindInfo("arrow.values", "pyarrow.Schema"),
+    "arrow_type": KindInfo("arrow.values", "pyarrow.DataType"),
 }
 
 STORE_KINDS: dict[str, str] = {
     "bytes": "binary",
     "bytearray": "binary",
     "folder": "folders",
+    "frame": "frames.reading",
     "numpy": "numpy.arrays",
     "numpy-objects": "numpy.arrays",
     "torch": "torch.memory",
 }
+
+FRAME_READERS: dict[str, str] = {"arrow": "arrow.tables"}
+"""By the "library" of a frame store's view."""
 
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     "builtins": ("stdlib",),
     "pathlib": ("stdlib",),
     "zoneinfo": ("stdlib",),
     "numpy": ("numpy.arrays", "numpy.dtypes", "numpy.random"),
+    "pyarrow": ("arrow.tables", "arrow.values", "arrow.streams", "arrow.datasets"),
     "torch": ("torch.tensors", "torch.values"),
 }
 """By the top-level package of an object's class, or of one of its bases."""

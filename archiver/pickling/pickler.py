@@ -60,6 +60,7 @@ class Pickler:
         self._dumps: list[dict[str, int]] = []
         level, meter = zstd.parse_level(compression), Meter(progress, "Saving")
         target = open_target(path, format, storage_options, durable=durable)
+        self._saver.url = target.url
         self._writer, self._process = Writer(target, level, meter), os.getpid()
         self._writer.begin()
         self._open = True

@@ -1,0 +1,1 @@
+"""Codecs for Arrow's tables, arrays, streams, types and scalars."""

@@ -1,0 +1,63 @@
+"""Readers, datasets and scanners: streamed to a store, which loads as a Table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from archiver import kinds
+from archiver.codecs.arrow import tables
+from archiver.codecs.frames import encoding, writing
+from archiver.codecs.frames.writing import Rows
+from archiver.codecs.saver import Saver
+from archiver.errors import UnpicklableError, printable
+
+_ARRAY_OVERHEAD_BYTES = 512
+"""What an array takes beside its values, which is most of a very short one."""
+
+
+def _reduce_reader(reader: pa.RecordBatchReader, saver: Saver) -> Any:
+    return save_stream(reader, reader.schema, lambda: reader, saver)
+
+
+def save_stream(
+    source: object, schema: pa.Schema, batches: Callable[[], Iterable[pa.RecordBatch]], saver: Saver
+) -> Any:
+    """Reduce a source of batches. Nothing is read from it until the walk has succeeded."""
+    view = tables.table_view("Table", schema, 0)
+
+    def stretches() -> Iterator[Rows]:
+        try:
+            for table in _tables(batches(), schema):
+                view["shape"][0] += table.num_rows
+                yield tables.rows_of(table)
+                del table
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise UnpicklableError(
+                f"{saver.url}: cannot save the {type(source).__name__} with the columns "
+                f"{printable(schema.names, 80)}, which failed after {view['shape'][0]} rows: "
+                f"{printable(error, 400).rstrip('.')}. Mend its source, and dump it again."
+            ) from error
+
+    return kinds.arrow_table, tables.save(saver, view, schema, stretches())
+
+
+def _tables(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.Table]:
+    """Join batches until they fill a partition."""
+    held: list[pa.RecordBatch] = []
+    size, limit = 0, writing.partition_bytes(len(schema))
+    for batch in batches:
+        held.append(batch)
+        size += sum(encoding.weight(array) + _ARRAY_OVERHEAD_BYTES for array in batch.columns)
+        del batch
+        if size >= limit:
+            yield pa.Table.from_batches(held, schema)
+            held, size = [], 0
+    yield pa.Table.from_batches(held, schema)
+
+
+REDUCERS = {pa.RecordBatchReader: _reduce_reader}

@@ -1,0 +1,122 @@
+"""Arrow's tables, batches and arrays.
+
+A store's schema has no extension type that is defined in Python. Such types go in the stream,
+where their classes need trust, and are put back on the columns when they load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from archiver import kinds
+from archiver.codecs.frames import schemas, writing
+from archiver.codecs.frames.reading import Fetch
+from archiver.codecs.frames.scanning import rows_without_columns
+from archiver.codecs.frames.writing import Rows, arrow_column, one_array
+from archiver.codecs.loader import Loader
+from archiver.codecs.rules import expect, instance, kind_rules
+from archiver.codecs.saver import Saver
+from archiver.container.manifest import require
+
+_ARRAY_COLUMN = "values"
+
+
+class _Loaded(NamedTuple):
+    schema: pa.Schema
+    rows: int
+    columns: list[list[pa.Array]]
+
+
+def table_view(name: str, schema: pa.Schema, rows: int) -> dict[str, Any]:
+    columns = [(field.name, str(field.type)) for field in schema]
+    return {"type": f"pyarrow.{name}", "shape": [rows, len(schema)], "columns": columns}
+
+
+def rows_of(table: pa.Table | pa.RecordBatch) -> Rows:
+    for name, column in zip(table.schema.names, table.columns):
+        writing.check(name, column)
+    whole = isinstance(table, pa.RecordBatch) and not all(map(writing.can_join, table.schema.types))
+    return Rows(table.num_rows, [arrow_column(column) for column in table.columns], whole)
+
+
+def save(
+    saver: Saver, view: dict[str, Any], schema: pa.Schema, source: Rows | Iterable[Rows]
+) -> tuple[Any, ...]:
+    """Plan a store, and return the arguments of the kind that loads it."""
+    classes = {n: kind for n, kind in enumerate(schema.types) if schemas.needs_class(kind)}
+    if classes:
+        schema = pa.schema(map(schemas.without_classes, schema), schema.metadata)
+    view["library"] = "arrow"
+    number = writing.save(saver, view, schema, source)
+    return (number, classes) if classes else (number,)
+
+
+def _reduce_table(table: pa.Table | pa.RecordBatch, saver: Saver) -> Any:
+    view = table_view(type(table).__name__, table.schema, table.num_rows)
+    kind = kinds.arrow_table if isinstance(table, pa.Table) else kinds.arrow_batch
+    return kind, save(saver, view, table.schema, rows_of(table))
+
+
+def _reduce_array(array: pa.Array | pa.ChunkedArray, saver: Saver) -> Any:
+    chunked = isinstance(array, pa.ChunkedArray)
+    table = (pa.Table if chunked else pa.RecordBatch).from_arrays([array], [_ARRAY_COLUMN])
+    view = table_view("ChunkedArray" if chunked else "Array", table.schema, len(array))
+    view.update(shape=[len(array)], dtype=str(array.type))
+    kind = kinds.arrow_chunked if chunked else kinds.arrow_array
+    return kind, save(saver, view, table.schema, rows_of(table))
+
+
+def read_frame(fetch: Fetch, view: dict[str, Any]) -> _Loaded:
+    schema = fetch.frame.schema
+    columns = [fetch.arrays(column, kind) for column, kind in enumerate(schema.types)]
+    return _Loaded(schema, fetch.frame.rows, columns)
+
+
+def retyped(chunks: list[pa.Array], stored: pa.DataType, kind: Any) -> pa.ChunkedArray:
+    """Return a column with the extension types that its store leaves out."""
+    if instance(kind, pa.DataType) is stored or (not schemas.needs_class(kind) and kind == stored):
+        return pa.chunked_array(chunks, stored)
+    fits = schemas.without_classes(pa.field("", kind)).type == stored
+    require(fits, "a column does not have its type")
+    return pa.chunked_array([chunk.view(kind) for chunk in chunks], kind)
+
+
+def _build_table(loader: Loader, number: Any, classes: Any = None) -> pa.Table:
+    schema, rows, cells = expect(loader.fetched(loader.view(number), writing.KIND), _Loaded)
+    if not cells:
+        batch = rows_without_columns(rows).replace_schema_metadata(schema.metadata)
+        return pa.Table.from_batches([batch])
+    classes, columns = expect(classes or {}, dict), []
+    for column, (chunks, kind) in enumerate(zip(cells, schema.types)):
+        columns.append(retyped(chunks, kind, classes.get(column, kind)))
+        if column in classes:
+            schema = schema.set(column, schema.field(column).with_type(classes[column]))
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _build_batch(loader: Loader, *args: Any) -> pa.RecordBatch:
+    table = _build_table(loader, *args)
+    if not table.num_columns:
+        return rows_without_columns(table.num_rows).replace_schema_metadata(table.schema.metadata)
+    return pa.RecordBatch.from_arrays([*map(one_array, table.columns)], schema=table.schema)
+
+
+def _build_chunked(loader: Loader, *args: Any) -> pa.ChunkedArray:
+    return _build_table(loader, *args).column(0)
+
+
+REDUCERS = {
+    pa.Table: _reduce_table,
+    pa.RecordBatch: _reduce_table,
+    pa.Array: _reduce_array,
+    pa.ChunkedArray: _reduce_array,
+}
+RULES = kind_rules(
+    arrow_table=_build_table,
+    arrow_batch=_build_batch,
+    arrow_chunked=_build_chunked,
+    arrow_array=lambda loader, *args: one_array(_build_chunked(loader, *args)),
+)

@@ -1,0 +1,127 @@
+"""Put a cell's buffers together as an Arrow array.
+
+Invariant: an array leaves here only after it has been validated in full.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from archiver.codecs.frames import layouts, schemas
+from archiver.codecs.frames.gather import Span
+from archiver.codecs.frames.layouts import Layout, layout_of
+from archiver.container.manifest import require
+
+_BUFFER_COUNTS = {
+    Layout.NULL: 0,
+    Layout.RUNS: 0,
+    Layout.FIXED_LIST: 1,
+    Layout.STRUCT: 1,
+    Layout.SPARSE_UNION: 1,
+    Layout.BINARY: 3,
+    Layout.VIEW: 3,
+    Layout.LIST_VIEW: 3,
+}
+_NOT_A_TIME = -(2**63)
+_NO_BITMAP = (Layout.NULL, Layout.RUNS, Layout.SPARSE_UNION, Layout.DENSE_UNION)
+
+
+class Node(NamedTuple):
+    """One array of a cell, as the manifest describes it."""
+
+    kind: pa.DataType
+    length: int
+    spans: list[Span]
+    children: list[Node]
+    dictionary: int | None = None
+    marked: bool = False
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def parse(kind: pa.DataType, cell: Any) -> Node:
+    require(all(type(n) is int and 0 <= n < 2**63 for n in cell), "bad cell")
+    position, *rest = cell
+    rest.reverse()
+
+    def parse_node(kind: pa.DataType) -> Node:
+        nonlocal position
+        layout = layout_of(kind)
+        if layout is Layout.EXTENSION:
+            storage = parse_node(kind.storage_type)
+            return Node(kind, storage.length, [], [storage])
+        length, spans = rest.pop(), []
+        for _ in range(_BUFFER_COUNTS.get(layout, 2)):
+            spans.append(Span(position, rest.pop()))
+            position += spans[-1].size
+        if layout is Layout.DICTIONARY:
+            return Node(kind, length, spans, [], rest.pop())
+        return Node(kind, length, spans, [parse_node(f.type) for f in schemas.children(kind)])
+
+    node = parse_node(kind)
+    require(not rest, "a cell does not match its type")
+    return node
+
+
+def build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
+    """Return a cell whose bytes have arrived, or raise ValueError."""
+    try:
+        array = _build(node, dictionary)
+        if node.dictionary is None and layout_of(node.kind) is not Layout.VIEW:
+            layouts.validate(array)
+    except pa.ArrowMemoryError:
+        raise
+    except pa.ArrowException as error:
+        raise ValueError(f"its Arrow data is invalid ({error})") from error
+    return array
+
+
+def _build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
+    kind, layout = node.kind, layout_of(node.kind)
+    children = [_build(child, dictionary) for child in node.children]
+    if layout is Layout.EXTENSION:
+        return pa.ExtensionArray.from_storage(kind, children[0])
+    buffers = [span.release() for span in node.spans]
+    if layout in _NO_BITMAP:
+        buffers.insert(0, None)
+    elif not buffers[0].size:
+        buffers[0] = None
+    if node.dictionary is not None:
+        indices = _assemble(kind.index_type, node.length, buffers)
+        indices = _mark_nulls(indices, codes=True) if node.marked else indices
+        # This checks the indices alone. The dictionary, which many cells share, has been checked.
+        values = dictionary(node.dictionary)
+        return pa.DictionaryArray.from_arrays(indices, values, ordered=kind.ordered)
+    if layout is Layout.VIEW:
+        plain = _assemble(layouts.UNVIEWED[kind.id], node.length, buffers)
+        layouts.validate(plain)
+        return plain.cast(kind)
+    # Arrow ends the process over these, before it would validate them.
+    if isinstance(kind, pa.MapType):
+        require(not children[0].null_count + children[0].field(0).null_count, "a map's key is null")
+    if layout is Layout.RUNS:
+        require(not children[0].null_count and len(children[0]) <= len(children[1]), "bad runs")
+    array = _assemble(kind, node.length, buffers, children)
+    return _mark_nulls(array) if node.marked else array
+
+
+def _mark_nulls(array: pa.Array, codes: bool = False) -> pa.Array:
+    require(layout_of(array.type) is Layout.FIXED, "a column of this type cannot be marked")
+    floating = pa.types.is_floating(array.type)
+    dtype = f"{'f' if floating else 'i'}{array.type.byte_width}"
+    values = layouts.numbers(array.buffers()[1], dtype, 0, len(array))
+    missing = values != values if floating else values < 0 if codes else values == _NOT_A_TIME
+    return layouts.from_numpy(array.type, values, ~missing)
+
+
+def _assemble(kind: pa.DataType, length: int, buffers: list[Any], children: Any = None) -> pa.Array:
+    nulls = 0 if buffers[0] is None and layout_of(kind) is not Layout.NULL else -1
+    array = pa.Array.from_buffers(kind, length, buffers, nulls, children=children or None)
+    array.validate()
+    return array

@@ -1,0 +1,143 @@
+"""Check a frame store's metadata, and plan the reads of its cells."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any
+
+import pyarrow as pa
+
+from archiver.codecs import registry
+from archiver.codecs.frames import decoding, schemas
+from archiver.codecs.frames.gather import Gather, allocate
+from archiver.codecs.frames.layouts import Layout, layout_of
+from archiver.codecs.frames.writing import KIND
+from archiver.codecs.loader import Loader, Loading
+from archiver.container.manifest import require
+from archiver.container.stores import Store
+
+
+class FrameStore:
+    """Make it, and use it, under `malformed`."""
+
+    def __init__(self, store: Store) -> None:
+        self.meta, self.chunks = store.meta, store.chunks
+        self.chunk_starts = [0, *accumulate(chunk.size for chunk in store.chunks)]
+        counts = [partition["rows"] for partition in store.meta["partitions"]]
+        require(all(type(count) is int and count >= 0 for count in counts), "bad row counts")
+        self.row_starts = [0, *accumulate(counts)]
+        """Each partition's first row, and then the number of rows."""
+        self.rows, self.partitions = self.row_starts[-1], range(len(counts))
+        require(self.rows < 2**63, "bad row counts")
+        self.cells: list[list[Any]] = [partition["cells"] for partition in store.meta["partitions"]]
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        schema = schemas.decode(base64.b64decode(self.meta["schema"], validate=True))
+        require(all(len(cells) == len(schema) for cells in self.cells), "a partition lacks columns")
+        return schema
+
+    def rows_of(self, partition: int) -> slice:
+        return slice(self.row_starts[partition], self.row_starts[partition + 1])
+
+
+Dictionaries = dict[int, pa.Array]
+
+
+class Fetch:
+    """One batch of cells. Ask for them, serve `gather.reads()`, and then call `finish`."""
+
+    def __init__(self, frame: FrameStore, known: Dictionaries | None = None) -> None:
+        """`known` are dictionaries that an earlier batch has read."""
+        self.frame = frame
+        self.gather = Gather(frame.chunks, frame.chunk_starts)
+        self.dictionaries: Dictionaries = {}
+        self._known = known or {}
+        self._dictionary_types: dict[int, pa.DataType] = {}
+        self._last: list[Callable[[], object]] = []
+
+    def array(
+        self,
+        partition: int,
+        column: int,
+        kind: pa.DataType,
+        use: Callable[[pa.Array], object],
+        *,
+        transient: bool = False,
+        marked: bool = False,
+    ) -> None:
+        """Have `use` called with a cell, on any thread.
+
+        A transient cell is one that `use` does not keep, so it takes memory only as it arrives.
+        In a marked one, the values by which pandas marks what is missing become nulls.
+        """
+        node = decoding.parse(kind, self.frame.cells[partition][column])
+        rows = self.frame.rows_of(partition)
+        require(node.length == rows.stop - rows.start, "a column has the wrong length")
+        self._want(node._replace(marked=marked), use, transient)
+
+    def arrays(self, column: int, kind: pa.DataType) -> list[Any]:
+        """Return a list that will hold a column's cell of each partition."""
+        found: list[Any] = [None] * len(self.frame.partitions)
+        for partition in self.frame.partitions:
+            self.array(partition, column, kind, partial(found.__setitem__, partition))
+        return found
+
+    def values(self, column: int, itemsize: int, memory: memoryview, at: int = 0) -> None:
+        """Have a column of a fixed width read straight into memory, without its nulls."""
+        starts = self.frame.row_starts
+        for partition, cells in enumerate(self.frame.cells):
+            position, rows, bitmap, size = cells[column][:4]
+            fits = rows == starts[partition + 1] - starts[partition] and size == rows * itemsize
+            require(fits and type(position + bitmap + size) is int, "a column has the wrong length")
+            self.gather.copy(position + bitmap, size, memory, at)
+            at += size
+
+    def finish(self) -> None:
+        last, self._last = self._last, []
+        for step in last:
+            step()
+
+    def _want(self, node: decoding.Node, use: Callable[[pa.Array], object], lazy: bool) -> None:
+        def build() -> None:
+            use(decoding.build(node, self.dictionaries.__getitem__))
+
+        nodes = list(node.walk())
+        coded = [each for each in nodes if each.dictionary is not None]
+        for each in coded:
+            self._want_dictionary(each.dictionary or 0, each.kind.value_type)
+        if coded:
+            self._last.append(build)
+        self.gather.add([span for each in nodes for span in each.spans], None if coded else build)
+        for each in () if lazy else nodes:
+            for span in each.spans if layout_of(each.kind) is not Layout.VIEW else ():
+                span.memory = allocate(span.size) if span.size else None
+
+    def _want_dictionary(self, number: int, kind: pa.DataType) -> None:
+        if number not in self._dictionary_types:
+            known = self._known.get(number)
+            self._dictionary_types[number] = kind if known is None else known.type
+            if known is None:
+                node = decoding.parse(kind, self.frame.meta["dictionaries"][number])
+                self._want(node, partial(self.dictionaries.__setitem__, number), False)
+            else:
+                self.dictionaries[number] = known
+        require(self._dictionary_types[number] == kind, "a dictionary has two types")
+
+
+def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+    require(all(view is views[0] for view in views), "a frame store has two views")
+    fetch = Fetch(FrameStore(store))
+    value = registry.frame_reader(views[0]["library"])(fetch, views[0])
+
+    def finish(value: Any) -> Any:
+        fetch.finish()
+        return value
+
+    return Loading(value, fetch.gather.reads(), finish=finish)
+
+
+STORES = {KIND: _open}

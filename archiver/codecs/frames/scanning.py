@@ -1,0 +1,75 @@
+"""Read some columns and rows of a frame store, a few partitions at a time."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from archiver.codecs.frames.reading import Dictionaries, Fetch, FrameStore
+from archiver.container.stores import Read
+
+_AHEAD_BYTES = 32 << 20
+
+
+def batches(
+    frame: FrameStore,
+    schema: pa.Schema,
+    columns: Sequence[int],
+    rows: range,
+    read: Callable[[Iterable[Read]], None],
+) -> Iterator[pa.RecordBatch]:
+    """Yield a batch for each partition that has some of the rows, which must step forwards."""
+    kinds = dict(zip(columns, schema.types))
+    marked = set(frame.meta.get("marked", ()))
+    known: Dictionaries = {}
+    for group in _groups(frame, kinds, rows):
+        fetch = Fetch(frame, known)
+        cells: dict[tuple[int, int], pa.Array] = {}
+        for partition in group:
+            for column, kind in kinds.items():
+                keep = partial(cells.__setitem__, (partition, column))
+                fetch.array(partition, column, kind, keep, marked=column in marked)
+        read(fetch.gather.reads())
+        fetch.finish()
+        known = fetch.dictionaries
+        for partition in group:
+            arrays = {column: cells.pop((partition, column)) for column in kinds}
+            wanted = _within(rows, frame.rows_of(partition))
+            if columns:
+                batch = pa.RecordBatch.from_arrays([arrays[c] for c in columns], schema=schema)
+                yield batch[wanted.start : wanted.stop : wanted.step]
+            else:
+                yield rows_without_columns(len(wanted))
+
+
+def rows_without_columns(count: int) -> pa.RecordBatch:
+    nothing = pa.Array.from_buffers(pa.null(), count, [None])
+    return pa.RecordBatch.from_arrays([nothing], [""]).select([])
+
+
+def _within(rows: range, partition: slice) -> range:
+    """Return the wanted rows of a partition, counted from its start."""
+    inside = rows[bisect_left(rows, partition.start) : bisect_left(rows, partition.stop)]
+    return range(inside.start - partition.start, inside.stop - partition.start, inside.step)
+
+
+def _groups(frame: FrameStore, columns: Iterable[int], rows: range) -> Iterator[list[int]]:
+    """Group partitions, so that threads have work. Groups start small, for a reader that stops."""
+    if not rows:
+        return
+    first, last = (bisect_right(frame.row_starts, row) - 1 for row in (rows[0], rows[-1]))
+    group: list[int] = []
+    size, most = 0, 1
+    for partition in range(first, last + 1):
+        if not _within(rows, frame.rows_of(partition)):
+            continue
+        more = sum(sum(frame.cells[partition][column][2:]) for column in columns)
+        if len(group) == most or (group and size + more > _AHEAD_BYTES):
+            yield group
+            group, size, most = [], 0, 2 * len(group)
+        group.append(partition)
+        size += more
+    yield group

@@ -1,0 +1,242 @@
+"""Plan a frame store: choose its partitions, and cut their cells into chunks.
+
+Cells are encoded only as the container asks for them, so what is copied stays within the budget.
+"""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from archiver.codecs.frames import encoding, layouts, schemas
+from archiver.codecs.frames.layouts import Layout, layout_of
+from archiver.codecs.saver import Saver
+from archiver.container.stores import CHUNK_BYTES, Piece, StorePlan, cut
+
+KIND = "frame"
+PARTITION_ROWS = 1 << 18
+PARTITION_BYTES = 32 << 20
+_LEAST_CELL_BYTES = 32 << 10
+"""A very wide frame's partitions grow past their size, so that its manifest stays small."""
+_SMALL_BYTES = 32 << 10
+_JOINED_BYTES = 256 << 10
+_WIDE_COLUMNS = 256
+"""Past this many columns, small cells share chunks. Below it, a scan reads no other column."""
+_RECENT_DICTIONARIES = 4
+_UNCHECKED = (pa.types.is_integer, pa.types.is_floating, pa.types.is_timestamp)
+
+
+class Column(NamedTuple):
+    take: Callable[[int, int], Any]
+    """Returns rows as an Arrow array, chunked or not, or as NumPy values of a fixed width."""
+    weigh: int | Callable[[int, int], int]
+    """The bytes of one row, or a function that gives about the bytes of a range of rows."""
+    breaks: Sequence[int] = ()
+    """Rows at which a partition must begin."""
+
+
+class Rows(NamedTuple):
+    """Columns that are in memory together: a whole frame, or a stretch of a stream."""
+
+    length: int
+    columns: Sequence[Column]
+    whole: bool = False
+    """Whether they must be one partition."""
+
+
+def arrow_column(values: pa.Array | pa.ChunkedArray) -> Column:
+    def take(start: int, stop: int) -> Any:
+        return values.slice(start, stop - start)
+
+    breaks: Sequence[int] = ()
+    if isinstance(values, pa.ChunkedArray) and values.num_chunks > 1:
+        ends = list(accumulate(map(len, values.iterchunks())))
+        if not can_join(values.type):
+            breaks = ends
+        elif has_dictionary(values.type):  # Joining would merge them, which changes or overflows.
+            pairs = pairwise(map(encoding.dictionaries, values.iterchunks()))
+            same = (all(map(encoding.same_dictionary, *pair)) for pair in pairs)
+            breaks = [end for end, is_same in zip(ends, same) if not is_same]
+    return Column(take, lambda start, stop: encoding.weight(take(start, stop)), breaks)
+
+
+def column_name(label: object) -> str:
+    """Return the name in a store of a column's label, which pandas lets be any object."""
+    return str(label).encode(errors="backslashreplace").decode()
+
+
+def can_join(kind: pa.DataType) -> bool:
+    """Whether Arrow concatenates a type soundly. It spoils runs that are nested, if empty."""
+    _, *inner = schemas.walk(kind)
+    return not any(isinstance(each, pa.RunEndEncodedType) for each in inner)
+
+
+def has_dictionary(kind: pa.DataType) -> bool:
+    return any(isinstance(each, pa.DictionaryType) for each in schemas.walk(kind))
+
+
+def check(name: str, values: pa.Array | pa.ChunkedArray) -> None:
+    """Refuse now what a load would refuse later."""
+    if any(test(values.type) for test in _UNCHECKED):
+        return
+    try:
+        for chunk in values.iterchunks() if isinstance(values, pa.ChunkedArray) else [values]:
+            layouts.validate(chunk)
+    except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
+        raise ValueError(f"its column {name!r} is not valid Arrow data ({error})") from error
+
+
+def save(
+    saver: Saver,
+    view: dict[str, Any],
+    schema: pa.Schema,
+    source: Rows | Iterable[Rows],
+    **extra: Any,
+) -> int:
+    """Plan a store, and return a persistent id for it. `extra` goes into its metadata."""
+    text = base64.b64encode(schemas.encode(schema)).decode()
+    meta = {"schema": text, "partitions": [], "dictionaries": [], **extra}
+    size = None
+    if isinstance(source, Rows):
+        spans = list(_partitions(source))
+        size = sum(weight for _, _, weight in spans)
+        stretches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]] = [(source, spans)]
+    else:
+        stretches = ((rows, _partitions(rows)) for rows in source)
+    pieces = _Cutter(meta, len(schema) > _WIDE_COLUMNS).pieces(stretches)
+    view["store"] = saver.add_store(StorePlan(KIND, meta, size, pieces))
+    return saver.add_view(view)
+
+
+def partition_bytes(columns: int) -> int:
+    return max(PARTITION_BYTES, columns * _LEAST_CELL_BYTES)
+
+
+def _partitions(rows: Rows) -> Iterator[tuple[int, int, int]]:
+    """Yield each partition's first row, the row after its last, and about its size."""
+    if rows.whole:
+        yield 0, rows.length, sum(_weight(column, rows.length) for column in rows.columns)
+        return
+    widths = [column.weigh for column in rows.columns if isinstance(column.weigh, int)]
+    uneven = [column.weigh for column in rows.columns if not isinstance(column.weigh, int)]
+    widest, row_bytes = max(widths, default=0), sum(widths)
+    limit = partition_bytes(len(rows.columns))
+    most = PARTITION_ROWS if rows.columns else rows.length
+    start, count = 0, most
+    for end in sorted({rows.length, *(row for column in rows.columns for row in column.breaks)}):
+        while start < end:
+            tried = min(count, end - start)
+            cells = [weigh(start, start + tried) for weigh in uneven]
+            size = sum(cells) + tried * row_bytes
+            fullness = max(size / limit, max([tried * widest, *cells]) / CHUNK_BYTES)
+            if fullness > 1 and tried > 1:
+                count = max(1, min(int(tried / fullness), tried * 7 // 8))
+                continue
+            yield start, start + tried, size
+            start += tried
+            count = min(most, 2 * count) if fullness < 0.5 else count
+
+
+def _weight(column: Column, rows: int) -> int:
+    return rows * column.weigh if isinstance(column.weigh, int) else column.weigh(0, rows)
+
+
+class _Cutter:
+    """Lays cells end to end, and records where each begins."""
+
+    def __init__(self, meta: dict[str, Any], wide: bool) -> None:
+        self._meta, self._wide = meta, wide
+        self._position = 0
+        self._ready: list[Piece] = []
+        self._small: list[memoryview] = []
+        self._small_size = self._small_width = 0
+        self._recent: dict[int, list[tuple[pa.Array, int]]] = {}
+
+    def pieces(
+        self, stretches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]]
+    ) -> Iterator[Piece]:
+        for rows, spans in stretches:
+            for start, stop, _ in spans:
+                cells = []
+                for number, column in enumerate(rows.columns):
+                    cells.append(self._cell(number, column.take(start, stop)))
+                    if self._ready:
+                        yield from self._take_ready()
+                self._meta["partitions"].append({"rows": stop - start, "cells": cells})
+            del rows, spans  # A stream's next stretch is not read while this one is held.
+        self._join_small()
+        yield from self._take_ready()
+
+    def _take_ready(self) -> list[Piece]:
+        ready, self._ready = self._ready, []
+        return ready
+
+    def _cell(self, column: int, values: Any) -> list[int]:
+        if isinstance(values, np.ndarray):
+            numbers = [len(values), 0, values.nbytes]
+            width = values.itemsize if values.itemsize in (2, 4, 8) else 0
+            buffers = [(layouts.raw_bytes(values).data, width)]
+        else:
+            encoder = encoding.Encoder(partial(self._dictionary, column))
+            encoder.add(one_array(values))
+            numbers, buffers = encoder.numbers, encoder.buffers
+        cell = [self._position, *numbers]
+        for buffer, width in buffers:
+            self._add(buffer, width)
+        if not self._wide:
+            self._join_small()
+        return cell
+
+    def _dictionary(self, column: int, values: pa.Array) -> int:
+        recent = self._recent.setdefault(column, [])
+        for known, number in recent:
+            if encoding.same_dictionary(known, values):
+                return number
+        cell = self._cell(column, values)
+        number = len(self._meta["dictionaries"])
+        self._meta["dictionaries"].append(cell)
+        recent[:] = [(values, number), *recent[: _RECENT_DICTIONARIES - 1]]
+        return number
+
+    def _add(self, buffer: memoryview, width: int) -> None:
+        size = len(buffer)
+        self._position += size
+        if size >= _SMALL_BYTES:
+            self._join_small()
+            self._ready += cut(buffer, width)
+            return
+        self._small_width = width if not self._small or width == self._small_width else 0
+        self._small.append(buffer)
+        self._small_size += size
+        if self._small_size >= _JOINED_BYTES:
+            self._join_small()
+
+    def _join_small(self) -> None:
+        if self._small_size:
+            small = self._small
+            data = small[0] if len(small) == 1 else partial(b"".join, small)
+            self._ready.append(Piece(self._small_size, data, self._small_width))
+        self._small, self._small_size = [], 0
+
+
+def one_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(values, pa.ChunkedArray):
+        return values
+    chunks = [chunk for chunk in values.chunks if len(chunk)] or values.chunks[:1]
+    if len(chunks) == 1:
+        return chunks[0]
+    if not chunks:
+        return pa.nulls(0, values.type)
+    if layout_of(values.type) is Layout.DICTIONARY:  # The chunks of one partition share theirs.
+        indices = pa.concat_arrays([chunk.indices for chunk in chunks])
+        dictionary = chunks[0].dictionary
+        return pa.DictionaryArray.from_buffers(
+            values.type, len(indices), indices.buffers(), dictionary
+        )
+    return pa.concat_arrays(chunks)

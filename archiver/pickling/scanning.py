@@ -1,0 +1,123 @@
+"""Find the frame store that a scan means, and check what is asked of it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from archiver.codecs.frames import scanning
+from archiver.codecs.frames.reading import FrameStore
+from archiver.codecs.frames.writing import KIND, column_name
+from archiver.container.manifest import malformed, require
+from archiver.container.reader import DamagedChunksError
+from archiver.container.stores import Read
+from archiver.errors import SelectionError, UsageError, printable
+from archiver.pickling import selection
+from archiver.pickling.contents import Contents
+from archiver.pickling.graph import persistent_id
+from archiver.pickling.loading import Loading, LoadOptions
+from archiver.pickling.outline import Outline, places_of
+from archiver.pickling.places import key_label
+
+_MOST_SHOWN = 8
+
+
+def scan(contents: Contents, select: Any, columns: Any, rows: slice | None) -> pa.RecordBatchReader:
+    reader, url = contents.require_reader("be scanned"), contents.url
+    where = f"{url}: {''.join(map(key_label, selection.as_path(select))) or 'the object'}"
+    with _failures(contents), closing(Loading(contents, LoadOptions())) as loading:
+        root, _ = next(contents.graphs(), (None, None))
+        node = selection.follow(root, select, url, loading.build)
+        view = reader.manifest.views[persistent_id(node)] if persistent_id(node) is not None else {}
+        store = reader.manifest.stores[view["store"]] if "store" in view else None
+        if store is None or store.kind != KIND:
+            raise _not_a_frame(contents, root, node, where)
+        frame = FrameStore(store)
+        objects = frame.meta.get("objects", [])
+        require(all(type(name) is str for name in objects), "bad column names")
+        numbers = _columns(frame.schema.names, objects, columns, where)
+        fields = [frame.schema.field(number) for number in numbers]
+        schema = pa.schema(fields, frame.schema.metadata)
+    wanted = _rows(frame.rows, rows, where)
+    if objects and columns is None:
+        warnings.warn(
+            f"{where}: the scan leaves out columns of Python objects: {_some(objects)}. Load the "
+            "frame to get them, or name the columns that you want.",
+            stacklevel=3,
+        )
+
+    def read(reads: Iterable[Read]) -> None:
+        contents.check_open()
+        reader.read(reads)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with _failures(contents):
+            yield from scanning.batches(frame, schema, numbers, wanted, read)
+
+    return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+@contextmanager
+def _failures(contents: Contents) -> Iterator[None]:
+    try:
+        with malformed(contents.url, "a frame store"):
+            yield
+    except DamagedChunksError as error:
+        raise contents.damage_error([error.cause], error.chunks) from None
+
+
+def _not_a_frame(contents: Contents, root: Any, node: Any, where: str) -> UsageError:
+    manifest = contents.manifest
+    assert manifest is not None
+    frames = {number for number, store in enumerate(manifest.stores) if store.kind == KIND}
+    places = places_of(Outline(root, manifest, contents.url), frames)
+    remedy = f"There are tables in {_some(places, str)}." if places else "This archive has none."
+    kind = printable(Outline(node, manifest, contents.url).type)
+    return UsageError(f"{where} is a {kind}, and scan takes the way to a table. {remedy}")
+
+
+def _columns(names: list[str], objects: list[str], wanted: Any, where: str) -> list[int]:
+    if wanted is None:
+        return list(range(len(names)))
+    if isinstance(wanted, str | bytes) or not isinstance(wanted, Iterable):
+        wanted = [wanted]
+    by_name: dict[str, list[int]] = {}
+    for number, name in enumerate(names):
+        by_name.setdefault(name, []).append(number)
+    numbers = []
+    for label in wanted:
+        name, shown = column_name(label), printable(repr(label), 80)
+        if name in objects:
+            raise SelectionError(
+                f"{where}: the column {shown} holds Python objects, which Arrow cannot. Load the "
+                "frame to get it, or leave it out."
+            )
+        if name not in by_name:
+            nearest = selection.nearest(name, [*names, *objects])
+            raise SelectionError(f"{where} has no column {shown}. {nearest}")
+        numbers += by_name[name]
+    return numbers
+
+
+def _rows(count: int, rows: Any, where: str) -> range:
+    if rows is None:
+        return range(count)
+    try:
+        if isinstance(rows, slice) and (wanted := range(count)[rows]).step > 0:
+            return wanted
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(
+        f"{where}: rows={printable(repr(rows), 80)} is not a slice of row numbers that runs "
+        "forwards. Use one such as slice(1000, 2000)."
+    )
+
+
+def _some(names: list[str], show: Any = repr) -> str:
+    shown = ", ".join(printable(show(name), 80) for name in islice(names, _MOST_SHOWN))
+    return shown + (f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else "")
