@@ -175,7 +175,11 @@ RULES = {
     ),
     "collections.UserDict": _attribute_holder(collections.UserDict),
     "collections.UserList": _attribute_holder(collections.UserList),
-    "collections.UserString": _typed(collections.UserString, str, set_state=set_attributes),
+    "collections.UserString": Rule(
+        lambda loader, text="": collections.UserString(expect(text, str)),
+        collections.UserString,
+        set_attributes,
+    ),
     "collections.defaultdict": _typed(collections.defaultdict, _FACTORY, pairs=True),
     "collections.deque": _typed(collections.deque, _CONTAINER, int | None, items=True),
     "datetime.date": _typed(datetime.date, bytes | str),

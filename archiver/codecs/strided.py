@@ -33,6 +33,8 @@ class View(NamedTuple):
     owner: Any
     fields: Sequence[Interval] | None = None
     """The bytes of each item that count, if it has padding."""
+    origin: int = 0
+    """Where alignment counts from. A storage that is mapped from a file may start anywhere."""
 
     def bounds(self) -> Interval:
         low = high = self.address
@@ -102,7 +104,7 @@ def arrange(views: Sequence[View]) -> Layout:
     bounds = [view.bounds() for view in views]
     base = min(low for low, _ in bounds)
     if len(views) > 1:
-        base -= base % max(view.alignment for view in views)
+        base -= (base - views[0].origin) % max(view.alignment for view in views)
     copies = []
     for view, (low, _) in zip(views, bounds):
         view.record.update(offset=view.address - base, strides=list(view.strides))

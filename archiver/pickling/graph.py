@@ -30,7 +30,8 @@ NAMED_TUPLE = f"{kinds.PREFIX}named_tuple"
 
 _CLASS_MAKERS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type", "getattr", "type"}
 """Functions that may return a class. NEWOBJ takes only a real type, so they return a Symbol."""
-_IDIOMS = {"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj__"}
+_BUILTIN_TYPE = "cloudpickle.cloudpickle._builtin_type"
+_IDIOMS = {"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj__", _BUILTIN_TYPE}
 """Names that are needed only if their call is not one that `Parser` rewrites."""
 
 RAW_DATA_NAMES = {
@@ -221,6 +222,8 @@ class Parser:
                 raise ValueError("a class of __main__ is malformed")
             self.names.add(name := f"__main__.{qualified_name}")
             return self._new_symbol("__main__", name, Call(make, make_args))
+        if name == _BUILTIN_TYPE and args == ("SimpleNamespace",):
+            return self._symbol("types", "SimpleNamespace")
         if name in _IDIOMS:
             if (rewritten := _rewrite_idiom(name, args)) is not None:
                 return rewritten

@@ -89,8 +89,8 @@ def _child(node: Any, key: Any, where: str, build: Callable[[Any], Any]) -> Any:
             return (node if type(node) is dict else dict(entries))[key]
         for candidate, value in entries:
             if type(candidate) not in ATOMS and any(reachable(candidate)):
-                with suppress(UntrustedError):
-                    if (build(candidate) == key) is True:
+                with suppress(UntrustedError, TypeError):
+                    if key in {build(candidate)}:
                         return value
         raise SelectionError(f"{where} has no key {wanted}. {nearest(key, dict(entries))}")
     items, fields = items_of(node), fields_of(node)

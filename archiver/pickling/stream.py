@@ -133,7 +133,8 @@ class StreamPickler(cloudpickle.Pickler):
         return reduced
 
     def _reduce_definition(self, obj: Any) -> Any:
-        reduced = super().reducer_override(obj)
+        # cloudpickle takes SimpleNamespace for one of the interpreter's types that have no name.
+        reduced = NotImplemented if obj is types.SimpleNamespace else super().reducer_override(obj)
         if reduced is NotImplemented:
             self._record(obj, obj.__qualname__)
         elif isinstance(obj, type):

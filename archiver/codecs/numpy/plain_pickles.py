@@ -37,7 +37,7 @@ def _dtype_state(loader: Loader, blank: np.dtype[Any], state: Any) -> Any:
             "formats": [entry[0] for entry in entries],
             "offsets": [entry[1] for entry in entries],
             "titles": [entry[2] if len(entry) > 2 else None for entry in entries],
-            "itemsize": itemsize,
+            "itemsize": itemsize if blank.kind == "V" else blank.itemsize,
             "aligned": flags & _ALIGNED_STRUCT,
             "base": blank.type if blank.kind == "V" else order + blank.str[1:],
         }

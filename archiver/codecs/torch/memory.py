@@ -30,7 +30,8 @@ class Storages:
     def add(self, tensor: torch.Tensor, record: dict[str, Any]) -> None:
         storage, width = tensor.untyped_storage(), tensor.element_size()
         start, strides = storage.data_ptr(), [step * width for step in tensor.stride()]
-        view = View(tensor.data_ptr(), record["shape"], strides, width, width, record, tensor)
+        layout = tensor.data_ptr(), record["shape"], strides, width, width
+        view = View(*layout, record, tensor, None, start)
         if not start or view.bounds()[1] > start + storage.nbytes():
             raise ValueError("its storage has been freed or shrunk")
         record["itemsize"] = width

@@ -152,7 +152,10 @@ def set_state(loader: Loader, tensor: Any, state: Any) -> None:
         setattr(tensor, name, value)
     if "own" in state:
         require(has_own_state(type(tensor)), "this class of tensors has no state of its own")
-        torch._utils._set_obj_state(tensor, state["own"])
+        if type(tensor).__setstate__ is torch.Tensor.__setstate__:
+            torch._utils._set_obj_state(tensor, state["own"])
+        else:
+            tensor.__setstate__(state["own"])
 
 
 def _build_storage(loader: Loader, data: Any, dtype: Any) -> Any:
