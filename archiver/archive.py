@@ -31,7 +31,7 @@ class Archive:
     @property
     def metadata(self) -> dict[str, Any]:
         """What the writer passed as `metadata=`."""
-        return copy.deepcopy(self._manifest.content["metadata"]) if self._manifest else {}
+        return copy.deepcopy(self._contents.metadata)
 
     @property
     def version(self) -> str | None:

@@ -48,7 +48,8 @@ def reducer(cls: type) -> Reducer | None:
             return found
         if package == "builtins" and base is not tuple:
             continue
-        for name in table.REDUCER_MODULES.get(package, ()):
+        own = table.REDUCER_MODULES.get(str(base.__module__))
+        for name in own or table.REDUCER_MODULES.get(package, ()):
             if found := _module(name).REDUCERS.get(base):
                 return found
     return None

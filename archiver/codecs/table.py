@@ -86,6 +86,7 @@ FRAME_READERS: dict[str, str] = {"arrow": "arrow.tables"}
 """By the "library" of a frame store's view."""
 
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
+    "archiver.codecs.unloaded": ("unloaded",),
     "builtins": ("stdlib",),
     "pathlib": ("stdlib",),
     "zoneinfo": ("stdlib",),
@@ -93,7 +94,7 @@ REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     "pyarrow": ("arrow.tables", "arrow.values", "arrow.streams", "arrow.datasets"),
     "torch": ("torch.tensors", "torch.values"),
 }
-"""By the top-level package of an object's class, or of one of its bases."""
+"""By the module or else the top-level package of an object's class, or of one of its bases."""
 
 NUMPY_SCALARS = """
     bool bool_ byte bytes_ cdouble clongdouble complex64 complex128 datetime64 double float16

@@ -88,7 +88,7 @@ class Claim:
 def remove_write(root: Location, write_id: str) -> None:
     """Delete what a writer put in its folder, then the folder, unless a user's file is in it."""
     storage, folder = root.storage, root.child(write_id)
-    if not storage.remote and write_id not in _write_ids(root):  # Never follow a link out.
+    if not storage.remote and write_id not in write_ids_in(root):  # Never follow a link out.
         return
     paths = [f"{folder}/{name}" for name in storage.entries(folder) if FILE_NAME.fullmatch(name)]
     step = storage.deletes_at_once
@@ -97,7 +97,7 @@ def remove_write(root: Location, write_id: str) -> None:
     storage.remove_folder(folder)
 
 
-def _write_ids(root: Location) -> list[str]:
+def write_ids_in(root: Location) -> list[str]:
     entries = root.storage.entries(root.path)
     return [name for name, size in entries.items() if size is None and WRITE_ID.fullmatch(name)]
 
@@ -111,7 +111,7 @@ def sweep(root: Location, is_in_use: Callable[[str], bool]) -> None:
     if not scope:
         return
     with suppress(OSError):
-        for write_id in _write_ids(root):
+        for write_id in write_ids_in(root):
             if write_id[-8:] == _tag(write_id[-20:-8], scope):
                 with suppress(OSError):
                     _remove_if_dead(root, write_id, is_in_use)

@@ -1,1 +1,43 @@
-"""Other programs' files."""
+"""Read and write other programs' files: the library behind `archiver import` and `export`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from archiver.pickling.trust import Trusted
+
+__all__ = ["read", "write"]
+
+
+def read(path: str | os.PathLike[str], *, trusted: Trusted = (), **text_options: Any) -> Any:
+    """Return what a file holds.
+
+    safetensors gives a dict of tensors (of NumPy arrays, where torch is not installed), npy an
+    array, npz a dict of arrays, and Parquet, Feather, CSV and JSON Lines an Arrow Table. Files of
+    `torch.save`, joblib and pickle load as in `archiver.load`. What was assumed of a text file, or
+    left out of it, is reported as a warning.
+
+    Args:
+        path: A path or a URL. For sharded safetensors, the index or its folder.
+        trusted: As in `archiver.load`.
+        text_options: For text files, `format`, `encoding`, `delimiter`, `decimal`, `header`, `text`
+            and `pad`: the flags of `archiver import`.
+    """
+    from archiver.foreign import importing
+
+    return importing.read(path, trusted, importing.TextOptions(**text_options))
+
+
+def write(obj: Any, path: str | os.PathLike[str], *, raw: bool = False) -> None:
+    """Write an object in the format that the path's suffix names. A failure changes nothing.
+
+    Args:
+        obj: For `.safetensors` and `.npz`, arrays or tensors in dicts, lists or a torch module. For
+            `.npy`, one array. For `.parquet`, `.feather`, `.csv` and `.tsv`, a table or a frame.
+        path: A path or a URL.
+        raw: Leave text that a spreadsheet would run as a formula as it is.
+    """
+    from archiver.foreign import exporting
+
+    exporting.write(obj, path, raw=raw)

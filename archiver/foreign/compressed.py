@@ -19,6 +19,7 @@ from archiver.container.opening import OtherFile, open_file
 from archiver.container.source_file import SourceFile
 from archiver.errors import ArchiveError, CorruptArchiveError, printable
 from archiver.pickling.other_files import PickleFile, recognise
+from archiver.storage.base import Source
 from archiver.storage.fileobj import FileObjectSource
 
 _PIECE_BYTES = 1 << 20
@@ -108,7 +109,7 @@ def _inflate(opened: OtherFile) -> Iterator[bytes] | None:
     return _pieces(opened.zip.checked(name)) if opened.zip.read(name, 1) == b"\x80" else None
 
 
-def unpacked(opened: OtherFile) -> OtherFile | Members | None:
+def unpacked(opened: OtherFile) -> Source | None:
     """Return what a compressed file holds, and close that file. None if it is not compressed."""
     with _damage(opened.url):
         if (pieces := _inflate(opened)) is None:
@@ -122,11 +123,13 @@ def unpacked(opened: OtherFile) -> OtherFile | Members | None:
             kept.close()
             raise
     opened.file.close()
-    return open_file(_Temporary(kept), opened.url, None)
+    return _Temporary(kept)
 
 
 def open_other(opened: OtherFile) -> PickleFile | Members | None:
     if isinstance(opened.file.source, _Temporary):  # A file can be made to inflate to itself.
         return None
-    inner = unpacked(opened)
+    if (source := unpacked(opened)) is None:
+        return None
+    inner = open_file(source, opened.url, None)
     return recognise(inner) if isinstance(inner, OtherFile) else inner

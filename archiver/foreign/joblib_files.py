@@ -40,6 +40,7 @@ def read_raw(parser: Parser, state: Any) -> Call:
         "type": "numpy.matrix" if cls.name == "numpy.matrix" else "numpy.ndarray",
         "dtype": dtype.code,
         "shape": shape,
+        "order": order,
         "itemsize": dtype.itemsize,
         "source": data,
     }

@@ -53,6 +53,12 @@ class RawData(Source):
             if verify:
                 self._check(start, piece)
 
+    def check(self) -> None:
+        """Read all of it, for the checksum alone."""
+        piece = memoryview(bytearray(min(self._size, CHUNK_BYTES)))
+        for start in range(0, self._size, CHUNK_BYTES) if self._crc else ():
+            self.read_into(start, [piece[: self._size - start]])
+
     def mapped(self, loader: Loader) -> memoryview | None:
         """Return a mapping, if the caller wants that and the file allows it."""
         if not loader.mmap or self._size < OWN_PART_BYTES:

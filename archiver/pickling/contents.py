@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import IO, Any
 
+from archiver.container.base import Members
 from archiver.container.collector import collector_paused
 from archiver.container.manifest import RESTORE, Manifest
 from archiver.container.opening import OtherFile, open_members
@@ -24,13 +25,18 @@ _MOST_PLACES_SHOWN = 10
 
 class Contents:
     def __init__(self, path: Any, storage_options: StorageOptions) -> None:
-        found = open_members(path, storage_options)
+        is_open = isinstance(path, OtherFile | Members)
+        found = path if is_open else open_members(path, storage_options)
         opened = recognise(found) if isinstance(found, OtherFile) else found
         self.url = opened.url
         self.plain = opened if isinstance(opened, PickleFile) else None
         self.reader = None if isinstance(opened, PickleFile) else Reader(opened)
         self.manifest: Manifest | None = self.reader.manifest if self.reader else None
         self._closed = False
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.manifest.content["metadata"] if self.manifest else {}
 
     def close(self) -> None:
         self._closed = True

@@ -13,7 +13,7 @@ from archiver.pickling.graph import Call, Supplied, Symbol
 
 _HOLDS_OBJECTS = 1
 _NUMPY = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|_frombuffer)")
-_TENSORS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
+TENSORS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 PARAMETERS = {f"torch._utils._rebuild_parameter{more}" for more in ("", "_with_state")}
 
 
@@ -47,9 +47,9 @@ def view_of(node: Call) -> dict[str, Any]:
         return node.callee.view
     name = node.name or ""
     with suppress(ValueError, TypeError, LookupError):  # Loading will say what is wrong with it.
-        if name in _TENSORS:
+        if name in TENSORS:
             return _tensor(name, node.args)
-        if name in PARAMETERS and expect(node.args[0], Call).name in _TENSORS:
+        if name in PARAMETERS and expect(node.args[0], Call).name in TENSORS:
             return {**view_of(node.args[0]), "type": "torch.nn.Parameter"}
         if match := _NUMPY.fullmatch(name):
             return _array(node, match[1])

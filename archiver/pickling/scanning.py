@@ -28,15 +28,27 @@ _MOST_SHOWN = 8
 
 
 def scan(contents: Contents, select: Any, columns: Any, rows: slice | None) -> pa.RecordBatchReader:
-    reader, url = contents.require_reader("be scanned"), contents.url
+    contents.require_reader("be scanned")
+    url = contents.url
     where = f"{url}: {''.join(map(key_label, selection.as_path(select))) or 'the object'}"
     with _failures(contents), closing(Loading(contents, LoadOptions())) as loading:
         root, _ = next(contents.graphs(), (None, None))
         node = selection.follow(root, select, url, loading.build)
+    if (batches := scan_node(contents, node, where, columns, rows)) is None:
+        raise _not_a_frame(contents, root, node, where)
+    return batches
+
+
+def scan_node(
+    contents: Contents, node: Any, where: str, columns: Any, rows: slice | None
+) -> pa.RecordBatchReader | None:
+    """Return None if the node is not a frame."""
+    reader = contents.require_reader("be scanned")
+    with _failures(contents):
         view = reader.manifest.views[persistent_id(node)] if persistent_id(node) is not None else {}
         store = reader.manifest.stores[view["store"]] if "store" in view else None
         if store is None or store.kind != KIND:
-            raise _not_a_frame(contents, root, node, where)
+            return None
         frame = FrameStore(store)
         objects = frame.meta.get("objects", [])
         require(all(type(name) is str for name in objects), "bad column names")
@@ -48,7 +60,7 @@ def scan(contents: Contents, select: Any, columns: Any, rows: slice | None) -> p
         warnings.warn(
             f"{where}: the scan leaves out columns of Python objects: {_some(objects)}. Load the "
             "frame to get them, or name the columns that you want.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
     def read(reads: Iterable[Read]) -> None:

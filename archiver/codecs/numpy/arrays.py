@@ -39,7 +39,7 @@ class _Arrays:
     def plan(self, saver: Saver) -> None:
         for group in sharing.groups(self.raw):
             array, memory = group[0].owner, HostMemory(group)
-            width = _number_width(array.dtype)
+            width = number_width(array.dtype)
             if len(group) == 1 and array.flags.c_contiguous and group[0].fields is None:
                 group[0].record.update(offset=0, strides=array.strides)
                 address = group[0].address
@@ -64,9 +64,18 @@ def _rescale(record: dict[str, Any], unit: int, new_unit: int) -> dict[str, Any]
     return {"offset": record["offset"] // unit * new_unit, "strides": strides}
 
 
-def _number_width(dtype: np.dtype[Any]) -> int:
+def number_width(dtype: np.dtype[Any]) -> int:
     width = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
     return width if dtype.kind in "fciumM" and width in (2, 4, 8) else 0
+
+
+def add_view(dtype: Any, shape: tuple[int, ...], saver: Saver) -> tuple[dict[str, Any], Any]:
+    """Begin an array's view. Return it, and the arguments of the array's kind."""
+    record: dict[str, Any] = {"dtype": dtype.str, "shape": shape}
+    if dtype.names:
+        record["fields"] = [(name, dtype[name].str, dtype.fields[name][1]) for name in dtype.names]
+    number = saver.add_view(record)
+    return record, (number,) if dtypes.is_plain(dtype) else (number, dtype)
 
 
 def _reduce_array(array: Any, saver: Saver) -> Any:
@@ -74,12 +83,9 @@ def _reduce_array(array: Any, saver: Saver) -> Any:
         return subclasses.reduce_subclass(array)
     array = np.asarray(array)
     dtype = array.dtype
-    record: dict[str, Any] = {"dtype": dtype.str, "shape": array.shape}
-    if dtype.names:
-        record["fields"] = [(name, dtype[name].str, dtype.fields[name][1]) for name in dtype.names]
+    record, args = add_view(dtype, array.shape, saver)
     if not array.flags.writeable and not dtype.hasobject:
         record["readonly"] = True
-    args = (saver.add_view(record),) if dtypes.is_plain(dtype) else (saver.add_view(record), dtype)
     if not array.nbytes and not dtype.hasobject:
         return kinds.numpy_array, args
 

@@ -1,0 +1,317 @@
+"""The commands and their options. Each imports what it needs, so that `ls` starts quickly."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from archiver import api
+from archiver.cli import reports, terminal
+from archiver.cli.failures import CHECK_FAILED, explain, reported
+from archiver.errors import CorruptArchiveError, UsageError
+from archiver.inspection import values
+from archiver.pickling.contents import Contents
+from archiver.pickling.trust import Trust
+from archiver.version import VERSION
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+Path = Annotated[str, Argument(metavar="PATH", help="An archive, or a pickle: a path or a URL.")]
+Keys = Annotated[
+    list[str] | None,
+    Argument(metavar="KEY", help="Keys, indices or attributes that lead to a part."),
+]
+Target = Annotated[str, Argument(metavar="TARGET", help="The new archive: a path or a URL.")]
+Dump = Annotated[int, Option(min=0, metavar="N", help="Which of several dumps, from 0.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Force = Annotated[bool, Option("--force", help="Replace the target if it exists.")]
+Format = Annotated[
+    str | None,
+    Option("--format", metavar="directory|zip", help="By default, a zip if the name ends in .zip."),
+]
+Trusted = Annotated[
+    list[str] | None,
+    Option("--trust", metavar="NAME", help="Allow a class or function, such as package.Class."),
+]
+TrustAll = Annotated[
+    bool, Option("--trust-all", help="Allow any code that the file names or holds.")
+]
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def _command(name: str, *examples: str) -> Callable[[Callable[..., None]], None]:
+    def register(function: Callable[..., None]) -> None:
+        @wraps(function)
+        def run(**arguments: Any) -> None:
+            with reported():
+                function(**arguments)
+
+        lines = (f"  archiver {name} {example}" for example in examples)
+        app.command(name, epilog="\n".join(["\b", "Examples:", *lines]))(run)
+
+    return register
+
+
+def _report(report: Any, as_json: bool, lines: Callable[[Any], Iterable[terminal.Line]]) -> None:
+    if as_json:
+        terminal.show_json(report)
+    else:
+        terminal.show(lines(report))
+
+
+def _open(path: str) -> closing[Contents]:
+    return closing(Contents(path, None))
+
+
+def _trusted(names: list[str] | None, everything: bool) -> Any:
+    Trust(names or ())  # A malformed name is an error even if the file needs none.
+    return everything or names or ()
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"archiver {VERSION}")
+        raise typer.Exit
+
+
+@app.callback(epilog="\b\nExample:\n  archiver ls checkpoint.zip")
+def _main(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Look inside archives, and check, compare, move and convert them.
+
+    Nothing from a file is imported or run without --trust or --trust-all. The exit status is 0 for
+    success, 1 when verify finds damage or diff a difference, and 2 for any error.
+    """
+
+
+@_command("ls", "checkpoint.zip", "s3://bucket/run model --depth 1")
+def _ls(
+    path: Path,
+    keys: Keys = None,
+    depth: Annotated[int, Option(min=0, metavar="N", help="How many levels to show.")] = 4,
+    everything: Annotated[bool, Option("--all", "-a", help="Fold and hide nothing.")] = False,
+    dump: Annotated[int | None, Option(min=0, metavar="N", help="Only this dump, from 0.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the object's tree, with types, dtypes, shapes and sizes."""
+    from archiver.inspection.tree import tree_of
+
+    with _open(path) as contents:
+        is_one = keys or dump is not None
+        roots = (
+            [values.find(contents, keys or (), dump or 0)] if is_one else values.dumps_of(contents)
+        )
+        trees = [tree_of(root, depth, fold=not (everything or as_json)) for root in roots]
+    _report({"dumps": trees}, as_json, reports.listing)
+
+
+@_command("info", "model.zip", "model.zip --requirements > requirements.txt")
+def _info(
+    path: Path,
+    requirements: Annotated[
+        bool, Option("--requirements", help="Print only the pins that a recipient needs.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Say what an archive is, and what loading it would have to trust."""
+    from archiver.inspection.facts import facts_of
+
+    with _open(path) as contents:
+        facts = facts_of(contents)
+    if requirements:
+        _report(facts["requirements"], as_json, lambda pins: ([pin] for pin in pins))
+    else:
+        _report(facts, as_json, reports.facts)
+
+
+@_command("show", "checkpoint.zip model head.weight", "data.zip sales --rows 20")
+def _show(
+    path: Path,
+    keys: Keys = None,
+    rows: Annotated[int, Option("--rows", "-n", min=0, metavar="N", help="Of a table.")] = 10,
+    dump: Dump = 0,
+    trust: Trusted = None,
+    trust_all: TrustAll = False,
+    as_json: Json = False,
+) -> None:
+    """Show a table's first rows, an array's statistics, or a value."""
+    from archiver.inspection.summary import summary_of
+
+    with _open(path) as contents:
+        value = values.find(contents, keys or (), dump, _trusted(trust, trust_all))
+        found = summary_of(value, rows, terminal.shows_progress())
+    _report(found, as_json, reports.summary)
+
+
+@_command("verify", "checkpoint.zip")
+def _verify(path: Path, as_json: Json = False) -> None:
+    """Check every digest, and name what is damaged."""
+    from archiver.inspection import damage
+
+    try:
+        with _open(path) as contents:
+            found = damage.check(contents, terminal.shows_progress())
+    except CorruptArchiveError as error:
+        found = damage.unreadable(path, explain(error))
+    _report(found, as_json, reports.damage)
+    sys.exit(0 if found["ok"] else CHECK_FAILED)
+
+
+@_command("diff", "step-100.zip step-200.zip")
+def _diff(
+    old: Annotated[str, Argument(metavar="A", help="An archive, or a pickle.")],
+    new: Annotated[str, Argument(metavar="B", help="What to compare it with.")],
+    as_json: Json = False,
+) -> None:
+    """List the entries that were added, removed or changed from A to B."""
+    from archiver.inspection.differences import differences
+
+    with _open(old) as before, _open(new) as after:
+        changes = differences(before, after, terminal.shows_progress())
+    _report({"same": not changes, "changes": changes}, as_json, reports.changes)
+    sys.exit(CHECK_FAILED if changes else 0)
+
+
+@_command("cp", "run/ s3://bucket/run.zip", "run/ small.zip --compression zstd")
+def _cp(
+    source: Annotated[str, Argument(metavar="SOURCE", help="An archive: a path or a URL.")],
+    target: Target,
+    compression: Annotated[
+        str | None, Option(metavar="none|zstd|zstd:LEVEL", help="By default, as it is.")
+    ] = None,
+    container: Format = None,
+    force: Force = False,
+) -> None:
+    """Copy an archive: verified, and all or nothing."""
+    from archiver.foreign.output import refuse_existing
+
+    if not force:
+        refuse_existing(target)
+    options: dict[str, Any] = {"format": container, "progress": terminal.shows_progress()}
+    if compression is not None:
+        options["compression"] = None if compression == "none" else compression
+    api.copy(source, target, **options)
+
+
+@_command(
+    "import",
+    "model.safetensors model.zip --compression zstd",
+    "train.csv test.parquet data/",
+    "model.joblib model.zip --trust sklearn.tree._classes.DecisionTreeClassifier",
+)
+def _import(
+    files: Annotated[list[str], Argument(metavar="FILE", help="Paths or URLs.")],
+    target: Target,
+    compression: Annotated[str, Option(metavar="none|zstd|zstd:LEVEL")] = "none",
+    container: Format = None,
+    force: Force = False,
+    trust: Trusted = None,
+    trust_all: TrustAll = False,
+    as_numpy: Annotated[
+        bool, Option("--numpy", help="Store safetensors as NumPy arrays, not torch tensors.")
+    ] = False,
+    text_format: Annotated[
+        str | None, Option("--from", metavar="csv|jsonl", help="For text with another suffix.")
+    ] = None,
+    encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file.")] = None,
+    delimiter: Annotated[
+        str | None, Option(metavar="CHAR", help="CSV: a character, or tab.")
+    ] = None,
+    decimal: Annotated[str | None, Option(metavar=".|,", help="CSV: the decimal mark.")] = None,
+    header: Annotated[
+        int | None, Option(metavar="LINE", help="CSV: the header's line, or 0 for none.")
+    ] = None,
+    text: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="CSV: keep this column as text.")
+    ] = None,
+    pad: Annotated[bool, Option("--pad", help="CSV: fill short rows with missing values.")] = False,
+) -> None:
+    """Make an archive of other programs' files.
+
+    It reads safetensors (sharded too), torch.save, joblib, pickle, npy, npz, Parquet, Feather, CSV,
+    TSV and JSON Lines. One file becomes the object; several become a dict by file stem.
+    """
+    from archiver.foreign.importing import TextOptions, import_files
+    from archiver.foreign.output import refuse_existing
+
+    if not force:
+        refuse_existing(target)
+    options = TextOptions(
+        format=text_format,
+        encoding=encoding,
+        delimiter=delimiter,
+        decimal=decimal,
+        header=header,
+        text=text or (),
+        pad=pad,
+    )
+    import_files(
+        files,
+        target,
+        trusted=_trusted(trust, trust_all),
+        options=options,
+        as_numpy=as_numpy,
+        format=container,
+        compression=None if compression == "none" else compression,
+        progress=terminal.shows_progress(),
+    )
+
+
+@_command("export", "checkpoint.zip model -o model.safetensors", "data.zip sales -o sales.csv")
+def _export(
+    path: Path,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="A path or a URL.")],
+    keys: Keys = None,
+    dump: Dump = 0,
+    force: Force = False,
+    raw: Annotated[
+        bool, Option("--raw", help="CSV: leave cells that a spreadsheet would run as they are.")
+    ] = False,
+    trust: Trusted = None,
+    trust_all: TrustAll = False,
+) -> None:
+    """Write arrays or a table in another program's format.
+
+    The suffix chooses it: .safetensors, .npz, .npy, .parquet, .feather, .csv or .tsv.
+    """
+    from archiver.foreign import exporting
+    from archiver.foreign.output import refuse_existing
+
+    if not force:
+        refuse_existing(output)
+    with _open(path) as contents:
+        value = values.find(contents, keys or (), dump, _trusted(trust, trust_all))
+        exporting.write(value, output, raw=raw, progress=terminal.shows_progress())
+
+
+@_command("gc", "s3://bucket/run --dry-run", "run/ --older-than 2h")
+def _gc(
+    path: Annotated[str, Argument(metavar="PATH", help="An archive: a path or a URL.")],
+    older_than: Annotated[
+        str, Option(metavar="AGE", help="Such as 30m, 12h or 7d: longer than any dump takes.")
+    ] = "1d",
+    dry_run: Annotated[bool, Option("--dry-run", help="List, and remove nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove what dead writers left, abandoned uploads too."""
+    from archiver.container import garbage
+
+    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])|0", older_than)):
+        raise UsageError(f"--older-than {older_than!r} is not an age. Use one such as 12h or 7d.")
+    seconds = float(age[1]) * _SECONDS[age[2]] if age[1] else 0
+    found = [each._asdict() for each in garbage.collect(path, seconds, dry_run=dry_run)]
+    _report({"dry_run": dry_run, "leftovers": found}, as_json, reports.garbage)

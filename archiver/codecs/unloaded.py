@@ -1,0 +1,207 @@
+"""Arrays that are still in a file, and how they go into an archive without being loaded.
+
+An `Unloaded` is saved as the NumPy array or the tensor that it stands for. torch is not needed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from archiver import kinds
+from archiver.codecs import strided, table
+from archiver.codecs.numpy import arrays
+from archiver.codecs.saver import Saver
+from archiver.container.stores import CHUNK_BYTES
+from archiver.storage.base import Buffer, Source
+from archiver.storage.fileobj import MemorySource
+
+NUMPY_HAS = frozenset(
+    ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+)
+"""The dtypes that torch and NumPy have under the same name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unloaded:
+    source: Source
+    dtype: Any
+    """A NumPy dtype for an array. The name of a torch dtype for a tensor."""
+    shape: Sequence[int]
+    strides: Sequence[int]
+    """In bytes, as the offset is."""
+    offset: int = 0
+    flags: dict[str, bool] = field(default_factory=dict)
+    """Those of torch's "conj", "neg" and "requires_grad" that are set."""
+
+    @classmethod
+    def packed(cls, source: Source, dtype: Any, shape: Sequence[int], order: str = "C") -> Unloaded:
+        """Return an array whose items lie end to end from the start of the source."""
+        array = cls(source, dtype, tuple(shape), ())
+        if order == "F":
+            return replace(array, strides=_c_strides(shape[::-1], array.itemsize)[::-1])
+        return replace(array, strides=_c_strides(shape, array.itemsize))
+
+    @classmethod
+    def of(cls, loaded: Any) -> Unloaded | None:
+        """Return a NumPy array or a dense tensor in this form, and None for anything else."""
+        if isinstance(loaded, np.ndarray | np.generic):
+            if loaded.dtype.hasobject or np.ma.isMaskedArray(loaded):
+                return None
+            array, dtype = np.asarray(loaded, order="C"), loaded.dtype
+            data = np.ndarray(array.nbytes, np.uint8, array)
+        elif any(base.__module__ == "torch" for base in type(loaded).__mro__):
+            import torch
+
+            is_dense = isinstance(loaded, torch.Tensor) and loaded.layout is torch.strided
+            if not is_dense or loaded.is_quantized or loaded.is_nested or loaded.is_meta:
+                return None
+            flat = loaded.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            data = flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
+            dtype = str(loaded.dtype).removeprefix("torch.")
+        else:
+            return None
+        return cls.packed(MemorySource(data.data if data.size else b""), dtype, loaded.shape)
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.dtype, str)
+
+    @property
+    def dtype_name(self) -> str:
+        """Such as "float32", whichever the library and the byte order."""
+        return self.dtype if self.is_tensor else str(self.dtype.newbyteorder("="))
+
+    @property
+    def itemsize(self) -> int:
+        return table.torch_itemsize(self.dtype) if self.is_tensor else self.dtype.itemsize
+
+    @property
+    def item_dtype(self) -> Any:
+        """The NumPy dtype of `blocks`. Where NumPy lacks the type, unsigned integers hold it."""
+        if not self.is_tensor:
+            return self.dtype.newbyteorder("=")
+        return np.dtype(self.dtype if self.dtype in NUMPY_HAS else f"u{self.itemsize}")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def check(self) -> None:
+        """Raise ValueError unless all of it lies inside its source."""
+        if any(type(count) is not int or count < 0 for count in self.shape):
+            raise ValueError("bad shape")
+        if self.nbytes:
+            record = {"shape": self.shape, "strides": self.strides, "offset": self.offset}
+            strided.checked_view(record, self.itemsize, self.source.size())
+
+    def blocks(self) -> Iterator[Any]:
+        """Yield the items in C order, in flat arrays whose lengths depend on the item size alone.
+
+        An array that does not lie in that order is read whole first.
+        """
+        if not self.nbytes:
+            return
+        stored = self.item_dtype if self.is_tensor else self.dtype
+        count, step = math.prod(self.shape), max(CHUNK_BYTES // self.itemsize, 1)
+        wanted = _c_strides(self.shape, self.itemsize)
+        whole = None
+        if any(n > 1 and a != b for n, a, b in zip(self.shape, self.strides, wanted)):
+            low, high = self._view({}).bounds()
+            data = self.source.read(low, high - low)
+            whole = np.ndarray(self.shape, stored, data, self.offset - low, self.strides)
+        for start in range(0, count, step):
+            if whole is None:
+                block = np.empty(min(step, count - start), stored)
+                into = np.ndarray(block.nbytes, np.uint8, block).data
+                self.source.read_into(self.offset + start * self.itemsize, [into])
+            else:
+                block = whole.flat[start : start + step]
+            yield self._resolved(block.astype(self.item_dtype, copy=False))
+
+    def _resolved(self, block: Any) -> Any:
+        if self.flags.get("conj"):
+            block = block.conj() if self.dtype in NUMPY_HAS else block ^ np.uint32(1 << 31)
+        if self.flags.get("neg"):
+            sign = 1 << (8 * self.itemsize - 1)
+            block = -block if self.dtype in NUMPY_HAS else block ^ block.dtype.type(sign)
+        return block
+
+    def _view(self, record: dict[str, Any]) -> strided.View:
+        width = self.itemsize
+        alignment = width if self.is_tensor else self.dtype.alignment
+        return strided.View(self.offset, self.shape, self.strides, width, alignment, record, self)
+
+
+@dataclass(frozen=True, eq=False)
+class UnloadedParameter:
+    data: Unloaded
+    requires_grad: bool
+
+
+def _c_strides(shape: Sequence[int], itemsize: int) -> list[int]:
+    sizes = [max(count, 1) for count in shape]
+    return [itemsize * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+
+class _SourceMemory(strided.HostMemory):
+    """A source's offsets as addresses. It is read on the dumping thread, from front to back."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def read(self, address: int, size: int) -> Buffer:
+        data = np.empty(size, np.uint8).data
+        self._source.read_into(address, [data])
+        return data
+
+
+class _Sources:
+    def __init__(self) -> None:
+        self.views: dict[Source, list[strided.View]] = {}
+
+    def plan(self, saver: Saver) -> None:
+        for source, views in self.views.items():
+            array = views[0].owner
+            width = arrays.number_width(array.item_dtype)
+            kind = "torch" if array.is_tensor else "numpy"
+            store = saver.add_store(
+                strided.plan_store(kind, {}, views, _SourceMemory(source), width)
+            )
+            for view in views:
+                view.record.update(store=store, itemsize=view.itemsize)
+
+
+def _reduce(array: Unloaded, saver: Saver) -> Any:
+    if array.is_tensor:
+        bits = {flag: True for flag in ("conj", "neg") if array.flags.get(flag)}
+        record: dict[str, Any] = {"dtype": array.dtype, "shape": tuple(array.shape), **bits}
+        kind, args = kinds.torch_tensor, (saver.add_view(record),)
+    else:
+        record, args = arrays.add_view(array.dtype, tuple(array.shape), saver)
+        kind = kinds.numpy_array
+    if array.nbytes:
+        saver.collector(_Sources).views.setdefault(array.source, []).append(array._view(record))
+    elif array.is_tensor:
+        kind = kinds.torch_empty
+        record.update(strides=list(array.strides), device="cpu")
+    return _with_gradient(kind, args, array.flags.get("requires_grad", False))
+
+
+def _reduce_parameter(parameter: UnloadedParameter, saver: Saver) -> Any:
+    return _with_gradient(kinds.torch_parameter, (parameter.data,), parameter.requires_grad)
+
+
+def _with_gradient(kind: Any, args: Any, requires_grad: bool) -> Any:
+    state = {"requires_grad": True}
+    return (
+        (kind, args, state, None, None, kinds.torch_attributes) if requires_grad else (kind, args)
+    )
+
+
+REDUCERS = {Unloaded: _reduce, UnloadedParameter: _reduce_parameter}

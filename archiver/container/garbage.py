@@ -1,0 +1,99 @@
+"""Find and remove what dead writers left at an archive's path.
+
+Invariant: a write goes only if it is old enough, nobody holds its lock, and the manifest, read
+after both are known, does not name it.
+"""
+
+from __future__ import annotations
+
+import calendar
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from archiver.container import manifest
+from archiver.container.directory import read_manifest
+from archiver.container.write_ids import FILE_NAME, WRITE_ID, remove_write, write_ids_in
+from archiver.container.zip_writer import staging_root
+from archiver.errors import ArchiveNotFoundError, storage_errors
+from archiver.storage import locate
+from archiver.storage.base import Location
+
+_PART = re.compile(f"{WRITE_ID.pattern}/({FILE_NAME.pattern})|{re.escape(manifest.NAME)}")
+
+
+class Leftover(NamedTuple):
+    url: str
+    kind: str
+    """"write" for a writer's folder, "upload" for a multipart upload."""
+    nbytes: int | None
+    age_seconds: float
+    kept_because: str | None
+    """"recent" or "locked". None if it is garbage."""
+
+
+def collect(path: Any, older_than_seconds: float, *, dry_run: bool = False) -> list[Leftover]:
+    """Return all that no archive at the path uses, and remove what is garbage."""
+    location = locate(path)
+    with storage_errors(location.url, "remove leftovers"):
+        staging = staging_root(location)
+        is_directory = _committed(location) is not None
+        found = list(_writes(location, older_than_seconds, dry_run))
+        found += _writes(staging, older_than_seconds, dry_run)
+        found += _uploads(location, older_than_seconds, dry_run)
+        if found and not dry_run:
+            location.storage.remove_folder(staging.path)
+        if not found and not is_directory and location.storage.kind(location.path) != "file":
+            raise ArchiveNotFoundError(
+                f"{location.url}: there is no archive here, and nothing that a writer of one "
+                "left. Name the archive itself, not a folder above it."
+            )
+        return found
+
+
+def _committed(root: Location) -> str | None:
+    """A damaged manifest raises: the parts behind it may be all that the user has."""
+    current = read_manifest(root)
+    return manifest.decode(current.data, root.url).write_id if current else None
+
+
+def _writes(root: Location, older_than_seconds: float, dry_run: bool) -> Iterator[Leftover]:
+    storage, committed = root.storage, _committed(root)
+    for write_id in sorted(set(write_ids_in(root)) - {committed}):
+        folder = root.child(write_id)
+        try:
+            age = time.time() - calendar.timegm(time.strptime(write_id[2:18], "%Y%m%dT%H%M%SZ"))
+        except ValueError:  # No writer makes such a name.
+            continue
+        files = storage.entries(folder)
+        sizes = [size or 0 for name, size in files.items() if FILE_NAME.fullmatch(name)]
+        if files and not sizes:  # Only a user's files are left in it.
+            continue
+        kept = "recent" if age < older_than_seconds else None
+        with ExitStack() as held:
+            try:
+                if not kept and (unlock := storage.lock(folder)):
+                    held.callback(unlock)
+            except BlockingIOError:
+                kept = "locked"
+            except FileNotFoundError:
+                continue
+            if _committed(root) == write_id:
+                continue
+            if not kept and not dry_run:
+                storage.sync(root.path)  # The manifest that let go of these parts comes first.
+                remove_write(root, write_id)
+        yield Leftover(storage.url(folder), "write", sum(sizes), age, kept)
+
+
+def _uploads(location: Location, older_than_seconds: float, dry_run: bool) -> Iterator[Leftover]:
+    for upload in location.storage.abandoned_uploads(location.path):
+        inside = upload.name.removeprefix(location.child(""))
+        if upload.name == location.path or _PART.fullmatch(inside):
+            age = max(time.time() - upload.started.timestamp(), 0)
+            kept = "recent" if age < older_than_seconds else None
+            if not kept and not dry_run:
+                upload.abort()
+            yield Leftover(location.storage.url(upload.name), "upload", None, age, kept)

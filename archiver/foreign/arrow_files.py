@@ -1,0 +1,98 @@
+"""Parquet and Feather, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import pyarrow as pa
+
+from archiver.container.source_file import SourceFile
+from archiver.foreign.notes import reading
+
+_BATCH_BYTES = 4 << 20
+_ROW_GROUP_BYTES = 32 << 20
+_MOST_BATCH_ROWS = 1 << 16
+
+
+def _checked(
+    url: str, format: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
+) -> pa.RecordBatchReader:
+    def each() -> Iterator[pa.RecordBatch]:
+        with reading(url, format):
+            for batch in batches:
+                batch.validate(full=True)
+                yield batch
+
+    return pa.RecordBatchReader.from_batches(schema, each())
+
+
+def read_parquet(file: SourceFile, url: str) -> pa.RecordBatchReader:
+    import pyarrow.parquet as pq
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+            rows = min(max(rows, 1), _MOST_BATCH_ROWS)
+            yield from parquet.iter_batches(rows, [number], use_threads=False)
+
+    with reading(url, "Parquet"):
+        # With a buffer, a column is read page by page, however large its row group.
+        options = {"buffer_size": 1 << 18, "pre_buffer": False, "page_checksum_verification": True}
+        parquet = pq.ParquetFile(file.reopened(), **options)
+        return _checked(url, "Parquet", parquet.schema_arrow, batches())
+
+
+def read_feather(file: SourceFile, url: str) -> pa.RecordBatchReader:
+    with reading(url, "Feather"):
+        start = file.reopened().read(4)
+        if start == b"FEA1":
+            from pyarrow import feather
+
+            table = feather.read_table(file.reopened())
+            return _checked(url, "Feather", table.schema, table.to_batches())
+        if start != b"ARRO":
+            stream = pa.ipc.open_stream(file.reopened())
+            return _checked(url, "Arrow", stream.schema, stream)
+        ipc = pa.ipc.open_file(file.reopened())
+        return _checked(
+            url, "Feather", ipc.schema, map(ipc.get_batch, range(ipc.num_record_batches))
+        )
+
+
+def write_parquet(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
+    import pyarrow.parquet as pq
+
+    with pq.ParquetWriter(file, table.schema, compression="zstd") as writer:
+        group: list[pa.RecordBatch] = []
+        size = 0
+        for batch in table:
+            group.append(batch)
+            if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group, size = [], 0
+        writer.write_table(pa.Table.from_batches(group, table.schema))
+
+
+def write_feather(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
+    """A Feather file's dictionaries may grow, but not change. So each batch is recoded."""
+    import pyarrow.compute as pc
+
+    known: dict[int, pa.Array] = {}
+    options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+    with pa.ipc.new_file(file, table.schema, options=options) as writer:
+        for batch in table:
+            columns = batch.columns
+            for number, column in enumerate(columns):
+                if pa.types.is_dictionary(column.type):
+                    values = known.setdefault(number, column.dictionary)
+                    if not values.equals(column.dictionary):
+                        values = known[number] = pa.concat_arrays(
+                            [values, column.dictionary]
+                        ).unique()
+                        codes = pc.index_in(column.dictionary, values).take(column.indices)
+                        columns[number] = pa.DictionaryArray.from_arrays(
+                            codes.cast(column.type.index_type), values, ordered=column.type.ordered
+                        )
+            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=table.schema))

@@ -1,0 +1,63 @@
+"""Write a table as CSV or TSV, in which no cell runs as a spreadsheet's formula."""
+
+from __future__ import annotations
+
+import json
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from archiver.foreign.notes import counted, note
+from archiver.inspection import tables
+
+_FORMULA = r"^([\t\r\n]|[\s\pZ\pC]*[-=+@＝＋－＠])"
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: bool) -> None:
+    marked = 0
+
+    def guarded(cells: Any) -> Any:
+        nonlocal marked
+        if raw or cells.type != pa.string():
+            return cells
+        matches = (pc.match_substring_regex(cells, pattern) for pattern in (_FORMULA, _NUMBER))
+        runs = pc.and_not(*matches)
+        marked += runs.true_count
+        return pc.if_else(runs, pc.binary_join_element_wise("'", cells, ""), cells)
+
+    names = guarded(pa.array(table.schema.names, pa.string())).to_pylist()
+    types = [_writable(pa.nulls(0, field.type)).type for field in table.schema]
+    schema = pa.schema(zip(names, types))
+    options = pyarrow.csv.WriteOptions(delimiter=delimiter)
+    with pyarrow.csv.CSVWriter(file, schema, write_options=options) as writer:
+        for batch in table:
+            columns = [guarded(_writable(column)) for column in batch.columns]
+            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
+    if marked:
+        cells = counted(marked, "cell")
+        note(
+            file.name, f"put a ' before {cells} that a spreadsheet would run. --raw leaves it out."
+        )
+
+
+def _writable(column: Any) -> Any:
+    """Return numbers, dates and times as they are, and anything else as text."""
+    kind, types = column.type, pa.types
+    if types.is_dictionary(kind):
+        return _writable(column.dictionary).take(column.indices)
+    if types.is_float16(kind):
+        return column.cast(pa.float32())
+    if types.is_large_string(kind) or types.is_string_view(kind):
+        return column.cast(pa.string())
+    plain = [types.is_string, types.is_integer, types.is_floating, types.is_boolean]
+    plain += [types.is_decimal, types.is_timestamp, types.is_date, types.is_time]
+    if any(test(kind) for test in plain):
+        return column
+    texts = [
+        cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+        for cell in tables.cells(column)
+    ]
+    return pa.array(texts, pa.string())

@@ -1,0 +1,190 @@
+"""Write an object, or a value of an archive, in the format that a file's suffix names."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from archiver.codecs.unloaded import Unloaded
+from archiver.container.progress import Meter, Progress
+from archiver.errors import ArchiveError, UsageError, printable
+from archiver.foreign import numpy_files, safetensors_files
+from archiver.foreign.notes import counted, note
+from archiver.foreign.output import replacing
+from archiver.inspection.numbers import WIDENED
+from archiver.inspection.values import Value
+from archiver.pickling.places import key_label
+from archiver.storage import locate
+from archiver.storage.base import Location
+
+_ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
+_TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
+SUFFIXES = _ARRAY_SUFFIXES + _TABLE_SUFFIXES
+_MAX_DEPTH = 100
+
+
+def write(obj: Any, path: Any, *, raw: bool = False, progress: Progress = False) -> None:
+    """`obj` may be a `Value`, which is then read from its archive piece by piece."""
+    location = locate(path)
+    suffix = f".{str(path).rpartition('.')[2].lower()}"
+    if suffix not in SUFFIXES:
+        raise UsageError(f"{location.url}: the name must end in one of {', '.join(SUFFIXES)}.")
+    root = _Stored(obj) if isinstance(obj, Value) else _Live(obj, f"{location.url}: ")
+    with closing(Meter(progress, "Exporting")) as meter:
+        if suffix in _TABLE_SUFFIXES:
+            _write_table(root, location, suffix, raw, meter)
+        else:
+            _write_arrays(root, location, suffix, meter)
+
+
+class _Live:
+    """An object in memory."""
+
+    metadata: Mapping[str, Any] = {}
+    nbytes = 0
+
+    def __init__(self, obj: Any, start: str, place: str = "") -> None:
+        self._obj, self._start, self._place = obj, start, place
+        self.where, self.type = start + (place or "the object"), type(obj).__name__
+
+    def array(self) -> Unloaded | None:
+        return Unloaded.of(self._obj)
+
+    def scalar(self) -> Any:
+        return self._obj
+
+    def members(self) -> list[tuple[str, Any]] | None:
+        obj, torch = self._obj, sys.modules.get("torch")
+        obj = obj.state_dict() if torch and isinstance(obj, torch.nn.Module) else obj
+        if not isinstance(obj, Mapping | list | tuple):
+            return None
+        pairs = obj.items() if isinstance(obj, Mapping) else enumerate(obj)
+        return [(str(k), _Live(each, self._start, self._place + key_label(k))) for k, each in pairs]
+
+    def table(self) -> Any:
+        import pyarrow as pa
+
+        pandas, obj = sys.modules.get("pandas"), self._obj
+        if pandas and isinstance(obj, pandas.DataFrame | pandas.Series):
+            return pa.Table.from_pandas(pandas.DataFrame(obj)).to_reader()
+        is_table = hasattr(obj, "__arrow_c_stream__")
+        return pa.RecordBatchReader.from_stream(obj) if is_table else None
+
+
+class _Stored:
+    """A value of an archive."""
+
+    def __init__(self, value: Value) -> None:
+        self._value, self.where, self.type = value, value.where, value.type
+        self.metadata = value.contents.metadata
+        self.array, self.table = value.array, value.table
+
+    @property
+    def nbytes(self) -> int:
+        return self._value.nbytes
+
+    def scalar(self) -> Any:
+        return self._value.build() if self.type == "numpy.generic" else self._value.value
+
+    def members(self) -> list[tuple[str, Any]] | None:
+        value = self._value
+        if value.is_module:
+            found = value.module_members()
+        elif value.is_mapping or value.is_sequence:
+            found = [
+                m for m in value.members(private=False) if value.is_sequence or not m.is_attribute
+            ]
+        else:
+            return None
+        names = [m.key if type(m.key) is str else value.key_text(m) for m in found]
+        return [(name, _Stored(value.child(member))) for name, member in zip(names, found)]
+
+
+def _flat(item: Any, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str, Unloaded]]:
+    if len(path) > _MAX_DEPTH:
+        raise UsageError(f"{printable(item.where)} holds itself, so it cannot be exported.")
+    if (array := item.array()) is not None:
+        yield ".".join(path), array
+    elif (members := item.members()) is not None:
+        for name, member in members:
+            yield from _flat(member, (*path, name), scalars)
+    elif (
+        scalars
+        and isinstance(value := item.scalar(), _SCALARS)
+        and (array := Unloaded.of(np.array(value)))
+    ):
+        yield ".".join(path), array
+    else:
+        raise UsageError(
+            f"{item.where} is a {printable(item.type)}, and this format holds only dense arrays. "
+            "Export a part that has nothing else; a table goes to .parquet, .feather or .csv."
+        )
+
+
+_SCALARS = (int, float, complex, str, np.generic)
+
+
+def _write_arrays(root: Any, location: Location, suffix: str, meter: Meter) -> None:
+    url = location.url
+    arrays: dict[str, Unloaded] = {}
+    if suffix == ".npy" and root.members() is not None:
+        raise UsageError(
+            f"{root.where} is a {printable(root.type)}, and .npy holds one array. Export one "
+            "entry, or use .npz."
+        )
+    for name, array in _flat(root, (), scalars=suffix != ".safetensors"):
+        if arrays.setdefault(name or "array", array) is not array:
+            raise UsageError(
+                f"{root.where} has two arrays that would be named {printable(repr(name))}. "
+                "Export them to separate files."
+            )
+    meter.expect(sum(array.nbytes for array in arrays.values()))
+    with replacing(location) as file:
+        if suffix == ".safetensors":
+            safetensors_files.write(arrays, root.metadata, file, meter)
+        elif suffix == ".npz":
+            numpy_files.write_npz(arrays, file, meter)
+        else:
+            numpy_files.write_npy(arrays["array"], file, url, "the tensor", meter)
+    widened = [array.dtype_name for array in arrays.values() if array.dtype_name in WIDENED]
+    if widened and suffix != ".safetensors":
+        count = counted(len(widened), "tensor")
+        note(url, f"NumPy has no {widened[0]}, so {count} went out as float32, with equal values.")
+
+
+def _write_table(root: Any, location: Location, suffix: str, raw: bool, meter: Meter) -> None:
+    import pyarrow as pa
+
+    from archiver.foreign import arrow_files, csv_export
+
+    def metered() -> Iterator[pa.RecordBatch]:
+        for batch in table:
+            yield batch
+            meter.advance(batch.nbytes)
+
+    try:
+        if (table := root.table()) is None:
+            raise UsageError(
+                f"{root.where} is a {printable(root.type)}, and {suffix} holds one table. Export "
+                "an entry that is a table; arrays go to .safetensors, .npz or .npy."
+            )
+        meter.expect(root.nbytes)
+        batches = pa.RecordBatchReader.from_batches(table.schema, metered())
+        with replacing(location) as file:
+            if suffix == ".parquet":
+                arrow_files.write_parquet(batches, file)
+            elif suffix in (".feather", ".arrow"):
+                arrow_files.write_feather(batches, file)
+            else:
+                csv_export.write(batches, file, "," if suffix == ".csv" else "\t", raw=raw)
+    except (pa.ArrowException, ValueError) as error:
+        if isinstance(error, ArchiveError | MemoryError):
+            raise
+        raise UsageError(
+            f"{root.where} cannot be written as {suffix}: {printable(error, 300)}. Convert that "
+            "column, or try another format."
+        ) from error

@@ -1,0 +1,251 @@
+"""Tell a file's format, and open it as an object whose arrays and tables are not yet read."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from archiver import api
+from archiver.codecs.unloaded import NUMPY_HAS, Unloaded
+from archiver.container import manifest
+from archiver.container.opening import OtherFile, open_file
+from archiver.container.source_file import SourceFile, Window
+from archiver.errors import ArchiveNotFoundError, UsageError, printable, storage_errors
+from archiver.foreign import compressed, numpy_files, safetensors_files, unloaded_tensors
+from archiver.foreign.notes import reading
+from archiver.foreign.raw_data import RawData
+from archiver.foreign.signatures import TEXT_SUFFIXES, format_of
+from archiver.foreign.text_files import TextOptions, utf8_path
+from archiver.pickling.contents import Contents
+from archiver.pickling.loading import Loading, LoadOptions
+from archiver.pickling.trust import Trusted, listed
+from archiver.storage import is_device, locate
+from archiver.storage.base import Location, Source, split
+from archiver.storage.fileobj import FileObjectSource
+
+__all__ = ["TextOptions", "import_files", "read"]
+
+_INDEX_SUFFIX = ".safetensors.index.json"
+_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+_COMPRESSED_SUFFIX = re.compile(r"\.(gz|bz2|xz|lzma|zst|lz4|z)$", re.IGNORECASE)
+
+
+def read(path: Any, trusted: Trusted, options: TextOptions) -> Any:
+    with ExitStack() as cleanup:
+        as_numpy = importlib.util.find_spec("torch") is None
+        importer = _Importer(trusted, options, cleanup, lazy=False, as_numpy=as_numpy)
+        return importer.open(locate(path))
+
+
+def import_files(
+    paths: Sequence[str],
+    target: str,
+    *,
+    trusted: Trusted,
+    options: TextOptions,
+    as_numpy: bool,
+    **dump_options: Any,
+) -> None:
+    """One file becomes the object, and several a dict by stem. A model's shards count as one."""
+    groups: dict[str, list[Location]] = {}
+    for location in map(locate, paths):
+        groups.setdefault(_stem(location), []).append(location)
+    with ExitStack() as cleanup:
+        importer = _Importer(trusted, options, cleanup, lazy=True, as_numpy=as_numpy)
+        found = {stem: importer.open_group(stem, group) for stem, group in groups.items()}
+        obj, metadata = (found, None) if len(found) > 1 else (*found.values(), importer.metadata)
+        api.dump(obj, target, metadata=metadata, **dump_options)
+
+
+def _name(location: Location) -> str:
+    return split(location.url.rstrip("/"))[1]
+
+
+def _stem(location: Location) -> str:
+    name = _COMPRESSED_SUFFIX.sub("", _name(location))
+    if shard := _SHARD.fullmatch(name):
+        return shard[1]
+    return name.removesuffix(".index.json").rpartition(".")[0] or name
+
+
+class _Importer:
+    def __init__(
+        self,
+        trusted: Trusted,
+        options: TextOptions,
+        cleanup: ExitStack,
+        *,
+        lazy: bool,
+        as_numpy: bool,
+    ) -> None:
+        self.metadata: dict[str, str] = {}
+        self._trusted, self._options, self._cleanup = listed(trusted), options, cleanup
+        self._lazy, self._as_numpy = lazy, as_numpy
+
+    def open_group(self, stem: str, locations: list[Location]) -> Any:
+        shards = [_SHARD.fullmatch(_name(location)) for location in locations]
+        if len(locations) == 1:
+            return self.open(locations[0])
+        if not all(shards):
+            raise UsageError(
+                f"{locations[0].url} and {locations[1].url} would both become the entry {stem!r}. "
+                "Rename one, or import them into separate archives."
+            )
+        count = max(int(shard[3]) for shard in shards if shard)
+        if len(set(map(_name, locations))) != count:
+            raise UsageError(
+                f"{locations[0].url}: the model has {count} shards, and {len(locations)} were "
+                f"named. Name them all, or its {_INDEX_SUFFIX} file."
+            )
+        return self._merged(locations)
+
+    def open(self, location: Location) -> Any:
+        url, storage = location.url, location.storage
+        with storage_errors(url, "read the file"):
+            if is_device(location):
+                with open(location.path, "rb") as pipe:
+                    return self._open_file(self._held(FileObjectSource(pipe)), url, None)
+            try:
+                file = self._held(storage.open(location.path))
+            except FileNotFoundError:
+                return self._open_folder(location)
+            if _name(location).endswith(_INDEX_SUFFIX):
+                return self._open_index(file, location)
+            return self._open_file(file, url, None if storage.remote else location.path)
+
+    def _held(self, source: Source) -> SourceFile:
+        self._cleanup.callback(source.close)
+        return self._cleanup.enter_context(SourceFile(source))
+
+    def _open_folder(self, location: Location) -> Any:
+        names = location.storage.entries(location.path)
+        if manifest.NAME in names:
+            return self._load(Contents(location.url, None))
+        for suffix in (_INDEX_SUFFIX, ".safetensors"):
+            if len(found := [name for name in names if name.endswith(suffix)]) == 1:
+                return self.open(location._replace(path=location.child(found[0])))
+        if names:
+            raise UsageError(f"{location.url}: this is a folder. Name the files in it.")
+        raise ArchiveNotFoundError(f"{location.url}: there is no such file. Check the path.")
+
+    def _open_index(self, file: SourceFile, location: Location) -> Any:
+        folder = location._replace(path=split(location.path)[0])
+        with reading(location.url, "safetensors index"):
+            places = json.loads(file.read())["weight_map"]
+            for name in set(places.values()):
+                is_inside = re.fullmatch(r"[^/\\\0]+\.safetensors", name)
+                manifest.require(is_inside, f"{name!r} is not a shard beside it")
+        names = sorted(set(places.values()))
+        tensors = self._merged([folder._replace(path=folder.child(name)) for name in names])
+        with reading(location.url, "safetensors index"):
+            return {name: tensors[name] for name in places} | tensors
+
+    def _merged(self, shards: list[Location]) -> dict[str, Any]:
+        tensors: dict[str, Any] = {}
+        for shard in shards:
+            found = self.open(shard)
+            if not isinstance(found, dict):
+                raise UsageError(f"{shard.url}: this shard is not safetensors. Check the file.")
+            for name in found.keys() & tensors.keys():
+                raise UsageError(
+                    f"{shard.url}: {printable(repr(name))} is in another shard too. Check that "
+                    "the shards are of one model."
+                )
+            tensors |= found
+        return tensors
+
+    def _open_file(self, file: SourceFile, url: str, local: str | None) -> Any:
+        name = url.lower()
+        format = format_of(file, name)
+        if format is None and (inner := compressed.unpacked(OtherFile(url, file))):
+            file, local, name = self._held(inner), None, _COMPRESSED_SUFFIX.sub("", name)
+            format = format_of(file, name)
+        if self._options.format and format in (None, *TEXT_SUFFIXES.values()):
+            format = self._options.format
+        if format == "safetensors":
+            tensors, metadata = safetensors_files.read(file, url)
+            self.metadata |= metadata
+            return {key: self._array(self._typed(each, key, url)) for key, each in tensors.items()}
+        if format == "npy":
+            data = RawData(url, "the array", file.size, partial(Window, file, 0, file.size))
+            return self._array(numpy_files.read_npy(data, url, partial(self._unpickle, url)))
+        if format is not None:
+            table = self._table(format, file, url, local)
+            return table if self._lazy else table.read_all()
+        opened = open_file(file.source, url, None)
+        self._cleanup.callback(opened.file.close if isinstance(opened, OtherFile) else opened.close)
+        if isinstance(opened, OtherFile) and opened.zip and numpy_files.is_npz(opened.zip):
+            arrays = numpy_files.read_npz(opened.zip, partial(self._unpickle, url))
+            return {key: self._array(each) for key, each in arrays.items()}
+        if isinstance(opened, OtherFile) and opened.zip and "xl/workbook.xml" in opened.zip.infos:
+            raise UsageError(f"{url}: this is an Excel workbook. Save the sheet as CSV first.")
+        return self._load(Contents(opened, None))
+
+    def _table(self, format: str, file: SourceFile, url: str, local: str | None) -> Any:
+        from archiver.foreign import arrow_files
+
+        if format == "Parquet":
+            return arrow_files.read_parquet(file, url)
+        if format == "Feather":
+            return arrow_files.read_feather(file, url)
+        from archiver.foreign import csv_files, json_lines
+
+        path = utf8_path(file, url, local, self._options.encoding, self._cleanup)
+        if format == "jsonl":
+            return json_lines.read(path, url)
+        return csv_files.read(path, url, self._options, "\t" if format == "tsv" else ",")
+
+    def _typed(self, tensor: Unloaded, name: str, url: str) -> Unloaded:
+        if not self._as_numpy:
+            return tensor
+        if tensor.dtype not in NUMPY_HAS:
+            remedy = "Leave out --numpy" if self._lazy else "Install torch"
+            shown = printable(repr(name))
+            raise UsageError(f"{url}: NumPy has no {tensor.dtype}, the dtype of {shown}. {remedy}.")
+        return replace(tensor, dtype=np.dtype(tensor.dtype).newbyteorder("<"))
+
+    def _array(self, array: Any) -> Any:
+        """Read an array whose items lie end to end, unless that is left to a dump."""
+        if self._lazy or not isinstance(array, Unloaded):
+            return array
+        if not array.is_tensor:
+            data = np.empty(array.nbytes, np.uint8)
+            array.source.read_into(0, [data.data])
+            return np.ndarray(array.shape, array.dtype, data, 0, array.strides)
+        import torch
+
+        tensor = torch.empty(array.nbytes, dtype=torch.uint8, device="cpu")
+        array.source.read_into(0, [tensor.numpy().data])
+        dtype = getattr(torch, array.dtype)
+        return (
+            tensor.view(dtype).reshape(array.shape)
+            if array.nbytes
+            else tensor.new_empty(array.shape, dtype=dtype)
+        )
+
+    def _unpickle(self, url: str, source: Source) -> Any:
+        return self._load(Contents(OtherFile(url, SourceFile(source)), None))
+
+    def _load(self, contents: Contents) -> Any:
+        self._cleanup.callback(contents.close)
+        if self._lazy and contents.manifest:
+            raise UsageError(f"{contents.url}: this is an archive already. Use `archiver cp`.")
+        if self._lazy and (found := unloaded_tensors.opened(contents)):
+            return found[0]
+        options = LoadOptions(trusted=self._trusted, device="cpu" if self._lazy else None)
+        with closing(Loading(contents, options)) as loading:
+            obj = loading.load(last=True)
+            if self._lazy and loading.has_more():
+                raise UsageError(
+                    f"{contents.url}: more follows the file's first pickle, and would be lost. "
+                    "Load the objects in Python, and dump them with archiver.Pickler."
+                )
+            return obj

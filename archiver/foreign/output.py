@@ -1,0 +1,83 @@
+"""A file that takes the place of what is at a path in one step, or not at all."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from archiver.container.directory import read_manifest
+from archiver.container.write_ids import STAGED, Claim, sweep
+from archiver.container.zip_writer import staging_root
+from archiver.errors import PathInUseError, storage_errors
+from archiver.storage import is_device, locate
+from archiver.storage.base import Location, Sink, split
+
+_BUFFER_BYTES = 1 << 20
+
+
+class _SinkFile(io.RawIOBase):
+    def __init__(self, sink: Sink, name: str) -> None:
+        self.sink: Sink | None = sink
+        self.name, self._length = name, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._length
+
+    def write(self, data: Any) -> int:
+        kept = bytes(data)  # A sink may hold on to it.
+        if self.sink and (job := self.sink.append([kept])):
+            job()
+        self._length += len(kept)
+        return len(kept)
+
+
+def refuse_existing(path: str) -> None:
+    """Raise if a file or an archive is at the path. A dump refuses any other full folder itself."""
+    location = locate(path)
+    with storage_errors(location.url, "look at the target"):
+        kind = None if is_device(location) else location.storage.kind(location.path)
+        if kind == "file" or (kind == "folder" and read_manifest(location)):
+            raise PathInUseError(f"{location.url} exists. Pass --force to replace it.")
+
+
+@contextmanager
+def replacing(location: Location) -> Iterator[IO[bytes]]:
+    """It is staged where a zip archive would be, so `archiver gc` finds what a crash leaves."""
+    storage, path = location
+    with storage_errors(location.url, "write the file"):
+        if is_device(location):
+            with open(path, "wb") as device:
+                yield device
+            return
+        if storage.kind(path) == "folder":
+            raise PathInUseError(f"{location.url}: this is a folder. Name a file.")
+        claim, sink = Claim(staging := staging_root(location)), None
+        try:
+            if storage.stages:
+                claim.take()
+                storage.prepare_replace(path, claim.folder)
+                sweep(staging, lambda _: False)
+            sink = storage.replace(path, f"{claim.folder}/{STAGED}")
+            raw = _SinkFile(sink, location.url)
+            with io.BufferedWriter(raw, _BUFFER_BYTES) as file:
+                try:
+                    yield file
+                except BaseException:
+                    raw.sink = None
+                    raise
+            sink.finish()
+            sink = None
+            for folder in {split(path)[0], *claim.new_parents()}:
+                storage.sync(folder)
+        finally:
+            with suppress(OSError):  # The first failure is the one to report.
+                if sink:
+                    sink.abort()
+                if storage.stages:
+                    claim.discard()
+                    storage.remove_folder(staging.path)

@@ -1,0 +1,70 @@
+"""Check every digest, and say which values are lost and which can still be selected."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Any
+
+from archiver.container.progress import Meter, Progress
+from archiver.inspection.values import Value, dumps_of
+from archiver.pickling.contents import Contents
+from archiver.pickling.graph import ATOMS, reachable
+from archiver.storage import locate
+
+
+def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:
+    reader = contents.require_reader("be verified")
+    manifest = reader.manifest
+    with closing(Meter(progress, "Verifying")) as meter:
+        faults = reader.find_damage(meter)
+    stores = [manifest.stream, *manifest.stores]
+    survey = _Survey({n for n, s in enumerate(manifest.stores) if faults.keys() & s.chunks})
+    if faults.keys() & manifest.stream.chunks:
+        survey.damaged.append("")
+    elif faults:
+        for root in dumps_of(contents):
+            survey.add(root)
+    return {
+        "path": contents.url,
+        "ok": not faults,
+        "chunks": sum(len(store.chunks) for store in stores),
+        "nbytes": sum(store.nbytes for store in stores),
+        "faults": sorted(set(faults.values())),
+        "damaged": survey.damaged,
+        "intact": survey.intact,
+    }
+
+
+def unreadable(path: str, cause: str) -> dict[str, Any]:
+    """Return the report for an archive that cannot even be opened."""
+    url = locate(path).url
+    faults = [cause.removeprefix(f"{url}: ")]
+    return {"path": url, "ok": False, "faults": faults, "damaged": [""], "intact": []}
+
+
+class _Survey:
+    def __init__(self, stores: set[int]) -> None:
+        self._stores = stores
+        self.damaged: list[str] = []
+        """The innermost places that hold a damaged store."""
+        self.intact: list[str] = []
+        """The outermost places that hold none, and that `select` reaches."""
+
+    def add(self, root: Value) -> None:
+        seen, pending = set(), [(root, True)]
+        while pending:
+            value, is_selectable = pending.pop()
+            if not self._is_hit(value):
+                self.intact += [value.place] * is_selectable
+                continue
+            members = [] if id(value.node) in seen else value.members()
+            seen.add(id(value.node))
+            children = [(value.child(m), is_selectable and not m.is_attribute) for m in members]
+            if not any(self._is_hit(child) for child, _ in children):
+                self.damaged.append(value.place)
+            pending += reversed(children)
+
+    def _is_hit(self, value: Value) -> bool:
+        nodes = () if type(value.node) in ATOMS else reachable(value.node)
+        numbers = (value.at(node).own_view().get("store") for node in nodes)
+        return any(type(number) is int and number in self._stores for number in numbers)

@@ -1,0 +1,234 @@
+"""Compare two archives on their inert graphs. Data is read only where the digests differ."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import closing
+from itertools import zip_longest
+from typing import Any
+
+from archiver.container.progress import Meter, Progress
+from archiver.container.stores import CHUNK_BYTES
+from archiver.inspection import tables, tree
+from archiver.inspection.values import Member, Value, dumps_of
+from archiver.pickling.contents import Contents
+from archiver.pickling.graph import ATOMS, Call, Supplied, Symbol, persistent_id, references
+
+Change = dict[str, Any]
+"""Has "change" (added, removed or changed) and "place", and "old" and "new" where they exist."""
+
+_RANDOM_ARGUMENTS = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
+"""Where cloudpickle puts an id that is new in each process."""
+_KEY_DEPTH = 6
+
+
+def differences(old: Contents, new: Contents, progress: Progress = False) -> list[Change]:
+    with closing(Meter(progress, "Comparing")) as meter:
+        comparison = _Comparison(meter)
+        metadata = (Value(each.metadata, each) for each in (old, new))
+        comparison.add(*(value.at(value.node, "metadata") for value in metadata))
+        if old.manifest is None or _fingerprint(old) != _fingerprint(new):
+            for before, after in list(zip_longest(dumps_of(old), dumps_of(new))):
+                comparison.add(before, after)
+        return comparison.changes
+
+
+def _fingerprint(contents: Contents) -> Any:
+    if (manifest := contents.manifest) is None:
+        return None
+    return repr(manifest.views), [_digests(store) for store in (manifest.stream, *manifest.stores)]
+
+
+def _digests(store: Any) -> Any:
+    return store and (store.kind, repr(store.meta), [chunk[:2] for chunk in store.chunks])
+
+
+def _change(old: Value | None, new: Value | None, **details: Any) -> Change:
+    sides = {name: tree.describe(each) for name, each in (("old", old), ("new", new)) if each}
+    kind = "changed" if old and new else "removed" if old else "added"
+    places = [side.pop("place") for side in sides.values()]
+    return {"change": kind, "place": places[0], **sides, **details}
+
+
+class _Comparison:
+    def __init__(self, meter: Meter) -> None:
+        self.changes: list[Change] = []
+        self._meter = meter
+        self._met: set[tuple[int, int]] = set()
+        """Pairs of nodes whose differences, if they have any, are dealt with."""
+
+    def add(self, old: Value | None, new: Value | None) -> None:
+        pending = [iter([(old, new)])]  # Generators, so that depth costs no stack.
+        while pending:
+            if (pair := next(pending[-1], None)) is None:
+                pending.pop()
+            else:
+                pending.append(self._compare(*pair))
+
+    def _compare(self, old: Value | None, new: Value | None) -> Iterator[Any]:
+        if old is None or new is None or old.type != new.type:
+            self.changes.append(_change(old, new))
+            return
+        if type(old.node) in ATOMS or type(new.node) in ATOMS:
+            if not self._same(old, new):
+                self.changes.append(_change(old, new))
+            return
+        if not self._meet(old.node, new.node):
+            return
+        count = len(self.changes)
+        if old.shape is not None or old.columns is not None:
+            if (details := self._data(old, new)) is not None:
+                self.changes.append(_change(old, new, **details))
+            elif not (old.contents.manifest and new.contents.manifest) and old.array():
+                return  # Each format has its own way to spell the rest.
+        else:
+            yield from _paired(old, new)
+        if len(self.changes) == count and not self._same(old, new):
+            self.changes.append(_change(old, new))
+
+    def _meet(self, a: Any, b: Any) -> bool:
+        """Return whether a pair is new."""
+        count = len(self._met)
+        self._met.add((id(a), id(b)))
+        return len(self._met) > count
+
+    def _data(self, old: Value, new: Value) -> dict[str, Any] | None:
+        """Return how the data of two arrays or tables differ, or None."""
+        if (old.shape, old.columns) != (new.shape, new.columns):
+            return {}
+        if _same_digests(old, new):
+            return None
+        if (before := old.table()) is not None and (after := new.table()) is not None:
+            if before.schema.names != after.schema.names:
+                return {}
+            columns = tables.changed_columns(before, after)
+            return {"columns": columns} if columns else None
+        a, b = old.array(), new.array()
+        if a is None or b is None:
+            return None if old.dtype == new.dtype else {}
+        from archiver.inspection import numbers
+
+        return numbers.compare(a, b, self._meter) if a.dtype_name == b.dtype_name else {}
+
+    def _same(self, old: Value, new: Value) -> bool:
+        """Whether two values are made in the same way, apart from pairs that have been met."""
+        pending = [(old.node, new.node)]
+        seen: set[tuple[int, int]] = set()
+        while pending:
+            a, b = pending.pop()
+            if type(a) is not type(b):
+                return False
+            if type(a) in ATOMS:
+                if not _same_atom(a, b):
+                    return False
+                continue
+            is_root = a is old.node and not seen
+            if (pair := (id(a), id(b))) in seen or (pair in self._met and not is_root):
+                continue
+            seen.add(pair)
+            is_foreign = type(a) is Call and type(a.callee) is Supplied
+            if is_foreign and not _same_bytes(old.at(a), new.at(b)):
+                return False
+            if persistent_id(a) is not None and not self._same_bulk(old, new, a, b):
+                return False
+            parts = _parts(a), _parts(b)
+            if len(parts[0]) != len(parts[1]):
+                return False
+            pending += zip(*parts)
+        return True
+
+    def _same_bulk(self, old: Value, new: Value, a: Any, b: Any) -> bool:
+        before, after = old.at(a), new.at(b)
+        if _same_digests(before, after):
+            return True
+        if _settings(before) != _settings(after):
+            return False
+        if before.shape is None and before.columns is None:
+            return _meta(before) == _meta(after) and _same_bytes(before, after)
+        if before.array() is None and before.table() is None:
+            return not any(store and store.chunks for store in (before.store(), after.store()))
+        was_compared = before.identity() == old.identity()
+        return was_compared or self._data(before, after) is None
+
+
+def _settings(value: Value) -> str:
+    layout = ("store", "offset", "strides", "conj", "neg")
+    return repr([item for item in value.own_view().items() if item[0] not in layout])
+
+
+def _meta(value: Value) -> Any:
+    return (store := value.store()) and store.meta
+
+
+def _same_digests(old: Value, new: Value) -> bool:
+    old, new = old.unwrapped(), new.unwrapped()
+    if not (old.contents.manifest and new.contents.manifest):
+        return False
+    views = [repr({**each.own_view(), "store": None}) for each in (old, new)]
+    return views[0] == views[1] and _digests(old.store()) == _digests(new.store())
+
+
+def _same_bytes(old: Value, new: Value) -> bool:
+    """Digests cannot settle it between archives with different algorithms."""
+    a, b = old.source(), new.source()
+    if a is None or b is None or a.size() != b.size():
+        return False
+    spans = (
+        (start, min(CHUNK_BYTES, a.size() - start)) for start in range(0, a.size(), CHUNK_BYTES)
+    )
+    return all(a.read(*span) == b.read(*span) for span in spans)
+
+
+def _paired(old: Value, new: Value) -> Iterator[tuple[Value | None, Value | None]]:
+    before, after = _by_key(old.members()), _by_key(new.members())
+    for key, member in before.items():
+        other = after.get(key)
+        if other is None:
+            yield old.child(member), None
+        elif type(member.node) not in ATOMS or not _same_atom(member.node, other.node):
+            yield old.child(member), new.child(other)
+    yield from ((None, new.child(member)) for key, member in after.items() if key not in before)
+
+
+def _same_atom(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and (repr(a) == repr(b) if type(a) is float else a == b)
+
+
+def _by_key(members: list[Member]) -> dict[Hashable, Member]:
+    found: dict[Hashable, Member] = {}
+    repeats: dict[Hashable, int] = {}
+    for member in members:  # Keys that are objects may look alike from here.
+        key = member.is_attribute, _spelling(member.key)
+        repeats[key] = repeats.get(key, 0) + 1
+        found[key, repeats[key]] = member
+    return found
+
+
+def _spelling(node: Any, depth: int = _KEY_DEPTH) -> str:
+    """Return text that is equal for equal keys."""
+    if type(node) in ATOMS:
+        return hex(node) if type(node) is int else repr(node)
+    inner = [_spelling(part, depth - 1) for part in _parts(node, depth - 1)] if depth > 0 else []
+    return f"{type(node).__name__}({','.join(inner)})"
+
+
+def _parts(node: Any, depth: int = _KEY_DEPTH) -> list[Any]:
+    """Return all that defines a node, in an order that does not depend on hashing."""
+    if type(node) is Symbol:
+        return [node.name, node.definition]
+    if type(node) is dict:
+        keys = sorted(node, key=lambda key: _spelling(key, depth))
+        return [part for key in keys for part in (key, node[key])]
+    if type(node) in (set, frozenset):
+        return sorted(node, key=lambda member: _spelling(member, depth))
+    if type(node) is not Call:
+        return list(references(node))
+    args = list(node.args)
+    skipped = _RANDOM_ARGUMENTS.get((node.name or "").rpartition(".")[2])
+    skipped = 0 if persistent_id(node) is not None else skipped
+    if skipped is not None:
+        del args[skipped : skipped + 1]
+    sizes = [len(args), len(node.items or ()), len(node.pairs or ())]
+    extras = [part for pair in (*(node.pairs or ()), *node.states) for part in pair]
+    callee = node.callee if type(node.callee) in (Symbol, Call) else None
+    return [callee, *sizes, *args, node.kwargs, *(node.items or ()), *extras]

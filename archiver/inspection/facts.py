@@ -1,0 +1,125 @@
+"""What an archive is, who wrote it, and what loading it would take."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from archiver.codecs import table
+from archiver.container.directory import DirectoryMembers
+from archiver.pickling import selection
+from archiver.pickling.contents import Contents
+from archiver.pickling.graph import Call, Symbol, reachable
+from archiver.pickling.trust import Trust, is_by_value
+
+_PACKAGE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
+_VERSION = re.compile(r"[0-9][A-Za-z0-9.!]*")
+
+
+def facts_of(contents: Contents) -> dict[str, Any]:
+    """The names come from the stream itself: the manifest's list is only the writer's word."""
+    names: set[str] = set()
+    code: dict[int, dict[str, Any]] = {}
+    roots = []
+    for root, parser in contents.graphs():
+        roots.append(root)
+        names |= parser.names
+        if any(map(is_by_value, parser.names)):
+            code |= {id(node): each for node in reachable(root) if (each := _code(node))}
+    missing = Trust().missing(names)
+    return {
+        "path": contents.url,
+        **(_of_archive(contents) if contents.manifest else _of_file(contents)),
+        "dumps": len(roots),
+        "requirements": _requirements(contents, names),
+        "untrusted": [name for name in missing if not is_by_value(name)],
+        "needs_full_trust": any(map(is_by_value, missing)),
+        "code": sorted(code.values(), key=lambda each: each["name"]),
+    }
+
+
+def _of_file(contents: Contents) -> dict[str, Any]:
+    assert contents.plain is not None
+    return {"format": contents.plain.format, "nbytes": contents.plain.file.size}
+
+
+def _of_archive(contents: Contents) -> dict[str, Any]:
+    reader = contents.require_reader("be described")
+    manifest, content = reader.manifest, reader.manifest.content
+    stores = [manifest.stream, *manifest.stores]
+    methods = {chunk.compression for store in stores for chunk in store.chunks}
+    return {
+        "format": manifest.version,
+        "container": "directory" if isinstance(reader.members, DirectoryMembers) else "zip",
+        "created": content.get("created"),
+        "writer": {**content["writer"], **dict(content["packages"].values())},
+        "metadata": content["metadata"],
+        "stores": len(manifest.stores),
+        "nbytes": sum(store.nbytes for store in stores),
+        "stored_nbytes": sum(store.stored_nbytes for store in stores),
+        "compression": sorted({method.partition("-")[0] for method in methods if method}),
+        "digests": content["algorithm"],
+        "signers": [],
+    }
+
+
+def _requirements(contents: Contents, names: Iterable[str]) -> list[str]:
+    """Return lines for pip. What is not a plain name or version could be an option, or a URL."""
+    versions = dict(contents.manifest.content["packages"].values()) if contents.manifest else {}
+    for name in names:  # An import writes tensors with no torch at hand.
+        library = table.ALLOWED.get(name, "").partition(".")[0]
+        if library in ("numpy", "torch"):
+            versions.setdefault(library, "")
+    lines = []
+    for package, version in sorted(versions.items()):
+        public = version.partition("+")[0]  # No index serves a local build such as 2.4.0+cpu.
+        if _PACKAGE.fullmatch(package) and not package.endswith((".whl", ".zip", ".gz", ".tar")):
+            lines.append(f"{package}=={public}" if _VERSION.fullmatch(public) else package)
+    return lines
+
+
+def _code(node: Any) -> dict[str, Any] | None:
+    """Describe a function or a class that cloudpickle saved by value."""
+    if (
+        type(node) is Symbol
+        and node.definition
+        and is_by_value(maker := node.definition.name or "")
+    ):
+        if maker.endswith(("._make_skeleton_class", "._make_skeleton_enum")):
+            name = node.name or _first_text(node.definition.args)
+            return {"kind": "class", "name": name, "globals": [], "closure": []}
+    elif type(node) is Call and is_by_value(name := node.name or "") and "._make_function" in name:
+        return _function(node)
+    return None
+
+
+def _first_text(values: Iterable[Any]) -> str:
+    return next((value for value in values if type(value) is str), "?")
+
+
+def _function(node: Call) -> dict[str, Any]:
+    slots: dict[Any, Any] = {}
+    for _, state in node.states:
+        if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
+            slots = state[1]
+    captured = dict(selection.entries_of(slots.get("__globals__")) or ())
+    name = _first_text([slots.get("__qualname__"), *node.args])
+    # A code object's last two arguments name its free variables and its cells.
+    code = node.args[0].args if node.args and type(node.args[0]) is Call else ()
+    free = code[-2] if len(code) > 2 and type(code[-2]) is tuple else ()
+    return {
+        "kind": "function",
+        "name": f"{_first_text([slots.get('__module__')])}.{name}",
+        "globals": [
+            {"name": key, "type": _captured_type(value)}
+            for key, value in sorted(item for item in captured.items() if type(item[0]) is str)
+        ],
+        "closure": [each for each in free if type(each) is str],
+    }
+
+
+def _captured_type(node: Any) -> str:
+    if type(node) is Call and (node.name or "").endswith(".subimport"):
+        return f"module {_first_text(node.args)}"
+    return (node.name if type(node) is Symbol else None) or selection.type_name(node)

@@ -1,0 +1,43 @@
+"""A short look at one value: a table's first rows, an array's statistics, or the value itself."""
+
+from __future__ import annotations
+
+import pprint
+from contextlib import closing
+from typing import Any
+
+from archiver.container.progress import Meter, Progress
+from archiver.inspection import numbers, tables, tree
+from archiver.inspection.values import Value
+from archiver.pickling.graph import ATOMS
+
+_TREE_DEPTH = 2
+
+
+def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str, Any]:
+    """Return `tree.describe`, with "rows", "first", "repr" or "members" as fits the value."""
+    found = tree.describe(value)
+    if (reader := value.table(slice(rows))) is not None:
+        return found | tables.first_rows(reader)
+    if (array := value.array()) is not None:
+        with closing(Meter(progress, "Reading")) as meter:
+            return found | numbers.summarise(array, meter)
+    if "value" in found:
+        return found
+    if type(value.node) not in ATOMS and value.members() and value.nbytes:
+        return tree.tree_of(value, _TREE_DEPTH, fold=True)  # Too large to print, and to load.
+    if found["type"] in ("bytes", "bytearray") and (source := value.source()):
+        return found | {"repr": f"{bytes(source.read(0, min(source.size(), 256)))!r}..."}
+    if type(value.node) not in ATOMS and "text" in found and not value.members():
+        return found | {"repr": found["text"]}
+    obj = value.build()
+    found["repr"] = pprint.pformat(obj, width=100, compact=True, sort_dicts=False)
+    return found | ({"value": obj} if _is_json(obj, tree.MAX_DEPTH) else {})
+
+
+def _is_json(obj: Any, depth: int) -> bool:
+    if type(obj) is dict:
+        return all(type(key) is str for key in obj) and _is_json([*obj.values()], depth)
+    if type(obj) in (list, tuple):
+        return depth > 0 and all(_is_json(item, depth - 1) for item in obj)
+    return type(obj) in ATOMS - {bytes, bytearray}

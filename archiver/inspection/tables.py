@@ -1,0 +1,75 @@
+"""Look at and compare tables, as Arrow batches."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def first_rows(reader: pa.RecordBatchReader) -> dict[str, Any]:
+    table = reader.read_all()
+    columns = [cells(column) for column in table.columns]
+    return {"header": table.column_names, "rows": [list(row) for row in zip(*columns)]}
+
+
+def cells(column: Any) -> list[Any]:
+    """Return a column's values as JSON has them. Those of other types become text."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):
+        unit = column.type.unit if pa.types.is_duration(column.type) else ""
+        texts = column.cast(pa.string()).to_pylist()  # Python's types lack nanoseconds.
+        return [text and re.sub(r"\.0+(?=$|[Z+-])", "", text) + unit for text in texts]
+    if column.type == pa.float32():
+        return [text and float(text) for text in column.cast(pa.string()).to_pylist()]
+    return [_plain(value) for value in column.to_pylist()]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def changed_columns(old: pa.RecordBatchReader, new: pa.RecordBatchReader) -> list[str]:
+    """Name the columns that differ between tables with the same columns and number of rows."""
+    changed = set()
+    for before, after in _in_step(old, new):
+        for number, (a, b) in enumerate(zip(before.columns, after.columns)):
+            if number not in changed and not _same(a, b):
+                changed.add(number)
+    return [old.schema.names[number] for number in sorted(changed)]
+
+
+def _same(a: Any, b: Any) -> bool:
+    import pyarrow as pa
+
+    if a.type != b.type:
+        return False
+    if pa.types.is_floating(a.type):  # By bits: to Arrow, a NaN differs from itself.
+        bits = pa.type_for_alias(f"uint{a.type.bit_width}")
+        return a.view(bits).equals(b.view(bits))
+    is_nested = pa.types.is_nested(a.type)
+    return a.equals(b) or (is_nested and repr(a.to_pylist()) == repr(b.to_pylist()))
+
+
+def _in_step(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
+    """Cut two streams of batches at the same rows."""
+    others, rest = iter(new), None
+    for batch in old:
+        while batch.num_rows:
+            while rest is None or not rest.num_rows:
+                rest = next(others)
+            count = min(batch.num_rows, rest.num_rows)
+            yield batch.slice(0, count), rest.slice(0, count)
+            batch, rest = batch.slice(count), rest.slice(count)

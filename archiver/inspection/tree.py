@@ -1,0 +1,81 @@
+"""An object's tree as JSON values, cut to a depth and with long runs folded."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from archiver.inspection.values import Member, Value
+from archiver.pickling.graph import ATOMS
+
+MAX_DEPTH = 100
+_FOLD = {"list": (10, 5), "other": (40, 20)}
+"""Past how many members a value is folded, and how many are then shown."""
+_FOLDED_COLUMNS = 20
+_INLINE_WIDTH = 60
+
+
+def describe(value: Value) -> dict[str, Any]:
+    """Return what can be said of one value without its members."""
+    node = value.node
+    found: dict[str, Any] = {"place": value.place, "type": value.type}
+    if type(node) in (bool, float, type(None)) or (type(node) is int and node.bit_length() < 1000):
+        found["value"] = node
+    elif type(node) in (str, bytes, bytearray):
+        found["length"] = len(node)
+        if type(node) is str:
+            found["value"] = node
+    details = {
+        "dtype": value.dtype,
+        "shape": value.shape,
+        "layout": str(value.own_view().get("layout", "strided")).replace("strided", "") or None,
+        "columns": [{"name": name, "type": kind} for name, kind in value.columns or ()] or None,
+        "nbytes": value.nbytes or None,
+        "text": value.short_text(),
+    }
+    if type(node) in (set, frozenset):
+        found["length"] = len(node)
+    return found | {name: each for name, each in details.items() if each is not None}
+
+
+def tree_of(value: Value, depth: int, *, fold: bool) -> dict[str, Any]:
+    """A value that comes a second time has "same_as" in place of its members."""
+    return _Walk(fold).entry(value, min(depth, MAX_DEPTH))
+
+
+class _Walk:
+    def __init__(self, fold: bool) -> None:
+        self._fold = fold
+        self._places: dict[Hashable, str] = {}
+
+    def entry(self, value: Value, depth: int) -> dict[str, Any]:
+        found = describe(value)
+        if type(value.node) in ATOMS:
+            return found
+        members = value.members(private=not self._fold)
+        if value.is_mapping or value.is_sequence:
+            found["length"] = sum(not member.is_attribute for member in members) or len(members)
+        is_short = 0 < len(found.get("text", "")) <= _INLINE_WIDTH
+        if members and not (is_short and self._fold and not value.is_mapping):
+            found.pop("text", None)
+        if columns := found.get("columns"):
+            shown = 0 if not depth else _FOLDED_COLUMNS if self._fold else len(columns)
+            found |= {"columns": columns[:shown], "omitted": len(columns[shown:])}
+        if "text" in found or not (members or "nbytes" in found):
+            return found
+        if (first := self._places.get(value.identity())) is not None:
+            return {**found, "same_as": first}
+        if depth or not members:
+            self._places[value.identity()] = value.place
+        if members:
+            limit, shown = _FOLD["list" if value.is_sequence else "other"]
+            shown = shown if self._fold and len(members) > limit else len(members)
+            listed = members[:shown] if depth else []
+            found["members"] = [self._member(value, member, depth - 1) for member in listed]
+            found["omitted"] = len(members) - len(listed)
+        return found
+
+    def _member(self, owner: Value, member: Member, depth: int) -> dict[str, Any]:
+        key = member.key if type(member.key) is str else owner.key_text(member)
+        name = "attribute" if member.is_attribute else "key"
+        return {name: key, **self.entry(owner.child(member), depth)}

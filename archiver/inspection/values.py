@@ -1,0 +1,319 @@
+"""`Value`: a node of an outline that can also reach its data."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from archiver import kinds
+from archiver.codecs import strided, table
+from archiver.container.manifest import malformed, require
+from archiver.container.reader import DamagedChunksError
+from archiver.container.store_source import StoreSource
+from archiver.container.stores import Read, Store
+from archiver.errors import SelectionError, printable
+from archiver.pickling import selection
+from archiver.pickling.contents import Contents
+from archiver.pickling.graph import ATOMS, Call, Symbol, references
+from archiver.pickling.loading import Loading, LoadOptions
+from archiver.pickling.outline import Outline
+from archiver.pickling.trust import Trusted
+from archiver.storage.base import Source
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from archiver.codecs.unloaded import Unloaded
+
+_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+_DENSE_KINDS = {kinds.PREFIX + name for name in ("numpy_array", "torch_tensor", "torch_empty")}
+_WRAPPERS = {
+    kinds.PREFIX + name for name in ("numpy_subclass", "torch_parameter", "torch_subclass")
+}
+_MOST_NODES_TO_BUILD = 16
+_LONGEST_TEXT = 200
+
+
+class Member(NamedTuple):
+    key: Any
+    """An index, an attribute's name, or the node of a dict's key."""
+    node: Any
+    is_attribute: bool = False
+
+
+class Value(Outline):
+    def __init__(self, node: Any, contents: Contents, trusted: Trusted = ()) -> None:
+        super().__init__(node, contents.manifest, contents.url)
+        self.contents, self._trusted = contents, trusted
+
+    @property
+    def node(self) -> Any:
+        return self._node
+
+    @property
+    def where(self) -> str:
+        """The start of a message about this value."""
+        return f"{self._url}: {self.place or 'the object'}"
+
+    def at(self, node: Any, label: str = "") -> Value:
+        value = Value(node, self.contents, self._trusted)
+        value.place = self.place + label
+        return value
+
+    def own_view(self) -> dict[str, Any]:
+        return self._view(self._node)
+
+    def store(self) -> Store | None:
+        number = self.own_view().get("store")
+        if self._manifest is None or number is None:
+            return None
+        with malformed(self._url, "a view"):
+            require(type(number) is int and number >= 0, "bad store number")
+            return self._manifest.stores[number]
+
+    def identity(self) -> Hashable:
+        """Is equal for two names of one object, and for tensors that are tied."""
+        view = self._data_view
+        memory = view.get("store", id(view["source"]) if "source" in view else None)
+        if memory is None or "strides" not in view:
+            return id(self._node)
+        fields = ("dtype", "shape", "strides", "offset", "conj", "neg")
+        return repr([self.type, memory, *map(view.get, fields)])
+
+    # The tree
+
+    @cached_property
+    def is_module(self) -> bool:
+        """Whether it has the state of a `torch.nn.Module`."""
+        return {name for name, _ in self._state()}.issuperset(_MODULE_MEMBERS)
+
+    @property
+    def is_mapping(self) -> bool:
+        return selection.entries_of(self._node) is not None
+
+    @property
+    def is_sequence(self) -> bool:
+        return not self.is_mapping and selection.items_of(self._node) is not None
+
+    def members(self, *, private: bool = True) -> list[Member]:
+        """Return what it holds. A torch module's tensors and layers come as its attributes.
+
+        Without `private`, the settings of modules and state dicts are left out.
+        """
+        if self.shape is not None or self.columns is not None:
+            return []
+        if (entries := selection.entries_of(self._node)) is not None:
+            found = [Member(key, node) for key, node in entries]
+        else:
+            items, fields = selection.items_of(self._node) or (), selection.fields_of(self._node)
+            is_named = len(fields) == len(items) and all(type(name) is str for name in fields)
+            found = [
+                Member(key, node, is_named)
+                for key, node in zip(fields if is_named else range(len(items)), items)
+            ]
+        hides = not private and (self.is_module or self.is_mapping)
+        shown = _MODULE_MEMBERS if self.is_module else ()
+        found += self.module_members()
+        for name, node in self._state():
+            is_detail = name.startswith("_") or (self.is_module and type(node) in ATOMS)
+            if name not in shown and not (hides and is_detail):
+                found.append(Member(name, node, True))
+        return found
+
+    def module_members(self) -> list[Member]:
+        """Return a torch module's parameters, buffers and layers."""
+        state = dict(self._state()) if self.is_module else {}
+        groups = (selection.entries_of(state.get(name)) or () for name in _MODULE_MEMBERS)
+        pairs = (pair for group in groups for pair in group)
+        return [
+            Member(key, node, True) for key, node in pairs if type(key) is str and node is not None
+        ]
+
+    def child(self, member: Member) -> Value:
+        label = f".{printable(member.key)}" if member.is_attribute else f"[{self.key_text(member)}]"
+        return self.at(member.node, label)
+
+    def key_text(self, member: Member) -> str:
+        """Return a member's key as Python would print it."""
+        key = self.at(member.key)
+        return key.short_text() or f"{printable(key.type)}(...)"
+
+    def find(self, keys: Iterable[str]) -> Value:
+        """Follow keys as a person types them: with no quotes, and numbers and names alike."""
+        value = self
+        for key in keys:
+            value = value.child(value._member(key))
+        return value
+
+    def _member(self, wanted: str) -> Member:
+        members = self.members()
+        for member in members:
+            if type(member.key) is str and member.key == wanted:
+                return member
+        if self.is_sequence and wanted.removeprefix("-").isdecimal():
+            count = len(selection.items_of(self._node) or ())
+            if -count <= int(wanted) < count:
+                return members[int(wanted) % count]
+            raise SelectionError(f"{self.where} has {count} items. Use an index below that.")
+        names = [m.key if type(m.key) is str else self.key_text(m) for m in members]
+        for member, name in zip(members, names):
+            if wanted == name or (member.is_attribute and wanted == f".{name}"):
+                return member
+        remedy = selection.nearest(wanted, names) if names else "Leave that key out."
+        raise SelectionError(
+            f"{self.where} ({printable(self.type)}) has no key {printable(repr(wanted))}. {remedy}"
+        )
+
+    # The data
+
+    def build(self) -> Any:
+        """Return the object itself, under the trust rules. Tensors go to the CPU."""
+        options = LoadOptions(trusted=self._trusted, select=(), device="cpu")
+        with closing(Loading(self.contents, options)) as loading:
+            return loading.build(self._node)
+
+    def short_text(self) -> str | None:
+        """Return the `repr` of a small value, if that takes nothing but the standard library."""
+        node = self._node
+        if type(node) in (str, bytes, bytearray):
+            return printable(repr(node[:_LONGEST_TEXT]), _LONGEST_TEXT)
+        if type(node) is int and node.bit_length() > 1000:
+            return f"an int of {node.bit_length()} bits"
+        if type(node) in ATOMS:
+            return repr(node)
+        if type(node) is Symbol:
+            return printable(node.name) if node.name else None
+        if (constant := _constant_text(node)) is not None:
+            return printable(constant)
+        if not _is_small_and_standard(node):
+            return None
+        try:
+            text = repr(self.at(node).build())
+        except Exception:  # A listing shows the type, and leaves the complaint to a load.
+            return None
+        return None if " at 0x" in text else printable(text, _LONGEST_TEXT)
+
+    def unwrapped(self) -> Value:
+        """Return the plain array inside a Parameter or another subclass, or else this value."""
+        if type(self._node) is not Call or self._node.name not in _WRAPPERS:
+            return self
+        with malformed(self._url, "the stream"):
+            return self.at(self._node.args[table.KINDS[_kind(self._node)].inner or 0])
+
+    def array(self) -> Unloaded | None:
+        """Return the data of a dense array or tensor, unread where the file allows that."""
+        from archiver.codecs.unloaded import Unloaded
+
+        inner = self.unwrapped()
+        view = inner.own_view()
+        if self._manifest is None and "shape" in view and "source" not in view:
+            return Unloaded.of(self.build())  # A plain pickle holds the bytes itself.
+        is_dense = type(inner.node) is Call and inner.node.name in _DENSE_KINDS
+        if not (is_dense or (self._manifest is None and "itemsize" in view)):
+            return None
+        with malformed(self._url, "a view"):
+            return inner._unloaded(view)
+
+    def _unloaded(self, view: dict[str, Any]) -> Unloaded | None:
+        from archiver.codecs.numpy import dtypes
+        from archiver.codecs.unloaded import Unloaded
+        from archiver.storage.fileobj import MemorySource
+
+        name, args, dtype = self._node.name or "", self._node.args, view["dtype"]
+        if "torch" in name:
+            require(dtype in table.TORCH_DTYPES.split(), f"{dtype!r} is not a dtype")
+        else:
+            dtype = dtypes.checked(self.at(args[1]).build() if len(args) > 1 else dtype)
+            require(not dtype.hasobject and dtype.subdtype is None, "not a dtype of raw bytes")
+        if view.get("device") == "meta":
+            return None
+        source = self.source() or MemorySource(b"")
+        array = Unloaded.packed(source, dtype, view["shape"], view.get("order", "C"))
+        if "offset" in view:
+            flags = {flag: True for flag in ("conj", "neg") if view.get(flag)}
+            array = Unloaded(source, dtype, array.shape, view["strides"], view["offset"], flags)
+        array.check()
+        return array
+
+    def source(self) -> Source | None:
+        """Return the bytes of its store, which are verified as they are read."""
+        if (store := self.store()) is None:
+            return self.own_view().get("source") if self._manifest is None else None
+        with malformed(self._url, "a store's record"):
+            return StoreSource(strided.chunk_places(store), strided.buffer_size(store), self._read)
+
+    def _read(self, reads: Sequence[Read]) -> None:
+        try:
+            self.contents.require_reader("be read").read(reads)
+        except DamagedChunksError as error:
+            raise self.contents.damage_error([error.cause], error.chunks) from None
+
+    def table(self, rows: slice | None = None) -> pa.RecordBatchReader | None:
+        """Return the rows of a frame, a table or a column, whichever library saved it."""
+        if (store := self.store()) is None or store.kind != "frame":
+            return None
+        from archiver.pickling.scanning import scan_node
+
+        return scan_node(self.contents, self._node, self.where, None, rows)
+
+
+def _kind(node: Call) -> str:
+    return (node.name or "").removeprefix(kinds.PREFIX)
+
+
+def _is_small_and_standard(root: Any) -> bool:
+    pending, count = [root], 0
+    while pending:
+        node, count = pending.pop(), count + 1
+        if count > _MOST_NODES_TO_BUILD * 2:
+            return False
+        if type(node) is Symbol and table.ALLOWED.get(node.name or "") != "stdlib":
+            return False
+        if type(node) not in ATOMS:
+            pending += islice(references(node), _MOST_NODES_TO_BUILD * 2)
+    return True
+
+
+_STRUCT_CODES = {
+    "b1": "?",
+    "f2": "e",
+    "f4": "f",
+    "f8": "d",
+    **{f"i{2**power}": code for power, code in enumerate("bhiq")},
+    **{f"u{2**power}": code for power, code in enumerate("BHIQ")},
+}
+
+
+def _constant_text(node: Any) -> str | None:
+    """Return the text of a NumPy number, or of a torch dtype or the like."""
+    if type(node) is not Call or not table.kind_info(node.name):
+        return None
+    kind, args = _kind(node), node.args
+    if kind in ("torch_constant", "numpy_dtype") and [*map(type, args)] == [str]:
+        return f"torch.{args[0]}" if kind == "torch_constant" else repr(args[0])
+    if kind == "numpy_scalar" and [*map(type, args)] == [str, bytes]:
+        code = _STRUCT_CODES.get(args[0][1:])
+        if code and struct.calcsize(f"<{code}") == len(args[1]):
+            (number,) = struct.unpack((">" if args[0][0] == ">" else "<") + code, args[1])
+            return f"{number:.7g}" if code in "ef" else repr(number)
+    return None
+
+
+def dumps_of(contents: Contents, trusted: Trusted = ()) -> Iterator[Value]:
+    """Yield each dump. From the second on, places begin with the dump's number."""
+    for number, (root, _) in enumerate(contents.graphs()):
+        yield Value(root, contents, trusted).at(root, f"dump {number}: " if number else "")
+
+
+def find(contents: Contents, keys: Iterable[str], dump: int = 0, trusted: Trusted = ()) -> Value:
+    count = 0
+    for count, root in enumerate(dumps_of(contents, trusted), 1):
+        if count > dump:
+            return root.find(keys)
+    raise SelectionError(
+        f"{contents.url}: there is no dump {dump}: it holds {count}, counted from 0."
+    )
