@@ -32,6 +32,7 @@ def dump(
     format: Format | None = None,
     metadata: Mapping[str, Any] | None = None,
     compression: str | None = None,
+    base: PathOrFile | None = None,
     durable: bool = True,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -45,6 +46,8 @@ def dump(
             object or a name such as `.zip`, `.pt` or `.pkl`; else a directory.
         metadata: JSON values that `open(path).metadata` gives back without loading anything.
         compression: "zstd", or "zstd:9" for a level.
+        base: An earlier directory archive. Parts that have not changed are linked or copied from
+            it on the server, and the new archive does not depend on it.
         durable: False skips the syncs. The archive then survives a killed process, but not a
             power cut.
         progress: True for a bar, or a function that gets `(done, total)` in bytes.
@@ -56,6 +59,7 @@ def dump(
         format=format,
         metadata=metadata,
         compression=compression,
+        base=base,
         durable=durable,
         progress=progress,
         storage_options=storage_options,

@@ -198,8 +198,11 @@ def _pieces(
             if index >= 0 and start + size <= solid[index][1]:
                 yield Piece(size, memory.read(start + shift, size), width)
             else:
-                clipped = _clip(inside, start, start + size)
-                yield Piece(size, partial(memory.gather, clipped, start, size), width)
+                yield Piece(size, partial(_gather, memory, inside, start, size), width)
+
+
+def _gather(memory: Memory, copies: list[Copy], start: int, size: int) -> Buffer:
+    return memory.gather(_clip(copies, start, start + size), start, size)
 
 
 def _clip(copies: list[Copy], start: int, stop: int) -> Iterator[Copy]:

@@ -25,6 +25,10 @@ class Target(ABC):
     def create(self, name: str, size: int | None) -> Sink:
         """Begin a part."""
 
+    def copies_from(self, source: Location) -> bool:
+        """Whether `copy_part` is worth trying with the files under a location."""
+        return False
+
     def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
         """Make a part out of another file, as `Storage.copy` does, and return what that does."""
         return None

@@ -121,6 +121,9 @@ class DirectoryTarget(Target):
     def create(self, name: str, size: int | None) -> Sink:
         return self._storage.create(self._location.child(name), size)
 
+    def copies_from(self, source: Location) -> bool:
+        return self._storage.copies_from(source.storage)
+
     def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
         return self._storage.copy(source, self._location.child(name), size, revision)
 

@@ -11,16 +11,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain, count
 from typing import NamedTuple
 
 from archiver.container import compression, digests
 from archiver.container.base import Target
+from archiver.container.drafts import Draft, Drafter, Entry
 from archiver.container.progress import Meter
+from archiver.container.reuse import Base
 from archiver.container.stores import (
     ALIGNMENT,
     CHUNK_BYTES,
     MAX_CHUNK_BYTES,
-    OWN_PART_BYTES,
     Chunk,
     Packed,
     Piece,
@@ -30,12 +32,11 @@ from archiver.container.stores import (
 from archiver.container.workers import run_all
 from archiver.storage.base import Buffer, Job, Sink
 
-_SHARED_PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
 _PADDING = bytes(ALIGNMENT)
 
-_Batch = list[tuple[list[Chunk], Piece]]
-"""Pieces for one job, each with the list that gets its record."""
+_Batch = list[Entry]
+"""The pieces for one job."""
 
 
 class _Part:
@@ -53,91 +54,89 @@ class _Step(NamedTuple):
 
 
 class PartWriter:
-    def __init__(self, target: Target, algorithm: str, level: int | None, meter: Meter) -> None:
+    def __init__(
+        self, target: Target, algorithm: str, level: int | None, meter: Meter, prefix: str = ""
+    ) -> None:
         self.parts: dict[str, int] = {}
         """The size of each finished part."""
+        self.revisions: dict[str, str] = {}
+        self.base: Base | None = None
         self._target, self._level, self._meter = target, level, meter
         self._digest = digests.ALGORITHMS[algorithm]
+        self._names = (f"{prefix}{number}.bin" for number in count())
+        self._drafter = Drafter()
         self._open: set[Sink] = set()
         self._failed = False
-        self._count = 0
-        self._small: _Batch = []
-        self._small_size = self._small_copied = 0
         self._zip_step: _Step | None = None
 
-    def write(self, plans: Iterable[StorePlan], stream: StorePlan | None = None) -> list[Store]:
+    def write(self, plans: Iterable[StorePlan], *, last: bool) -> list[Store]:
         """Write stores. On return, nothing refers to their buffers.
 
-        The last small stores wait, as copies, for more to share their part. With `stream`, which
-        is the last thing to be written, they go too, and the records of all stores are complete.
+        Unless these are the `last`, a few small stores wait, as copies, for more to share their
+        part, and their records are completed by a later call.
         """
-        planned = [(plan, Store(plan.kind, plan.meta, [])) for plan in plans]
-        if stream:
-            planned.append((stream, Store(stream.kind, stream.meta, [])))
+        planned: list[tuple[StorePlan, list[Chunk]]] = [(plan, []) for plan in plans]
         size = sum(plan.size or 0 for plan, _ in planned)
         self._meter.expect(size)
         self._target.expect(size)
-        run_all(self._jobs(planned, stream), self._target.threads)
-        for index in range(self._small_copied, len(self._small)):
-            chunks, piece = self._small[index]
-            packed = self._prepare(piece)
-            kept = packed._replace(stored=bytes(packed.stored))
-            self._small[index] = chunks, piece._replace(data=kept)
-        self._small_copied = len(self._small)
+        waiting, copied = self._drafter.waiting, len(self._drafter.waiting)
+        drafts = map(self._named, self._drafter.drafts(planned, last))
+        if self.base:
+            self._write_changed(list(drafts), self.base)
+        else:
+            self._write(drafts)
+        first = copied if waiting is self._drafter.waiting else 0
+        self._drafter.waiting[first:] = map(self._copied, self._drafter.waiting[first:])
         self._target.release()
-        return [store for _, store in planned]
+        return [Store(plan.kind, plan.meta, chunks) for plan, chunks in planned]
 
     def abort(self) -> None:
         while self._open:
             with suppress(OSError):
                 self._open.pop().abort()
 
-    def _jobs(
-        self, planned: list[tuple[StorePlan, Store]], stream: StorePlan | None
-    ) -> Iterator[Job]:
-        sized, unsized = [], []
-        for plan, store in planned:
-            chunks: list[Chunk] = store.chunks  # type: ignore[assignment]
-            if plan is stream:
-                unsized.append(self._own_part(plan, chunks, "pickle_archive"))
-            elif plan.size is None:
-                unsized.append(self._own_part(plan, chunks))
-            elif plan.size >= OWN_PART_BYTES:
-                sized.append(self._own_part(plan, chunks))
-            else:
-                self._small += [(chunks, piece) for piece in plan.pieces]
-                self._small_size += plan.size
-                if self._small_size >= _SHARED_PART_BYTES:
-                    yield from self._shared_part()
-        if stream:
-            yield from self._shared_part()
-        # Writes to one file take turns, so neighbouring jobs should be for different files.
-        yield from _interleave(sized, _PARTS_AT_ONCE if self._target.concurrent else 1)
-        yield from _interleave(unsized, 1)
+    def _named(self, draft: Draft) -> Draft:
+        draft.name = f"{self._target.write_id}/{draft.name or next(self._names)}"
+        return draft
 
-    def _shared_part(self) -> Iterator[Job]:
-        pieces, self._small = self._small, []
-        self._small_size = self._small_copied = 0
-        return self._part_jobs(_batches(pieces), None, None)
+    def _copied(self, entry: Entry) -> Entry:
+        packed = self._prepare(entry[1])
+        return entry[0], entry[1]._replace(data=packed._replace(stored=bytes(packed.stored)))
 
-    def _own_part(self, plan: StorePlan, chunks: list[Chunk], name: str = "") -> Iterator[Job]:
-        def pieces() -> Iterator[tuple[list[Chunk], Piece]]:
-            for piece in plan.pieces:
-                if plan.size is None:
-                    self._meter.expect(piece.size)
-                yield chunks, piece
+    def _write_changed(self, drafts: list[Draft], base: Base) -> None:
+        def reuse(draft: Draft) -> None:
+            if draft.size is not None and (reused := base.reuse(draft, draft.name)):
+                self.parts[draft.name], self.revisions[draft.name] = reused
+                self._meter.advance(draft.size)
 
-        size = plan.size if plan.exact and self._level is None else None
-        return self._part_jobs(_batches(pieces()), name, size)
+        # Looking at the others leaves a made chunk in memory, so they go one at a time.
+        cheap = [draft for draft in drafts if draft.keeps_pieces]
+        for group in (cheap, *[[draft] for draft in drafts if not draft.keeps_pieces]):
+            run_all((partial(reuse, draft) for draft in group), self._target.threads)
+            self._write(draft for draft in group if draft.name not in self.parts)
 
-    def _part_jobs(
-        self, batches: Iterator[_Batch], name: str | None, size: int | None
-    ) -> Iterator[Job]:
-        batch = next(batches, None)
-        self._count += bool(batch)
-        part = _Part(f"{self._target.write_id}/{name or f'{self._count - 1}.bin'}", size)
-        before = None
+    def _write(self, drafts: Iterable[Draft]) -> None:
+        def jobs() -> Iterator[Job]:
+            # Writes to one file take turns, so neighbouring jobs should be for different files.
+            active: deque[Iterator[Job]] = deque()
+            for draft in chain(drafts, [None]):
+                alone = draft is None or not draft.exact or not self._target.concurrent
+                if draft:
+                    active.append(self._part_jobs(draft))
+                while len(active) >= (1 if alone else _PARTS_AT_ONCE):
+                    if job := next(queue := active.popleft(), None):
+                        active.append(queue)
+                        yield job
+
+        run_all(jobs(), self._target.threads)
+
+    def _part_jobs(self, draft: Draft) -> Iterator[Job]:
+        part = _Part(draft.name, draft.size if draft.exact and self._level is None else None)
+        batches = _batches(draft.entries)
+        batch, before = next(batches, None), None
         while batch:
+            if draft.size is None:
+                self._meter.expect(sum(piece.size for _, piece in batch))
             following = next(batches, None)
             step = _Step(threading.Event(), threading.Event())
             if not self._target.concurrent:
@@ -209,9 +208,11 @@ class PartWriter:
         part.sink.finish()
         self._open.remove(part.sink)
         self.parts[part.name] = part.length
+        if part.sink.revision:
+            self.revisions[part.name] = part.sink.revision
 
 
-def _batches(pieces: Iterable[tuple[list[Chunk], Piece]]) -> Iterator[_Batch]:
+def _batches(pieces: Iterable[Entry]) -> Iterator[_Batch]:
     """Group small pieces, so that a job is worth the trip to a thread."""
     batch: _Batch = []
     size = 0
@@ -223,13 +224,3 @@ def _batches(pieces: Iterable[tuple[list[Chunk], Piece]]) -> Iterator[_Batch]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _interleave(queues: list[Iterator[Job]], width: int) -> Iterator[Job]:
-    waiting = deque(queues)
-    active: deque[Iterator[Job]] = deque()
-    while waiting or active:
-        queue = waiting.popleft() if waiting and len(active) < width else active.popleft()
-        if job := next(queue, None):
-            active.append(queue)
-            yield job

@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     size: int
     """Exact for a buffer. For a function, near enough to share out the work."""
     data: Buffer | Packed | Callable[[], Buffer | Packed]
-    """The bytes, or a function that makes them on a worker thread."""
+    """The bytes, or a function that makes them on a worker thread, as often as it is called."""
     width: int = 0
     """The size of each number, if grouping their bytes by significance helps compression."""
 

@@ -4,36 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
-from archiver.container import digests, manifest
+from archiver.container import compression as zstd
+from archiver.container import digests, manifest, reuse
 from archiver.container.base import Target
+from archiver.container.opening import Format, open_target
 from archiver.container.parts import PartWriter
-from archiver.container.progress import Meter
+from archiver.container.progress import Meter, Progress
 from archiver.container.stores import Store, StorePlan
 from archiver.errors import ArchiveError, storage_errors
+from archiver.storage import StorageOptions, locate
+from archiver.storage.base import Location
 
 
 class Writer:
     """Any failure aborts the write, and leaves what was at the path."""
 
     def __init__(
-        self, target: Target, level: int | None, meter: Meter, algorithm: str = digests.DEFAULT
+        self,
+        target: Target,
+        level: int | None,
+        meter: Meter,
+        algorithm: str = digests.DEFAULT,
+        base: Location | None = None,
     ) -> None:
         self.url = target.url
         self.stores: list[Store] = []
         self._target, self._meter, self._algorithm = target, meter, algorithm
         self._parts = PartWriter(target, algorithm, level, meter)
+        self._base, self._compresses = base, level is not None
         self._ended = False
 
+    @property
+    def write_id(self) -> str:
+        return self._target.write_id
+
     def begin(self) -> None:
-        with self._aborting():
+        with self.aborting():
             self._target.begin()
+            if self._base:
+                self._parts.base = reuse.open_base(
+                    self._base, self._target, self._algorithm, self._compresses
+                )
+
+    def adopt(self, stores: Iterable[Store], parts: dict[str, int]) -> None:
+        """Add stores whose parts other processes have written under this write id."""
+        self.stores += stores
+        self._parts.parts.update(parts)
 
     def write(self, plans: Iterable[StorePlan]) -> None:
         """Add stores. On return, their buffers may change."""
-        with self._aborting():
-            self.stores += self._parts.write(plans)
+        with self.aborting():
+            self.stores += self._parts.write(plans, last=False)
 
     def commit(
         self,
@@ -45,8 +69,8 @@ class Writer:
 
         `content` is the fields that only the pickler knows, or the manifest that is being copied.
         """
-        with self._aborting():
-            *stores, written = self._parts.write(plans, stream)
+        with self.aborting():
+            *stores, written = self._parts.write([*plans, stream], last=True)
             self.stores += stores
             if isinstance(content, manifest.Manifest):
                 encoded, signatures = content.content_bytes, content.signatures
@@ -63,6 +87,7 @@ class Writer:
                 )
             self._target.commit(data, parts)
             self._ended = True
+        reuse.remember(write_id, self._parts.revisions)
         self._meter.close()
 
     def abort(self) -> None:
@@ -75,10 +100,30 @@ class Writer:
             self._target.abort()
 
     @contextmanager
-    def _aborting(self) -> Iterator[None]:
+    def aborting(self) -> Iterator[None]:
         try:
             with storage_errors(self.url, "write the archive"):
                 yield
         except BaseException:
             self.abort()
             raise
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """The options of `dump` that say how an archive is written."""
+
+    format: Format | None = None
+    compression: str | None = None
+    durable: bool = True
+    progress: Progress = False
+    storage_options: StorageOptions = None
+
+    def open(self, path: Any, base: Any = None) -> Writer:
+        """Return a writer that has not begun, or refuse the options or the path."""
+        level, meter = zstd.parse_level(self.compression), Meter(self.progress, "Saving")
+        earlier = None
+        if base is not None:
+            earlier = locate(base, self.storage_options if "://" in str(base) else None)
+        target = open_target(path, self.format, self.storage_options, durable=self.durable)
+        return Writer(target, level, meter, base=earlier)

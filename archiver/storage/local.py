@@ -55,8 +55,9 @@ class LocalStorage(Storage):
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as children:
             for child in children:
                 with suppress(FileNotFoundError):  # Another writer may be cleaning up.
-                    status = child.stat(follow_symlinks=False)
-                    found[child.name] = None if stat.S_ISDIR(status.st_mode) else status.st_size
+                    is_folder = child.is_dir(follow_symlinks=False)
+                    size = None if is_folder else child.stat(follow_symlinks=False).st_size
+                    found[child.name] = size
         return found
 
     def read(self, path: str, limit: int) -> Snapshot:
@@ -253,7 +254,8 @@ class _FileSource(Source):
                 os.stat(path)  # Tells a missing file from a forbidden one.
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         self._file = open(os.open(path, flags), "rb", buffering=0)  # noqa: SIM115
-        self._size = os.fstat(self._file.fileno()).st_size
+        status = os.fstat(self._file.fileno())
+        self._size, self.revision = status.st_size, _revision(status)
         self._seeking = threading.Lock()
 
     def size(self) -> int:
