@@ -1,5 +1,7 @@
 """Pickle for big things: exact, crash-proof, safe to open, and fast."""
 
+from typing import TYPE_CHECKING, Any
+
 from archiver.api import copy, dump, dumps, load, loads, open
 from archiver.archive import Archive
 from archiver.codecs.registered import register
@@ -17,11 +19,15 @@ from archiver.pickling.pickler import Pickler
 from archiver.pickling.unpickler import Unpickler
 from archiver.version import VERSION as __version__
 
+if TYPE_CHECKING:
+    from archiver.checkpoints import Checkpoints
+
 __all__ = [
     "Archive",
     "ArchiveChangedError",
     "ArchiveError",
     "ArchiveNotFoundError",
+    "Checkpoints",
     "ConflictError",
     "CorruptArchiveError",
     "Pickler",
@@ -38,3 +44,11 @@ __all__ = [
     "open",
     "register",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Checkpoints":
+        from archiver.checkpoints import Checkpoints
+
+        return Checkpoints
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -42,6 +42,10 @@ class Saver:
     def add_store(self, plan: StorePlan) -> int:
         """Return the number of a store, which is written when the walk is over."""
         self._plans.append(plan)
+        return self.add_written_store()
+
+    def add_written_store(self) -> int:
+        """Return the number of a store that the writer already has. These come before all others."""
         self._store_count += 1
         return self._store_count - 1
 

@@ -49,6 +49,7 @@ KINDS: dict[str, KindInfo] = {
     "numpy_random_state": KindInfo("numpy.random", "numpy.random.RandomState"),
     "numpy_seed_sequence": KindInfo("numpy.random", "numpy.random.SeedSequence"),
     "torch_tensor": KindInfo("torch.tensors", "torch.Tensor", view=True),
+    "torch_boxes": KindInfo("torch.boxes", "torch.Tensor", view=True),
     "torch_empty": KindInfo("torch.tensors", "torch.Tensor", view=True),
     "torch_parameter": KindInfo("torch.tensors", "torch.nn.Parameter", inner=0),
     "torch_subclass": KindInfo("torch.tensors", cls=0, inner=1),
@@ -80,6 +81,7 @@ STORE_KINDS: dict[str, str] = {
     "numpy": "numpy.arrays",
     "numpy-objects": "numpy.arrays",
     "torch": "torch.memory",
+    "torch-boxes": "torch.boxes",
 }
 
 FRAME_READERS: dict[str, str] = {"arrow": "arrow.tables"}

@@ -6,7 +6,6 @@ after both are known, does not name it.
 
 from __future__ import annotations
 
-import calendar
 import re
 import time
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 from archiver.container import manifest
 from archiver.container.directory import read_manifest
-from archiver.container.write_ids import FILE_NAME, WRITE_ID, remove_write, write_ids_in
+from archiver.container.write_ids import FILE_NAME, WRITE_ID, remove_write, started, write_ids_in
 from archiver.container.zip_writer import staging_root
 from archiver.errors import ArchiveNotFoundError, storage_errors
 from archiver.storage import locate
@@ -40,8 +39,8 @@ def collect(path: Any, older_than_seconds: float, *, dry_run: bool = False) -> l
     with storage_errors(location.url, "remove leftovers"):
         staging = staging_root(location)
         is_directory = _committed(location) is not None
-        found = list(_writes(location, older_than_seconds, dry_run))
-        found += _writes(staging, older_than_seconds, dry_run)
+        found = list(collect_writes(location, older_than_seconds, dry_run))
+        found += collect_writes(staging, older_than_seconds, dry_run)
         found += _uploads(location, older_than_seconds, dry_run)
         if found and not dry_run:
             location.storage.remove_folder(staging.path)
@@ -59,14 +58,13 @@ def _committed(root: Location) -> str | None:
     return manifest.decode(current.data, root.url).write_id if current else None
 
 
-def _writes(root: Location, older_than_seconds: float, dry_run: bool) -> Iterator[Leftover]:
+def collect_writes(root: Location, older_than_seconds: float, dry_run: bool) -> Iterator[Leftover]:
     storage, committed = root.storage, _committed(root)
     for write_id in sorted(set(write_ids_in(root)) - {committed}):
         folder = root.child(write_id)
-        try:
-            age = time.time() - calendar.timegm(time.strptime(write_id[2:18], "%Y%m%dT%H%M%SZ"))
-        except ValueError:  # No writer makes such a name.
+        if (start := started(write_id)) is None:
             continue
+        age = time.time() - start.timestamp()
         files = storage.entries(folder)
         sizes = [size or 0 for name, size in files.items() if FILE_NAME.fullmatch(name)]
         if files and not sizes:  # Only a user's files are left in it.

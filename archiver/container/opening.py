@@ -94,10 +94,10 @@ def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherF
                         f"{location.url}: this is a device. Name an archive or a pipe."
                     )
                 return open_file(FileObjectSource(file), location.url, None)
-        return _open_either(location)
+        return open_location(location)
 
 
-def _open_either(location: Location) -> Members | OtherFile:
+def open_location(location: Location) -> Members | OtherFile:
     denied = False
     try:
         if found := read_manifest(location):

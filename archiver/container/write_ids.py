@@ -12,6 +12,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 
 import xxhash
@@ -31,6 +32,14 @@ def new_write_id(lock_scope: str | None = None) -> str:
     digits = os.urandom(6).hex()
     tag = _tag(digits, lock_scope) if lock_scope else os.urandom(4).hex()
     return f"w-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{digits}{tag}"
+
+
+def started(write_id: str) -> datetime | None:
+    """Return when a write began, to the second. None for a name that no writer makes."""
+    try:
+        return datetime.strptime(write_id[2:18], "%Y%m%dT%H%M%S%z")
+    except ValueError:
+        return None
 
 
 def _tag(digits: str, lock_scope: str) -> str:

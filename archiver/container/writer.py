@@ -41,6 +41,11 @@ class Writer:
     def write_id(self) -> str:
         return self._target.write_id
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the parts that are finished."""
+        return sum(self._parts.parts.values())
+
     def begin(self) -> None:
         with self.aborting():
             self._target.begin()

@@ -183,8 +183,8 @@ def test_device_moves_only_what_was_on_an_accelerator(from_a_gpu):
 
 def test_a_load_onto_a_device_is_staged_in_pieces(from_a_gpu, monkeypatch):
     path, state = from_a_gpu
-    sizes, real = [], memory._host_buffer
-    monkeypatch.setattr(memory, "_host_buffer", lambda n, d: sizes.append(n) or real(n, d))
+    sizes, real = [], memory.host_buffer
+    monkeypatch.setattr(memory, "host_buffer", lambda n, d: sizes.append(n) or real(n, d))
     # "cpu:0" is not "cpu" to torch, so it takes the path of any other device.
     same(state, archiver.load(path, device="cpu:0"))
     assert sorted(sizes) == [4 * MIB, 8 * MIB]

@@ -40,7 +40,7 @@ class Storages:
     def plan(self, saver: Saver) -> None:
         for device in {device for device, _ in self._groups} - {CPU}:
             # The copies run on other threads, whose streams do not wait for the caller's.
-            _synchronize(device)
+            synchronize(device)
         for (device, _), views in self._groups.items():
             view, tensor = views[0], views[0].owner
             memory: Memory = HostMemory(views) if device == CPU else DeviceMemory(views)
@@ -58,7 +58,7 @@ class Storages:
                 view.record["store"] = number
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     backend = torch.get_device_module(device)
     if device.type == "mps":
         backend.synchronize()
@@ -70,7 +70,7 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _host_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, memoryview]:
+def host_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, memoryview]:
     """Return staging memory. torch keeps a pool of pinned blocks, so they are reused."""
     host = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=device.type == "cuda")
     return host, memory_at(host.data_ptr(), size, host)
@@ -93,7 +93,7 @@ class DeviceMemory:
         return self._to_host(out)
 
     def _to_host(self, data: torch.Tensor) -> Buffer:
-        host, buffer = _host_buffer(len(data), data.device)
+        host, buffer = host_buffer(len(data), data.device)
         host.copy_(data)
         return buffer
 
@@ -120,7 +120,7 @@ def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
 
 def _open_on_device(store: Store, size: int, device: torch.device) -> Loading:
     def upload(start: int, data: memoryview) -> None:
-        host, buffer = _host_buffer(len(data), device)
+        host, buffer = host_buffer(len(data), device)
         buffer[:] = data
         as_bytes(storage).narrow(0, start, len(data)).copy_(host)
 
@@ -128,7 +128,7 @@ def _open_on_device(store: Store, size: int, device: torch.device) -> Loading:
     storage = make(size, dtype=torch.uint8, device=device).untyped_storage()
     if device.type == "meta":
         return Loading(storage, ())
-    _synchronize(device)
+    synchronize(device)
     places = strided.chunk_places(store)
     return Loading(storage, [Read(chunk, then=partial(upload, start)) for start, chunk in places])
 

@@ -1,0 +1,151 @@
+"""The `StorageReader`."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, StorageReader
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.futures import Future
+
+from archiver import kinds
+from archiver.checkpoints.distributed.writer import KEYS
+from archiver.codecs.torch import boxes
+from archiver.codecs.torch.boxes import Box
+from archiver.codecs.torch.tensors import dense_dtype
+from archiver.codecs.torch.values import constant
+from archiver.container.manifest import malformed
+from archiver.container.reader import DamagedChunksError
+from archiver.container.stores import Read
+from archiver.errors import UsageError
+from archiver.pickling.contents import Contents
+from archiver.pickling.graph import persistent_id
+from archiver.pickling.loading import Loading, LoadOptions
+from archiver.pickling.selection import follow
+from archiver.pickling.trust import Trusted, listed
+from archiver.storage import StorageOptions
+from archiver.storage.base import replaced_error
+
+_TENSOR_KINDS = {kinds.PREFIX + name for name in ("torch_tensor", "torch_boxes", "torch_empty")}
+
+
+class Reader(StorageReader):
+    """Pass as `storage_reader=` to `load`. Each rank reads only the chunks that it needs.
+
+    The options are those of `archiver.load`. `trusted` and `rename` concern the values that are
+    not tensors.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        trusted: Trusted = (),
+        verify: bool = True,
+        rename: Mapping[str, Any] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._path, self._storage_options = path, storage_options
+        self._options = LoadOptions(trusted=listed(trusted), verify=verify, rename=rename)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return isinstance(checkpoint_id, str | os.PathLike)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._path = checkpoint_id or self._path
+
+    def read_metadata(self) -> Metadata:
+        self._contents = contents = Contents(self._path, self._storage_options)
+        if contents.reader is None or KEYS not in contents.reader.manifest.content:
+            contents.close()
+            raise UsageError(
+                f"{contents.url}: this was not saved through distributed.Writer. Read it with "
+                "archiver.load."
+            )
+        self._reader, manifest = contents.reader, contents.reader.manifest
+        root, _ = next(contents.graphs())
+        with malformed(contents.url, "the list of keys"):
+            paths = {name: tuple(path) for name, path in manifest.content[KEYS].items()}
+            self._nodes = {
+                name: follow(root, path, contents.url, repr) for name, path in paths.items()
+            }
+            self._views = {
+                name: manifest.views[persistent_id(node)]
+                for name, node in self._nodes.items()
+                if getattr(node, "name", None) in _TENSOR_KINDS
+            }
+            about = {name: _describe(self._views.get(name)) for name in paths}
+        return Metadata(about, planner_data=paths)
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return dataclasses.replace(plan, storage_data=self._reader.manifest.write_id)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:  # The ranks would mix two saves.
+            raise replaced_error(self._contents.url)
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        values = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
+        with closing(Loading(self._contents, self._options)) as loading:
+            # One list, so that all missing trust is named at once, before any tensor changes.
+            built = loading.build([self._nodes[item.storage_index.fqn] for item in values])
+        tensors = [item for item in plan.items if item.type is not LoadItemType.BYTE_IO]
+        targets = [planner.resolve_tensor(item).detach() for item in tensors]
+        with malformed(self._contents.url, "a tensor's record"):
+            reads = [read for pair in zip(tensors, targets) for read in self._reads(*pair)]
+        try:
+            self._reader.read(reads, verify=self._options.verify)
+        except DamagedChunksError as error:
+            raise self._contents.damage_error([error.cause], error.chunks) from None
+        for item, target in zip(tensors, targets):
+            planner.commit_tensor(item, target)
+        for item, value in zip(values, built):
+            torch.save(value, file := io.BytesIO())  # A planner takes a value in no other form.
+            file.seek(0)
+            planner.load_bytes(item, file)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _reads(self, item: Any, target: torch.Tensor) -> list[Read]:
+        if not target.numel():
+            return []
+        view = self._views[item.storage_index.fqn]
+        store, dtype = (
+            self._reader.manifest.stores[view["store"]],
+            dense_dtype(constant(view["dtype"])),
+        )
+        wanted = Box(item.storage_offsets, item.lengths)
+        return list(
+            boxes.box_reads(store, boxes.boxes_of(store, view, dtype), dtype, wanted, target)
+        )
+
+
+def _describe(view: dict[str, Any] | None) -> Any:
+    """To torch, each tensor is one chunk: `box_reads` finds the shards behind a request."""
+    if view is None:
+        return BytesStorageMetadata()
+    size = torch.Size(view["shape"])
+    whole = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return TensorStorageMetadata(
+        TensorProperties(constant(view["dtype"], torch.dtype)), size, [whole]
+    )

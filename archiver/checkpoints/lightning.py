@@ -1,0 +1,96 @@
+"""Archives as Lightning's checkpoint files."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, TypeVar
+
+from archiver import api
+from archiver.container.removal import remove_archive
+from archiver.container.writer import WriteOptions
+from archiver.errors import MissingLibraryError, UsageError, storage_errors
+from archiver.pickling.trust import Trusted, listed
+from archiver.storage import StorageOptions, locate
+
+try:
+    from lightning.fabric.utilities.data import AttributeDict
+    from lightning.pytorch.core.saving import _load_state
+    from lightning.pytorch.plugins.io import CheckpointIO
+    from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
+except ModuleNotFoundError as error:
+    raise MissingLibraryError(
+        f"{__name__} needs Lightning ({error}). Install lightning."
+    ) from error
+
+__all__ = ["ArchiverIO", "load_module"]
+
+_Module = TypeVar("_Module")
+_Path = str | os.PathLike[str]
+
+
+class ArchiverIO(CheckpointIO):
+    """A plugin for the `Trainer`. Checkpoints that `torch.save` wrote earlier still load.
+
+    The options are those of `archiver.dump` and `archiver.load`.
+    """
+
+    def __init__(
+        self,
+        *,
+        trusted: Trusted = (),
+        compression: str | None = None,
+        durable: bool = True,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        super().__init__()
+        self._trusted = listed(trusted)
+        self._options = WriteOptions(None, compression, durable, False, storage_options)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: _Path, storage_options: Any = None
+    ) -> None:
+        api.dump(
+            checkpoint,
+            path,
+            compression=self._options.compression,
+            durable=self._options.durable,
+            storage_options=storage_options or self._options.storage_options,
+        )
+
+    def load_checkpoint(
+        self, path: _Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Load onto the CPU, as Lightning's own plugin does. Only `trusted` grants trust."""
+        device = "cpu" if map_location is None or callable(map_location) else map_location
+        # AttributeDict holds hyperparameters, and is a dict with no code of its own to run.
+        trusted = self._trusted is True or [*self._trusted, AttributeDict]
+        options = self._options.storage_options
+        return api.load(path, trusted=trusted, device=device, storage_options=options)
+
+    def remove_checkpoint(self, path: _Path) -> None:
+        if os.path.islink(path):  # `save_last="link"` makes one.
+            os.unlink(path)
+            return
+        location = locate(path, self._options.storage_options, durable=self._options.durable)
+        with storage_errors(location.url, "remove the checkpoint"):
+            remove_archive(location)
+
+
+def load_module(
+    cls: type[_Module],
+    path: _Path,
+    *,
+    trusted: Trusted = (),
+    strict: bool | None = None,
+    storage_options: StorageOptions = None,
+    **hyperparameters: Any,
+) -> _Module:
+    """Do what `cls.load_from_checkpoint` does, which knows no plugins. The module is on the CPU."""
+    checkpoint = ArchiverIO(trusted=trusted, storage_options=storage_options).load_checkpoint(path)
+    if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
+        url = locate(path, storage_options).url
+        raise UsageError(f"{url}: this is not a Trainer's checkpoint. Read it with archiver.load.")
+    checkpoint = _pl_migrate_checkpoint(checkpoint)
+    module: Any = cls
+    checkpoint.setdefault(module.CHECKPOINT_HYPER_PARAMS_KEY, {}).update(hyperparameters)
+    return _load_state(module, checkpoint, strict=strict, **hyperparameters)

@@ -1,0 +1,98 @@
+"""Which checkpoints to keep. Policies combine by union."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from archiver.checkpoints.steps import Step
+from archiver.errors import UsageError
+
+Mode = Literal["min", "max"]
+
+
+def _check_count(policy: object, count: Any) -> None:
+    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+        raise UsageError(f"{type(policy).__name__} takes a whole number from 1, not {count!r}.")
+
+
+@dataclass(frozen=True)
+class Latest:
+    """Keep the `count` steps that were committed last."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        _check_count(self, self.count)
+
+    def _kept(self, steps: Sequence[Step]) -> Iterable[Step]:
+        return steps[-self.count :]
+
+
+@dataclass(frozen=True)
+class Best:
+    """Keep the `count` steps with the lowest `metric`, or the highest. Ties go to the earlier."""
+
+    count: int
+    metric: str
+    mode: Mode = "min"
+
+    def __post_init__(self) -> None:
+        _check_count(self, self.count)
+        if self.mode not in ("min", "max") or not isinstance(self.metric, str):
+            raise UsageError(
+                f"expected a metric's name and the mode 'min' or 'max', not {self.metric!r} "
+                f"and {self.mode!r}."
+            )
+
+    def _kept(self, steps: Sequence[Step]) -> Iterable[Step]:
+        scored = [step for step in steps if not math.isnan(step.metrics.get(self.metric, math.nan))]
+        scored.sort(key=lambda step: step.metrics[self.metric], reverse=self.mode == "max")
+        return scored[: self.count]
+
+
+@dataclass(frozen=True)
+class Every:
+    """Keep each step whose number is a multiple of `interval`."""
+
+    interval: int
+
+    def __post_init__(self) -> None:
+        _check_count(self, self.interval)
+
+    def _kept(self, steps: Sequence[Step]) -> Iterable[Step]:
+        return (step for step in steps if not step.number % self.interval)
+
+
+Policy = Latest | Best | Every
+
+
+def checked_policies(keep: Policy | Iterable[Policy] | None) -> list[Policy]:
+    policies = [] if keep is None else list(keep) if isinstance(keep, Iterable) else [keep]
+    if not all(isinstance(policy, Policy) for policy in policies):
+        raise UsageError(f"keep={keep!r} is not a list of policies, such as [Latest(3)].")
+    return policies
+
+
+def kept(policies: Iterable[Policy], steps: Sequence[Step]) -> set[int]:
+    """Return the numbers of the steps to keep, of those given in the order of their commits."""
+    return {step.number for policy in policies for step in policy._kept(steps)}
+
+
+def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise UsageError(f"metrics must be a dict of numbers, not {type(metrics).__name__}.")
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise UsageError(
+                f"the metric {name!r} is a {type(value).__name__}. Give each metric a name and "
+                "one number; other things go in the state or in metadata."
+            ) from None
+    return numbers

@@ -1,0 +1,130 @@
+"""The steps in a folder of checkpoints, as their manifests describe them.
+
+There is no index file: a step exists when its archive has committed, whoever wrote it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from datetime import datetime, timedelta, timezone
+from functools import partial
+from typing import NamedTuple
+
+from archiver.container import manifest
+from archiver.container.directory import read_manifest
+from archiver.container.garbage import collect_writes
+from archiver.container.opening import OtherFile, open_location
+from archiver.container.removal import remove_archive
+from archiver.container.workers import run_all
+from archiver.container.write_ids import started, sweep, write_ids_in
+from archiver.errors import (
+    ArchiveError,
+    ArchiveNotFoundError,
+    CorruptArchiveError,
+    PathInUseError,
+    UnsupportedVersionError,
+    storage_errors,
+)
+from archiver.storage.base import Location
+
+_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,18})")
+_ABANDONED_SECONDS = 24 * 3600
+_UNKNOWN = datetime.max.replace(tzinfo=timezone.utc)
+
+
+def step_name(number: int) -> str:
+    return f"step-{number:08d}"
+
+
+class Step(NamedTuple):
+    created: datetime
+    number: int
+    metrics: dict[str, float]
+    nbytes: int | None = None
+    """None if its manifest cannot be read. `created` is then a guess, on the late side."""
+
+
+class StepFolder:
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self._known: dict[str, Step] = {}
+        self._uncommitted: list[int] = []
+
+    def location(self, number: int) -> Location:
+        return Location(self.root.storage, self.root.child(step_name(number)))
+
+    def note(self, step: Step) -> None:
+        self._known = {**self._known, step_name(step.number): step}
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        names = set(map(step_name, numbers))
+        self._known = {name: step for name, step in self._known.items() if name not in names}
+
+    def steps(self, *, cached: bool = False) -> list[Step]:
+        """Return the committed steps in the order of their commits.
+
+        With `cached`, only steps that are new to this object have their manifests read.
+        """
+        with storage_errors(self.root.url, "list the checkpoints"):
+            names = self.root.storage.entries(self.root.path)
+            self._check_root(names)
+            before = self._known if cached else {}
+            known = {name: before[name] for name in before.keys() & names.keys()}
+            matches = map(_NAME.fullmatch, names.keys() - known.keys())
+            new = [int(match[1]) for match in matches if match]
+            run_all((partial(self._read, n, known) for n in new), self.root.storage.threads)
+        self._known, self._uncommitted = known, [n for n in new if step_name(n) not in known]
+        return sorted(known.values())
+
+    def _check_root(self, names: dict[str, int | None]) -> None:
+        is_file = not names and self.root.storage.kind(self.root.path) == "file"
+        if is_file or (manifest.NAME in names and write_ids_in(self.root)):
+            raise PathInUseError(
+                f"{self.root.url}: this is {'a file' if is_file else 'one archive'}, not a folder "
+                "of checkpoints. Name the folder that holds the steps, or use archiver.load."
+            )
+
+    def _read(self, number: int, into: dict[str, Step]) -> None:
+        location = self.location(number)
+        try:
+            members = open_location(location)
+            if isinstance(members, OtherFile):
+                members.file.close()
+                raise CorruptArchiveError
+            with closing(members):
+                step = _described(number, manifest.decode(members.manifest, location.url), location)
+        except ArchiveNotFoundError:
+            return
+        except (CorruptArchiveError, UnsupportedVersionError):
+            times = filter(None, map(started, write_ids_in(location)))
+            step = Step(
+                max((t + timedelta(seconds=1) for t in times), default=_UNKNOWN), number, {}
+            )
+        into[step_name(number)] = step
+
+    def remove(self, number: int) -> None:
+        location = self.location(number)
+        with storage_errors(location.url, "remove the checkpoint"):
+            remove_archive(location)
+        self.forget([number])
+
+    def sweep(self) -> None:
+        """Remove what dead writers left of the steps that the last listing found uncommitted."""
+        for number in self._uncommitted:
+            with suppress(OSError, ArchiveError):  # It is tried again after the next save.
+                _sweep_step(self.location(number))
+
+
+def _described(number: int, found: manifest.Manifest, location: Location) -> Step:
+    with manifest.malformed(location.url, manifest.NAME):
+        created = datetime.fromisoformat(found.content["created"].removesuffix("Z"))
+        metrics = {name: float(value) for name, value in found.content.get("metrics", {}).items()}
+    return Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))
+
+
+def _sweep_step(location: Location) -> None:
+    sweep(location, lambda _: read_manifest(location) is not None)
+    list(collect_writes(location, _ABANDONED_SECONDS, dry_run=False))  # Where there are no locks.
+    location.storage.remove_folder(location.path)

@@ -1,0 +1,27 @@
+"""Remove an archive, so that it stops being one in a single step."""
+
+from __future__ import annotations
+
+from archiver.container import manifest
+from archiver.container.directory import read_manifest
+from archiver.container.write_ids import remove_write, sweep
+from archiver.storage.base import Location
+
+
+def remove_archive(location: Location) -> None:
+    """Remove a zip, or a directory's manifest and then its parts. A user's files stay."""
+    storage, path = location
+    if storage.kind(path) == "file":
+        storage.delete(path)
+        return
+    current = read_manifest(location)
+    if current is None or not manifest.is_whole(current.data):
+        return
+    write_id = manifest.write_id_of(current.data, location.url)
+    # The version file goes before the parts: left alone, it would make the folder look foreign.
+    for name in (manifest.NAME, manifest.VERSION_NAME):
+        storage.delete(location.child(name))
+    storage.sync(path)
+    remove_write(location, write_id)
+    sweep(location, lambda _: read_manifest(location) is not None)
+    storage.remove_folder(path)
