@@ -71,6 +71,30 @@ KINDS: dict[str, KindInfo] = {
     "arrow_scalar": KindInfo("arrow.values", "pyarrow.Scalar"),
     "arrow_schema": KindInfo("arrow.values", "pyarrow.Schema"),
     "arrow_type": KindInfo("arrow.values", "pyarrow.DataType"),
+    "pandas_frame": KindInfo("pandas.building", "pandas.DataFrame", view=True),
+    "pandas_series": KindInfo("pandas.building", "pandas.Series", view=True),
+    "pandas_index": KindInfo("pandas.building", "pandas.Index", view=True),
+    "pandas_array": KindInfo("pandas.building", "pandas array", view=True),
+    "pandas_range": KindInfo("pandas.building", "pandas.RangeIndex"),
+    "pandas_state": KindInfo("pandas.building"),
+    "pandas_dtype": KindInfo("pandas.values", "pandas dtype"),
+    "pandas_interval": KindInfo("pandas.values", "pandas.Interval"),
+    "pandas_na": KindInfo("pandas.values", "pandas.NA"),
+    "pandas_nat": KindInfo("pandas.values", "pandas.NaT"),
+    "pandas_offset": KindInfo("pandas.values", "pandas.DateOffset"),
+    "pandas_period": KindInfo("pandas.values", "pandas.Period"),
+    "pandas_timedelta": KindInfo("pandas.values", "pandas.Timedelta"),
+    "pandas_timestamp": KindInfo("pandas.values", "pandas.Timestamp"),
+    "polars_frame": KindInfo("polars.frames", "polars.DataFrame", view=True),
+    "polars_series": KindInfo("polars.frames", "polars.Series", view=True),
+    "polars_dtype": KindInfo("polars.dtypes", "polars.DataType"),
+    "polars_schema": KindInfo("polars.dtypes", "polars.Schema"),
+    "scipy_sparse": KindInfo("scipy", "scipy.sparse", view=True),
+    "scipy_attributes": KindInfo("scipy"),
+    "dateutil_weekday": KindInfo("zones", "dateutil.relativedelta.weekday"),
+    "dateutil_zone": KindInfo("zones", "datetime.tzinfo"),
+    "pytz_offset": KindInfo("zones", "datetime.tzinfo"),
+    "pytz_zone": KindInfo("zones", "datetime.tzinfo"),
 }
 
 STORE_KINDS: dict[str, str] = {
@@ -84,7 +108,11 @@ STORE_KINDS: dict[str, str] = {
     "torch-boxes": "torch.boxes",
 }
 
-FRAME_READERS: dict[str, str] = {"arrow": "arrow.tables"}
+FRAME_READERS: dict[str, str] = {
+    "arrow": "arrow.tables",
+    "pandas": "pandas.joining",
+    "polars": "polars.frames",
+}
 """By the "library" of a frame store's view."""
 
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
@@ -93,6 +121,11 @@ REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     "pathlib": ("stdlib",),
     "zoneinfo": ("stdlib",),
     "numpy": ("numpy.arrays", "numpy.dtypes", "numpy.random"),
+    "dateutil": ("zones",),
+    "pytz": ("zones",),
+    "pandas": ("pandas.saving", "pandas.values"),
+    "polars": ("polars.frames", "polars.dtypes"),
+    "scipy": ("scipy",),
     "pyarrow": ("arrow.tables", "arrow.values", "arrow.streams", "arrow.datasets"),
     "torch": ("torch.tensors", "torch.values"),
 }
@@ -110,6 +143,11 @@ NUMPY_BIT_GENERATORS = {
     "Philox": "_philox",
     "SFC64": "_sfc64",
 }
+POLARS_DTYPES = """
+    Array Binary Boolean Categorical Date Datetime Decimal Duration Enum Extension Float16 Float32
+    Float64 Int8 Int16 Int32 Int64 Int128 List Map Null Object String Struct Time UInt8 UInt16
+    UInt32 UInt64 UInt128 Unknown
+"""
 TORCH_DTYPES = """
     bfloat16 bool complex32 complex64 complex128 float16 float32 float64 int8 int16 int32 int64
     uint8 uint16 uint32 uint64 qint8 qint32 quint8 quint4x2 quint2x4 float8_e4m3fn float8_e4m3fnuz
@@ -179,6 +217,7 @@ _OTHER_NAMES: dict[str, dict[str, str]] = {
         "numpy.random._philox": "Philox",
         "numpy.random._sfc64": "SFC64",
     },
+    "polars.dtypes": {"polars.datatypes.classes": POLARS_DTYPES},
     "torch.values": {
         "torch": f"Size Tensor device {TORCH_DTYPES} {TORCH_QSCHEMES}",
         "torch.nn.parameter": "Parameter",

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
-@pytest.mark.parametrize("name", [n for n in CASES if n[:3] in ("np_", "tor", "py_", "sk_", "pa_")])
+@pytest.mark.parametrize("name", CASES)
 def test_case_is_exact(name, compression, container, tmp_path, monkeypatch):
     case = CASES[name]
     sources, written, moved = tmp_path / "sources", tmp_path / "written", tmp_path / "moved"

@@ -25,7 +25,6 @@ _BUFFER_COUNTS = {
     Layout.VIEW: 3,
     Layout.LIST_VIEW: 3,
 }
-_NOT_A_TIME = -(2**63)
 _NO_BITMAP = (Layout.NULL, Layout.RUNS, Layout.SPARSE_UNION, Layout.DENSE_UNION)
 
 
@@ -94,7 +93,7 @@ def _build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
         buffers[0] = None
     if node.dictionary is not None:
         indices = _assemble(kind.index_type, node.length, buffers)
-        indices = _mark_nulls(indices, codes=True) if node.marked else indices
+        indices = layouts.mark_nulls(indices, codes=True) if node.marked else indices
         # This checks the indices alone. The dictionary, which many cells share, has been checked.
         values = dictionary(node.dictionary)
         return pa.DictionaryArray.from_arrays(indices, values, ordered=kind.ordered)
@@ -108,16 +107,7 @@ def _build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
     if layout is Layout.RUNS:
         require(not children[0].null_count and len(children[0]) <= len(children[1]), "bad runs")
     array = _assemble(kind, node.length, buffers, children)
-    return _mark_nulls(array) if node.marked else array
-
-
-def _mark_nulls(array: pa.Array, codes: bool = False) -> pa.Array:
-    require(layout_of(array.type) is Layout.FIXED, "a column of this type cannot be marked")
-    floating = pa.types.is_floating(array.type)
-    dtype = f"{'f' if floating else 'i'}{array.type.byte_width}"
-    values = layouts.numbers(array.buffers()[1], dtype, 0, len(array))
-    missing = values != values if floating else values < 0 if codes else values == _NOT_A_TIME
-    return layouts.from_numpy(array.type, values, ~missing)
+    return layouts.mark_nulls(array) if node.marked else array
 
 
 def _assemble(kind: pa.DataType, length: int, buffers: list[Any], children: Any = None) -> pa.Array:

@@ -26,6 +26,7 @@ class Layout(Enum):
     EXTENSION = auto()
 
 
+_NOT_A_TIME = -(2**63)
 _ITEM = pa.int8()
 _LARGE = (pa.large_binary(), pa.large_string(), pa.large_list(_ITEM), pa.large_list_view(_ITEM))
 _LARGE_IDS = {kind.id for kind in _LARGE}
@@ -97,6 +98,17 @@ def from_numpy(kind: pa.DataType, values: Any, valid: Any = None) -> pa.Array:
     data = pack_bits(values) if layout_of(kind) is Layout.BITS else raw_bytes(values)
     bitmap = None if valid is None or valid.all() else pa.py_buffer(pack_bits(valid))
     return pa.Array.from_buffers(kind, len(values), [bitmap, pa.py_buffer(data)])
+
+
+def mark_nulls(array: pa.Array, codes: bool = False) -> pa.Array:
+    """Turn the values by which pandas marks what is missing into nulls."""
+    if layout_of(array.type) is not Layout.FIXED:
+        raise ValueError("a column of this type cannot be marked")
+    floating = pa.types.is_floating(array.type)
+    dtype = f"{'f' if floating else 'i'}{array.type.byte_width}"
+    values = numbers(array.buffers()[1], dtype, array.offset, len(array))
+    missing = values != values if floating else values < 0 if codes else values == _NOT_A_TIME
+    return from_numpy(array.type, values, ~missing)
 
 
 def validate(array: pa.Array) -> None:

@@ -8,11 +8,12 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from archiver.codecs import registry
-from archiver.codecs.frames import decoding, schemas
-from archiver.codecs.frames.gather import Gather, allocate
+from archiver.codecs.frames import decoding, layouts, schemas
+from archiver.codecs.frames.gather import Gather, Span, allocate
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.writing import KIND
 from archiver.codecs.loader import Loader, Loading
@@ -48,7 +49,7 @@ Dictionaries = dict[int, pa.Array]
 
 
 class Fetch:
-    """One batch of cells. Ask for them, serve `gather.reads()`, and then call `finish`."""
+    """One batch of cells. Ask for them all, and then serve `gather.reads()`."""
 
     def __init__(self, frame: FrameStore, known: Dictionaries | None = None) -> None:
         """`known` are dictionaries that an earlier batch has read."""
@@ -57,7 +58,8 @@ class Fetch:
         self.dictionaries: Dictionaries = {}
         self._known = known or {}
         self._dictionary_types: dict[int, pa.DataType] = {}
-        self._last: list[Callable[[], object]] = []
+        self._waiting: dict[int, list[Callable[[], None]]] = {}
+        """By a dictionary that has not arrived, the cells that need it."""
 
     def array(
         self,
@@ -88,43 +90,77 @@ class Fetch:
 
     def values(self, column: int, itemsize: int, memory: memoryview, at: int = 0) -> None:
         """Have a column of a fixed width read straight into memory, without its nulls."""
-        starts = self.frame.row_starts
-        for partition, cells in enumerate(self.frame.cells):
-            position, rows, bitmap, size = cells[column][:4]
-            fits = rows == starts[partition + 1] - starts[partition] and size == rows * itemsize
-            require(fits and type(position + bitmap + size) is int, "a column has the wrong length")
+        for partition in self.frame.partitions:
+            rows, position, bitmap, size = self._flat(partition, column)
+            require(size == rows * itemsize, "a column has the wrong length")
             self.gather.copy(position + bitmap, size, memory, at)
             at += size
 
-    def finish(self) -> None:
-        last, self._last = self._last, []
-        for step in last:
-            step()
+    def bits(self, column: int, out: Any) -> None:
+        """Have a boolean column unpacked into a NumPy array, without its nulls."""
+        for partition in self.frame.partitions:
+            _, position, bitmap, size = self._flat(partition, column)
+            self._unpack(Span(position + bitmap, size), out[self.frame.rows_of(partition)], False)
+
+    def nulls(self, column: int, out: Any) -> None:
+        """Have True written for each null of a flat column. `out` must start as all False."""
+        for partition in self.frame.partitions:
+            _, position, bitmap, _ = self._flat(partition, column)
+            if bitmap:
+                self._unpack(Span(position, bitmap), out[self.frame.rows_of(partition)], True)
+
+    def _flat(self, partition: int, column: int) -> tuple[int, int, int, int]:
+        """Return a flat cell's rows, its position, and the sizes of its two buffers."""
+        position, rows, bitmap, size = self.frame.cells[partition][column][:4]
+        starts = self.frame.row_starts
+        fits = rows == starts[partition + 1] - starts[partition]
+        require(fits and type(position + bitmap + size) is int, "a column has the wrong length")
+        return rows, position, bitmap, size
+
+    def _unpack(self, span: Span, out: Any, invert: bool) -> None:
+        def unpack() -> None:
+            np.not_equal(layouts.unpack_bits(span.release(), 0, len(out)), invert, out=out)
+
+        require(span.size == (len(out) + 7) // 8, "a column has the wrong length")
+        self.gather.add([span], unpack)
 
     def _want(self, node: decoding.Node, use: Callable[[pa.Array], object], lazy: bool) -> None:
-        def build() -> None:
-            use(decoding.build(node, self.dictionaries.__getitem__))
-
         nodes = list(node.walk())
-        coded = [each for each in nodes if each.dictionary is not None]
-        for each in coded:
-            self._want_dictionary(each.dictionary or 0, each.kind.value_type)
-        if coded:
-            self._last.append(build)
-        self.gather.add([span for each in nodes for span in each.spans], None if coded else build)
-        for each in () if lazy else nodes:
-            for span in each.spans if layout_of(each.kind) is not Layout.VIEW else ():
+        coded = {each.dictionary: each for each in nodes if each.dictionary is not None}
+        steps = iter(range(len(coded), -1, -1))  # Any thread may take the next, in one step.
+
+        def advance() -> None:
+            if not next(steps):
+                use(decoding.build(node, self.dictionaries.__getitem__))
+
+        for each in nodes:
+            if each.dictionary is not None:
+                self._want_dictionary(each.dictionary, each.kind.value_type)
+            for span in () if lazy or layout_of(each.kind) is Layout.VIEW else each.spans:
                 span.memory = allocate(span.size) if span.size else None
+        for number in coded:
+            if number in self.dictionaries:
+                advance()
+            else:
+                self._waiting[number].append(advance)
+        self.gather.add([span for each in nodes for span in each.spans], advance)
 
     def _want_dictionary(self, number: int, kind: pa.DataType) -> None:
+        def arrive(values: pa.Array) -> None:
+            self.dictionaries[number] = values
+            for advance in self._waiting.pop(number):
+                advance()
+
         if number not in self._dictionary_types:
             known = self._known.get(number)
             self._dictionary_types[number] = kind if known is None else known.type
+            self._waiting[number] = []
             if known is None:
-                node = decoding.parse(kind, self.frame.meta["dictionaries"][number])
-                self._want(node, partial(self.dictionaries.__setitem__, number), False)
+                self._want(
+                    decoding.parse(kind, self.frame.meta["dictionaries"][number]), arrive, False
+                )
             else:
-                self.dictionaries[number] = known
+                arrive(known)
         require(self._dictionary_types[number] == kind, "a dictionary has two types")
 
 
@@ -132,12 +168,7 @@ def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
     require(all(view is views[0] for view in views), "a frame store has two views")
     fetch = Fetch(FrameStore(store))
     value = registry.frame_reader(views[0]["library"])(fetch, views[0])
-
-    def finish(value: Any) -> Any:
-        fetch.finish()
-        return value
-
-    return Loading(value, fetch.gather.reads(), finish=finish)
+    return Loading(value, fetch.gather.reads())
 
 
 STORES = {KIND: _open}

@@ -33,7 +33,6 @@ def batches(
                 keep = partial(cells.__setitem__, (partition, column))
                 fetch.array(partition, column, kind, keep, marked=column in marked)
         read(fetch.gather.reads())
-        fetch.finish()
         known = fetch.dictionaries
         for partition in group:
             arrays = {column: cells.pop((partition, column)) for column in kinds}

@@ -104,7 +104,7 @@ def save(
     meta = {"schema": text, "partitions": [], "dictionaries": [], **extra}
     size = None
     if isinstance(source, Rows):
-        spans = list(_partitions(source))
+        spans = list(_partitions(source)) or [(0, 0, 0)]  # No rows may still have a dictionary.
         size = sum(weight for _, _, weight in spans)
         stretches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]] = [(source, spans)]
     else:

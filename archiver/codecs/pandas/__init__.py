@@ -1,0 +1,1 @@
+"""Codecs for pandas. Streams hold none of its internals, so they outlive its versions."""

@@ -1,0 +1,184 @@
+"""Reduce pandas' frames, series, indexes and arrays.
+
+Each has one frame store, whose columns are the object's own and then the levels of its index. The
+stream has, by position among those: `dtypes`, for values that do not load as they are, and `held`,
+for values that the store cannot take. A frame's Python objects are put in after it is memoized,
+so that a cycle through them holds.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from archiver import kinds
+from archiver.codecs.frames import writing
+from archiver.codecs.frames.writing import Rows, column_name
+from archiver.codecs.pandas import splitting
+from archiver.codecs.pandas.splitting import Split, Stored, split
+from archiver.codecs.saver import Saver
+
+_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+_FLAT_INDEXES = (
+    pd.Index,
+    pd.CategoricalIndex,
+    pd.DatetimeIndex,
+    pd.IntervalIndex,
+    pd.PeriodIndex,
+    pd.TimedeltaIndex,
+)
+_UNNAMED = "values"
+
+
+class _Columns:
+    """The columns of one store, as they are added."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.objects: dict[int, list[Any]] = {}
+        self._stored: list[Stored] = []
+        self._stored_names: list[str] = []
+        self._dtypes: dict[int, Any] = {}
+        self._held: dict[int, Any] = {}
+        self._blocks: dict[str, list[int]] = {}
+
+    def add(self, name: str, parts: Split) -> None:
+        position = len(self.names)
+        self.names.append(name)
+        if parts.dtype is not None:
+            self._dtypes[position] = parts.dtype
+        if parts.stored is None:
+            self._held[position] = parts.held
+        else:
+            self._stored.append(parts.stored)
+            self._stored_names.append(name)
+
+    def add_data(self, name: str, array: Any, *, in_block: bool) -> None:
+        parts = split(array, name)
+        if type(array) is np.ndarray and parts.stored is None and array.dtype.kind == "O":
+            self.objects[len(self.names)] = array.tolist()
+            parts = Split(None)
+        elif in_block and parts.stored and parts.dtype is None:
+            form = parts.stored.form
+            key = "text" if form.startswith("text") else form
+            self._blocks.setdefault(key, []).append(len(self._stored))
+        self.add(name, parts)
+
+    def add_index(self, index: pd.Index) -> Any:
+        """Add an index's levels, and return what the stream needs to make it from them."""
+        if type(index) is not pd.MultiIndex and type(index) not in _FLAT_INDEXES:
+            return index
+        taken, names = set(self.names), []
+        for level, label in enumerate(index.names):
+            name = column_name(label)
+            names.append(f"__index_level_{level}__" if label is None or name in taken else name)
+            taken.add(name)
+        if type(index) is pd.MultiIndex:
+            for name, codes, level in zip(names, index.codes, index.levels):
+                self.add(name, splitting.coded(np.asarray(codes), level))
+            return "levels", list(index.names), list(index.levels), index.sortorder
+        self.add(names[0], split(index._values, names[0]))
+        has_freq = type(index) in (pd.DatetimeIndex, pd.TimedeltaIndex)
+        return "flat", index.name, index.freq if has_freq else None
+
+    def save(self, saver: Saver, view: dict[str, Any], rows: int) -> tuple[Any, ...]:
+        """Plan the store, and return the first arguments of the kind that loads it."""
+        stored = self._stored
+        forms = [each.form for each in stored]
+        view.update(library="pandas", forms=forms, blocks=list(self._blocks.values()))
+        number = writing.save(
+            saver,
+            view,
+            pa.schema(zip(self._stored_names, [each.kind for each in stored])),
+            Rows(rows, [each.column for each in stored]),
+            marked=[column for column, each in enumerate(stored) if each.marked],
+            objects=[self.names[position] for position in self._held],
+        )
+        return number, self._dtypes, self._held
+
+
+def _pickles_like(cls: type, base: type) -> bool:
+    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in _HOOKS)
+
+
+def _type_name(obj: Any) -> str:
+    cls = type(obj)
+    is_pandas = cls.__module__.partition(".")[0] == "pandas"
+    return f"{'pandas' if is_pandas else cls.__module__}.{cls.__qualname__}"
+
+
+def _with_state(kind: Any, args: tuple[Any, ...], obj: Any, columns: _Columns) -> Any:
+    extra = {name: getattr(obj, name, None) for name in obj._metadata if name != "_name"}
+    subclass = () if type(obj) in (pd.DataFrame, pd.Series) else (type(obj),)
+    duplicates = obj.flags.allows_duplicate_labels
+    state = columns.objects, obj.attrs, duplicates, extra
+    needed = columns.objects or obj.attrs or extra or not duplicates
+    return kind, (*args, *subclass), state if needed else None, None, None, kinds.pandas_state
+
+
+def _reduce_frame(frame: pd.DataFrame, saver: Saver) -> Any:
+    if not _pickles_like(type(frame), pd.DataFrame):
+        return NotImplemented
+    columns, shown = _Columns(), []
+    type_names: dict[Any, str] = {}
+    for position, label in enumerate(frame.columns.tolist()):
+        array, name = frame._get_column_array(position), column_name(label)
+        columns.add_data(name, array, in_block=True)
+        if type(array) is not np.ndarray:
+            shown.append((name, str(array.dtype)))
+        else:  # NumPy is slow to spell a dtype.
+            known = type_names.get(array.dtype) or type_names.setdefault(
+                array.dtype, str(array.dtype)
+            )
+            shown.append((name, known))
+    index = columns.add_index(frame.index)
+    view = {"type": _type_name(frame), "shape": frame.shape, "columns": shown}
+    args = *columns.save(saver, view, len(frame)), index, frame.columns
+    return _with_state(kinds.pandas_frame, args, frame, columns)
+
+
+def _flat_view(obj: Any, names: list[str]) -> dict[str, Any]:
+    types = obj.dtypes if isinstance(obj, pd.MultiIndex) else [obj.dtype]
+    shown = list(zip(names, map(str, types)))
+    return {"type": _type_name(obj), "dtype": str(obj.dtype), "shape": obj.shape, "columns": shown}
+
+
+def _reduce_series(series: pd.Series, saver: Saver) -> Any:
+    if not _pickles_like(type(series), pd.Series):
+        return NotImplemented
+    columns = _Columns()
+    name = _UNNAMED if series.name is None else column_name(series.name)
+    columns.add_data(name, series._values, in_block=False)
+    index = columns.add_index(series.index)
+    args = *columns.save(saver, _flat_view(series, [name]), len(series)), index, series.name
+    return _with_state(kinds.pandas_series, args, series, columns)
+
+
+def _reduce_index(index: pd.Index, saver: Saver) -> Any:
+    if type(index) is pd.RangeIndex:
+        return kinds.pandas_range, (index.start, index.stop, index.step, index.name)
+    columns = _Columns()
+    if (recipe := columns.add_index(index)) is index:
+        return NotImplemented
+    view = _flat_view(index, columns.names)
+    return kinds.pandas_index, (*columns.save(saver, view, len(index)), recipe)
+
+
+def _reduce_array(array: Any, saver: Saver) -> Any:
+    if not splitting.is_known(array) or array.ndim != 1:
+        return NotImplemented
+    columns = _Columns()
+    parts = split(array, _UNNAMED)
+    columns.add(_UNNAMED, parts._replace(dtype=array.dtype))
+    return kinds.pandas_array, columns.save(saver, _flat_view(array, [_UNNAMED]), len(array))
+
+
+REDUCERS = {
+    pd.DataFrame: _reduce_frame,
+    pd.Series: _reduce_series,
+    pd.Index: _reduce_index,
+    pd.api.extensions.ExtensionArray: _reduce_array,
+}

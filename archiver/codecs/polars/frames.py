@@ -1,0 +1,151 @@
+"""The frames and series of polars, which pass through Arrow one partition at a time.
+
+The stream has, for each column: its name, its dtype, how it is sorted, and its Python objects if
+that is what it holds.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import polars as pl
+import pyarrow as pa
+
+from archiver import kinds
+from archiver.codecs.frames import encoding, schemas, writing
+from archiver.codecs.frames.layouts import Layout, layout_of
+from archiver.codecs.frames.reading import Fetch
+from archiver.codecs.frames.writing import Column, Rows
+from archiver.codecs.loader import Loader
+from archiver.codecs.polars import dtypes
+from archiver.codecs.rules import expect, kind_rules
+from archiver.codecs.saver import Saver
+from archiver.container.manifest import require
+
+_KEPT_METADATA = (b"_PL_ENUM", b"_PL_CATEGORICAL")
+_ZERO_COPY = (Layout.FIXED, Layout.BITS)
+
+
+class _Loaded(NamedTuple):
+    rows: int
+    columns: list[list[pl.Series]]
+
+
+def _column(series: pl.Series) -> tuple[pa.Field, Column]:
+    dtype = dtypes.storable(series.dtype)
+    # The oldest level has no views, which few readers take. A store lays both out alike.
+    empty = pl.Series(series.name, [], dtype).to_frame()
+    field = empty.to_arrow(compat_level=pl.CompatLevel.oldest()).schema.field(0)
+    # Otherwise a slice's dictionary would have the values of all of its parent's lists.
+    must_copy = field.type.num_fields and writing.has_dictionary(field.type)
+
+    def take(start: int, stop: int) -> pa.Array:
+        rows = series.slice(start, stop - start)
+        rows = rows.gather(pl.int_range(len(rows), eager=True)) if must_copy else rows
+        return dtypes.converted(rows, dtype).to_arrow(compat_level=pl.CompatLevel.newest())
+
+    if layout_of(field.type) in (*_ZERO_COPY, Layout.DICTIONARY):
+        return field, Column(take, max(1, field.type.bit_width // 8))
+    return field, Column(take, lambda start, stop: encoding.weight(take(start, stop)))
+
+
+def _save(view: dict[str, Any], columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]:
+    stored, described, objects = [], [], []
+    for series in columns:
+        items, flags = None, series.flags
+        if series.dtype == pl.Object:
+            items = series.to_list()
+            objects.append(series.name)
+        else:
+            stored.append(_column(series))
+        order = (
+            "ascending" if flags["SORTED_ASC"] else "descending" if flags["SORTED_DESC"] else None
+        )
+        described.append((series.name, series.dtype, order, items))
+    view.update(library="polars", columns=[(each.name, str(each.dtype)) for each in columns])
+    schema = pa.schema([field for field, _ in stored])
+    rows = Rows(view["shape"][0], [column for _, column in stored])
+    return writing.save(saver, view, schema, rows, objects=objects), described
+
+
+def _reduce_frame(frame: pl.DataFrame, saver: Saver) -> Any:
+    view = {"type": "polars.DataFrame", "shape": frame.shape}
+    return _reduced(kinds.polars_frame, frame, _save(view, frame.get_columns(), saver))
+
+
+def _reduce_series(series: pl.Series, saver: Saver) -> Any:
+    view = {"type": "polars.Series", "shape": series.shape, "dtype": str(series.dtype)}
+    return _reduced(kinds.polars_series, series, _save(view, [series], saver))
+
+
+def _reduced(kind: Any, obj: Any, args: tuple[Any, ...]) -> Any:
+    return kind, args if type(obj) in (pl.DataFrame, pl.Series) else (*args, type(obj))
+
+
+def _cleaned(field: pa.Field) -> pa.Field:
+    """Drop the metadata by which polars would look up a class, or take bytes for pointers."""
+    require(not isinstance(field.type, pa.BaseExtensionType), "a column has an extension type")
+    kept = {k: v for k, v in (field.metadata or {}).items() if k.startswith(_KEPT_METADATA)}
+    return field.with_metadata(kept) if field.metadata else field
+
+
+def read_frame(fetch: Fetch, view: dict[str, Any]) -> _Loaded:
+    def keep(parts: list[Any], partition: int, schema: pa.Schema, array: pa.Array) -> None:
+        with dtypes.refusals():
+            table = pa.Table.from_arrays([array], schema=schema)
+            parts[partition] = pl.from_arrow(table, rechunk=False).to_series()
+
+    loaded = _Loaded(fetch.frame.rows, [])
+    for column, stored in enumerate(fetch.frame.schema):
+        field = schemas.map_fields(stored, _cleaned)
+        parts: list[Any] = [None] * len(fetch.frame.partitions)
+        transient = layout_of(field.type) not in _ZERO_COPY
+        for partition in fetch.frame.partitions:
+            use = partial(keep, parts, partition, pa.schema([field]))
+            fetch.array(partition, column, field.type, use, transient=transient)
+        loaded.columns.append(parts)
+    return loaded
+
+
+def _columns(loader: Loader, number: Any, described: Any) -> tuple[int, list[pl.Series]]:
+    rows, stored = expect(loader.fetched(loader.view(number), writing.KIND), _Loaded)
+    remaining, columns = iter(stored), []
+    for name, dtype, order, items in expect(described, list):
+        if items is not None:
+            series = pl.Series(expect(name, str), expect(items, list), pl.Object)
+        elif parts := next(remaining):
+            parts = [dtypes.converted(part, dtypes.checked(dtype)) for part in parts]
+            series = pl.concat(parts, rechunk=False).alias(expect(name, str))
+        else:
+            series = pl.Series(expect(name, str), [], dtypes.checked(dtype))
+        require(len(series) == rows, "a column has the wrong length")
+        if order is not None and items is None:
+            series = series.set_sorted(descending=order == "descending")
+        columns.append(series)
+    return rows, columns
+
+
+def _as_class(obj: Any, cls: Any) -> Any:
+    if cls is not None:
+        require(isinstance(cls, type) and issubclass(cls, type(obj)), "not a subclass")
+        obj.__class__ = cls
+    return obj
+
+
+def _build_frame(loader: Loader, number: Any, described: Any, cls: Any = None) -> pl.DataFrame:
+    with dtypes.refusals():
+        rows, columns = _columns(loader, number, described)
+        if not columns:
+            return _as_class(pl.DataFrame(height=rows) if rows else pl.DataFrame(), cls)
+        return _as_class(pl.DataFrame({series.name: series for series in columns}), cls)
+
+
+def _build_series(loader: Loader, number: Any, described: Any, cls: Any = None) -> pl.Series:
+    with dtypes.refusals():
+        _, (series,) = _columns(loader, number, described)
+    return _as_class(series, cls)
+
+
+REDUCERS = {pl.DataFrame: _reduce_frame, pl.Series: _reduce_series}
+RULES = kind_rules(polars_frame=_build_frame, polars_series=_build_series)
