@@ -45,7 +45,7 @@ class Saver:
         return self.add_written_store()
 
     def add_written_store(self) -> int:
-        """Return the number of a store that the writer already has. These come before all others."""
+        """Return the number of a store that the writer already has. Such stores come first."""
         self._store_count += 1
         return self._store_count - 1
 
