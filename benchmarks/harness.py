@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,24 @@ def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             results[name].append(contenders[name]())
     return {name: statistics.median(values) for name, values in results.items()}
+
+
+def time_dumps(
+    savers: Mapping[str, Callable[[Path], object]], folder: Path, rounds: int
+) -> dict[str, float]:
+    """Each dump goes to a new name, with no dirty pages left over from the one before."""
+
+    def run(name: str) -> float:
+        elapsed = timed(partial(savers[name], folder / "scratch"))
+        remove(folder / "scratch")
+        os.sync()
+        return elapsed
+
+    return medians({name: partial(run, name) for name in savers}, rounds)
+
+
+def time_loads(loaders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    return medians({name: partial(fresh, timed, load) for name, load in loaders.items()}, rounds)
 
 
 def memory_mib(field: str) -> float:

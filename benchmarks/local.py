@@ -19,25 +19,9 @@ import zstandard
 
 import archiver
 from benchmarks import harness, work
-from benchmarks.harness import GIB, MIB, Row, fresh, medians, timed
+from benchmarks.harness import GIB, MIB, Row, fresh, medians, time_dumps, time_loads, timed
 
 Savers = dict[str, Callable[[Path], object]]
-
-
-def _time_dumps(savers: Savers, folder: Path, rounds: int) -> dict[str, float]:
-    """Each dump goes to a new name, with no dirty pages left over from the one before."""
-
-    def run(name: str) -> float:
-        elapsed = timed(partial(savers[name], folder / "scratch"))
-        harness.remove(folder / "scratch")
-        os.sync()
-        return elapsed
-
-    return medians({name: partial(run, name) for name in savers}, rounds)
-
-
-def _time_loads(loaders: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    return medians({name: partial(fresh, timed, load) for name, load in loaders.items()}, rounds)
 
 
 def _tensor_dumps(make: Callable[[], Any], folder: Path, rounds: int) -> dict[str, float]:
@@ -56,7 +40,7 @@ def _tensor_dumps(make: Callable[[], Any], folder: Path, rounds: int) -> dict[st
         "safetensors durable": save_and_sync,
         "torch": partial(torch.save, state),
     }
-    times = _time_dumps(savers, folder, rounds)
+    times = time_dumps(savers, folder, rounds)
     for name in ("ours", "safetensors", "torch"):
         savers[name](folder / name)
     os.sync()
@@ -87,7 +71,7 @@ def _large(label: str, make: Callable[[], Any], folder: Path, rounds: int) -> It
         "safetensors": partial(_safetensors_into_own_memory, theirs),
         "torch": partial(torch.load, folder / "torch"),
     }
-    t = _time_loads(loaders, rounds)
+    t = time_loads(loaders, rounds)
     yield row("load, warm", t["ours"], "safetensors + clone", t["safetensors"], 1)
     yield row("load, warm", t["ours"], "`torch.load`", t["torch"])
     yield row("load, `mmap=True, verify=False`", t["mapped"], "`torch.load`", t["torch"], 0.1)
@@ -106,7 +90,7 @@ def small_tensors(folder: Path, rounds: int) -> Iterator[Row]:
         "safetensors": partial(_safetensors_into_own_memory, folder / "safetensors"),
         "torch": partial(torch.load, folder / "torch"),
     }
-    t = _time_loads(loaders, rounds)
+    t = time_loads(loaders, rounds)
     yield row("load", t["ours"], "`torch.load`", t["torch"], 0.7)
     yield row("load", t["ours"], "safetensors + clone", t["safetensors"])
 
@@ -122,7 +106,7 @@ def small_dicts(folder: Path, rounds: int) -> Iterator[Row]:
         for name, save in savers.items():
             save(folder / name)
         archiver.dump(mixed, folder / "mixed")
-        return _time_dumps(savers, folder, rounds)
+        return time_dumps(savers, folder, rounds)
 
     row = partial(Row, "300,000 small dicts")
     t = fresh(dumps)
@@ -132,7 +116,7 @@ def small_dicts(folder: Path, rounds: int) -> Iterator[Row]:
         "mixed": partial(archiver.load, folder / "mixed"),
         "pickle": lambda: pickle.loads((folder / "pickle").read_bytes()),
     }
-    t = _time_loads(loaders, rounds)
+    t = time_loads(loaders, rounds)
     yield row("load", t["ours"], "pickle", t["pickle"], 1.2)
     yield row("load, with an array beside them", t["mixed"], "pickle", t["pickle"])
 
@@ -174,7 +158,7 @@ def compression(folder: Path, rounds: int) -> Iterator[Row]:
                 zstandard.ZstdCompressor(1, threads=2).compress(raw)
             ),
         }
-        times, sizes = _time_dumps(savers, folder, rounds), []
+        times, sizes = time_dumps(savers, folder, rounds), []
         for name, save in savers.items():
             save(folder / f"{name}-{dtype}")
             sizes.append(
