@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import re
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from archiver.container import manifest
@@ -13,6 +14,7 @@ from archiver.container.source_file import SourceFile
 from archiver.container.write_ids import WRITE_ID
 from archiver.container.zip_writer import COMMENT, ZipFileTarget, ZipTarget
 from archiver.errors import (
+    ArchiveChangedError,
     ArchiveNotFoundError,
     CorruptArchiveError,
     PathInUseError,
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 Format = Literal["directory", "zip"]
 
 _ZIP_SUFFIXES = (".zip", ".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt")
+_OPEN_ATTEMPTS = 5
 
 
 class OtherFile(NamedTuple):
@@ -98,6 +101,13 @@ def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherF
 
 
 def open_location(location: Location) -> Members | OtherFile:
+    for _ in range(_OPEN_ATTEMPTS - 1):
+        with suppress(ArchiveChangedError):  # A zip was replaced between two requests.
+            return _open_either(location)
+    return _open_either(location)
+
+
+def _open_either(location: Location) -> Members | OtherFile:
     denied = False
     try:
         if found := read_manifest(location):

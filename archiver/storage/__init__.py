@@ -21,6 +21,9 @@ _CHAINED = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)::.*://")
 _SQUEEZED = re.compile(r"(s3[an]?|(web)?hdfs|gs|az|abfss?|https?):[/\\](?!/)")
 _MODULES = {
     **dict.fromkeys(("s3", "s3a", "s3n"), "s3"),
+    **dict.fromkeys(("hdfs", "viewfs"), "hdfs"),
+    **dict.fromkeys(("webhdfs", "swebhdfs"), "webhdfs"),
+    **dict.fromkeys(("http", "https"), "http"),
 }
 
 
@@ -74,9 +77,7 @@ def _remote(scheme: str, rest: str, options: StorageOptions, durable: bool) -> L
         if options or not rest:
             raise UsageError(f"{shown_url(url)}: a file URL takes a path, and no storage_options.")
         return _local(os.path.expanduser(re.sub(r"^localhost/", "/", rest)), durable)
-    if scheme not in _MODULES:
-        raise UsageError(f"{scheme}://: no back end serves this scheme. Use a local path.")
-    module = importlib.import_module(f"{__name__}.{_MODULES[scheme]}")
+    module = importlib.import_module(f"{__name__}.{_MODULES.get(scheme, 'generic')}")
     return module.locate(url, dict(options or {}))
 
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _PIECE_BYTES = 1 << 20
+_MOST_WITHOUT_RANGES_BYTES = 64 << 20
 
 
 class Body:
@@ -147,8 +148,11 @@ class RangedSource(Source):
             start, length = self._extent(body)
             if length < end:
                 raise EOFError
-            if start != offset:
-                raise self._no_ranges()
+            if start != offset:  # The server knows no ranges, and sends the whole file.
+                if start or length > _MOST_WITHOUT_RANGES_BYTES:
+                    raise self._no_ranges()
+                for skipped in range(0, offset, _PIECE_BYTES):
+                    body.fill([memoryview(bytearray(min(_PIECE_BYTES, offset - skipped)))])
             body.fill(buffers)
 
         if self._size is not None and end > self._size:

@@ -1,0 +1,237 @@
+"""The back end for every other file system that fsspec knows.
+
+A file is staged, then moved: by the file system's own `mv`, or by a copy on an object store,
+where an object appears whole. Where neither can replace a file, an overwrite is refused.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
+
+import fsspec
+
+from archiver.errors import MissingLibraryError, PathInUseError, UsageError, printable
+from archiver.storage.base import Buffer, Location, Sink, shown_url, split
+from archiver.storage.renaming import RenamingStorage, Status
+from archiver.storage.retries import Retries, TransientError, no_answer
+
+T = TypeVar("T")
+
+_OBJECT_STORES = {"memory", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
+_REVISION_KEYS = (
+    *("ino", "generation", "etag", "ETag", "mtime", "created"),
+    *("updated", "modify", "last_modified", "LastModified"),
+)
+_PIECE_BYTES = 8 << 20
+
+_locks: dict[tuple[int, type], threading.RLock] = {}
+
+
+def locate(url: str, options: Mapping[str, Any]) -> Location:
+    scheme, shown = url.partition("://")[0], shown_url(url)
+    try:
+        cls = fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise MissingLibraryError(f"{shown}: {printable(error).rstrip('.')}.") from error
+    except ValueError:
+        raise UsageError(
+            f"{shown}: no back end serves the scheme {scheme!r}. Check the URL, or install the "
+            "package that brings it to fsspec."
+        ) from None
+    login = re.match(r"[^/]*//[^/:]*:([^/]+)@", url)
+    secrets = [*_texts(options), *(login.groups() if login else ())]
+    try:
+        with _os_errors(secrets):
+            system = cls(**{**cls._get_kwargs_from_urls(url), **options})
+            path = system._strip_protocol(url).rstrip("/") or "/"
+    except (OSError, TransientError) as error:
+        raise UsageError(
+            f"{shown}: cannot connect ({error}). Check the URL and storage_options."
+        ) from None
+    return Location(GenericStorage(system, url, path, secrets), path)
+
+
+def _texts(options: Mapping[str, Any]) -> Iterator[str]:
+    for value in options.values():
+        if isinstance(value, Mapping):
+            yield from _texts(value)
+        elif isinstance(value, str) and len(value) > 3:
+            yield value
+
+
+@contextmanager
+def _os_errors(secrets: Sequence[str]) -> Iterator[None]:
+    """Each library has errors of its own, and their text may hold anything that it was given."""
+    try:
+        yield
+    except (ConnectionError, TimeoutError) as error:
+        raise no_answer(error) from None
+    except Exception as error:
+        text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        for secret in secrets:
+            text = text.replace(secret, "...")
+        number = error.errno if isinstance(error, OSError) else None
+        for cls, implied in _ERRNOS.items():
+            number = implied if isinstance(error, cls) else number
+        text = printable(re.sub(r"\?\S*=\S*", "", text), 400)
+        raise (OSError(number, text) if number else OSError(text)) from None
+
+
+_ERRNOS = {
+    FileNotFoundError: errno.ENOENT,
+    FileExistsError: errno.EEXIST,
+    NotADirectoryError: errno.ENOTDIR,
+    IsADirectoryError: errno.EISDIR,
+    PermissionError: errno.EACCES,
+}
+
+
+class GenericStorage(RenamingStorage):
+    threads = 4
+
+    def __init__(self, system: Any, url: str, path: str, secrets: Sequence[str]) -> None:
+        self._system, self._secrets = system, secrets
+        self._url, self._path = shown_url(url).rstrip("/"), path
+        self._retries = Retries()
+        self._copies = url.partition("://")[0] in _OBJECT_STORES
+        self._moves = self._copies or type(system).mv is not fsspec.AbstractFileSystem.mv
+
+    def url(self, path: str) -> str:
+        if path.startswith(self._path):
+            return self._url + printable(path[len(self._path) :])
+        return f"{self._url.partition('://')[0]}://{printable(path)}"
+
+    def _turn(self) -> AbstractContextManager[Any]:
+        """Only the asynchronous file systems are made for several threads."""
+        if self._system.async_impl:
+            return nullcontext()
+        return _locks.setdefault((os.getpid(), type(self._system)), threading.RLock())
+
+    def once(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Make a call that cannot safely be repeated."""
+        try:
+            with self._turn(), _os_errors(self._secrets):
+                return function(*arguments)
+        except TransientError as error:
+            raise OSError(str(error)) from None
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        def attempt() -> Any:
+            with self._turn(), _os_errors(self._secrets):
+                self._system.invalidate_cache()
+                return getattr(self._system, method)(path, **options)
+
+        return self._retries.run(attempt, self._url, "the server")
+
+    def status(self, path: str) -> Status | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            info = self._call("info", path)
+            return Status(_size(info), repr([info.get(key) for key in _REVISION_KEYS]))
+        return None
+
+    def entries(self, folder: str) -> dict[str, int | None]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            children = self._call("ls", folder, detail=True)
+            return {
+                split(child["name"].rstrip("/"))[1]: _size(child)
+                for child in children
+                if child["name"].strip("/") != folder.strip("/")
+            }
+        return {}
+
+    def read_range(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        end = offset + sum(map(len, buffers))
+        data = memoryview(self._call("cat_file", path, start=offset, end=end))
+        if len(data) != end - offset:
+            raise EOFError
+        for buffer in buffers:
+            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+
+    def create(self, path: str, size: int | None) -> Sink:
+        return _Writer(self, self.once(self._system.open, path, "wb"))
+
+    def prepare_replace(self, path: str, folder: str) -> None:
+        if self.status(path) and not self._overwrites(folder):
+            raise PathInUseError(
+                f"{self._url}: this file system cannot replace a file in one step, so an overwrite "
+                "could not be made safe. Dump to a new path."
+            )
+
+    def _overwrites(self, folder: str) -> bool:
+        if self._copies or not self._moves:
+            return self._copies
+        probe, moved = f"{folder}/probe.tmp", f"{folder}/moved.tmp"
+        self._call("pipe_file", probe, value=b"new")
+        self._call("pipe_file", moved, value=b"older")
+        with suppress(OSError):
+            self.once(self._system.mv, probe, moved)
+        status = self.status(moved)
+        self.delete_all([probe, moved])
+        return status is not None and status.size == len(b"new")
+
+    def rename(self, source: str, target: str, *, overwrite: bool) -> None:
+        with self._turn():
+            if not (overwrite and self._moves) and self.status(target):
+                raise FileExistsError(target)
+            if self._copies:  # Their `mv` would take the names for patterns.
+                self.once(self._system.cp_file, source, target)
+            elif self._moves:
+                self.once(self._system.mv, source, target)
+                if self.status(source):
+                    raise OSError("the file system did not move a file when asked to")
+                return
+            else:
+                self._copy_to_new(source, target)
+            self.delete(source)
+
+    def _copy_to_new(self, source: str, target: str) -> None:
+        file, sink = self.open(source), self.create(target, None)
+        try:
+            for start in range(0, file.size(), _PIECE_BYTES):
+                sink.append([file.read(start, min(_PIECE_BYTES, file.size() - start))])
+            sink.finish()
+        except BaseException:
+            sink.abort()
+            self.delete(target)
+            raise
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("rm_file", path)
+
+    def make_folder(self, path: str) -> list[str]:
+        # An object store needs no folders, and its `makedirs` may create a bucket.
+        return [] if self._copies else super().make_folder(path)
+
+    def make_folders(self, path: str) -> None:
+        self._call("makedirs", path, exist_ok=True)
+
+    def remove_folder(self, path: str) -> None:
+        with suppress(OSError):
+            if not self._copies and not self.entries(path):
+                self._call("rmdir", path)
+
+
+def _size(info: Mapping[str, Any]) -> int | None:
+    return None if info["type"] == "directory" else int(info["size"])
+
+
+class _Writer(Sink):
+    def __init__(self, storage: GenericStorage, file: Any) -> None:
+        self._storage, self._file = storage, file
+
+    def append(self, buffers: Sequence[Buffer]) -> None:
+        self._storage.once(self._file.write, b"".join(buffers))  # A library may keep its argument.
+
+    def finish(self) -> None:
+        self._storage.once(self._file.close)
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self.finish()

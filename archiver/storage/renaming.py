@@ -1,0 +1,135 @@
+"""What the servers with real folders have in common: a commit is one rename."""
+
+from __future__ import annotations
+
+import errno
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from archiver.errors import ArchiveChangedError
+from archiver.storage.base import (
+    Buffer,
+    Job,
+    Sink,
+    Snapshot,
+    Source,
+    Storage,
+    conflict_error,
+    replaced_error,
+    split,
+)
+
+_READ_ATTEMPTS = 20
+
+
+class Status(NamedTuple):
+    size: int | None
+    """None for a folder."""
+    revision: str
+    """Differs once the file has been replaced."""
+
+
+class RenamingStorage(Storage):
+    @abstractmethod
+    def status(self, path: str) -> Status | None:
+        """Return what is at the path, if anything."""
+
+    @abstractmethod
+    def read_range(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Do what `Source.read_into` does, on whichever file is at the path now."""
+
+    @abstractmethod
+    def rename(self, source: str, target: str, *, overwrite: bool) -> None:
+        """Move a file in one step. Raise FileExistsError if that would overwrite, and may not."""
+
+    @abstractmethod
+    def make_folders(self, path: str) -> None:
+        """Make a folder and its parents, unless they are there."""
+
+    def kind(self, path: str) -> Literal["file", "folder"] | None:
+        status = self.status(path)
+        return None if status is None else "folder" if status.size is None else "file"
+
+    def make_folder(self, path: str) -> list[str]:
+        missing: list[str] = []
+        folder = path
+        while folder.strip("/") and self.status(folder) is None:
+            missing.insert(0, folder)
+            folder = split(folder)[0]
+        self.make_folders(path)
+        return missing
+
+    def read(self, path: str, limit: int) -> Snapshot:
+        attempts_left = _READ_ATTEMPTS
+        while True:
+            source = self.open(path)
+            try:
+                return Snapshot(bytes(source.read(0, min(source.size(), limit + 1))))
+            except ArchiveChangedError:
+                attempts_left -= 1
+                if not attempts_left:
+                    raise
+
+    def open(self, path: str) -> Source:
+        return _Watched(self, path)
+
+    def replace(
+        self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
+    ) -> Sink:
+        def move() -> None:
+            try:
+                self.rename(staging, path, overwrite=not create_only)
+            except FileExistsError:
+                raise conflict_error(self.url(path)) from None
+
+        return _Staged(self.create(staging, None), move)
+
+
+class _Watched(Source):
+    """Once its size has been asked for, each read checks that the file is still the same one.
+
+    Parts are never replaced, and are read without that question.
+    """
+
+    def __init__(self, storage: RenamingStorage, path: str) -> None:
+        self._storage, self._path = storage, path
+        self._status: Status | None = None
+
+    def size(self) -> int:
+        status = self._status or self._storage.status(self._path)
+        if status is None or status.size is None:
+            raise FileNotFoundError(errno.ENOENT, "no such file")
+        self._status = status
+        return status.size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        try:
+            if any(map(len, buffers)):
+                self._storage.read_range(self._path, offset, buffers)
+        except (OSError, EOFError):
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        if self._status and self._storage.status(self._path) != self._status:
+            raise replaced_error(self._storage.url(self._path)) from None
+
+
+class _Staged(Sink):
+    def __init__(self, sink: Sink, move: Job) -> None:
+        self._sink, self._move = sink, move
+
+    def append(self, buffers: Sequence[Buffer]) -> Job | None:
+        return self._sink.append(buffers)
+
+    def release(self) -> None:
+        self._sink.release()
+
+    def finish(self) -> None:
+        self._sink.finish()
+        self._move()
+
+    def abort(self) -> None:
+        self._sink.abort()

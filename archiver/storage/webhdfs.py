@@ -1,0 +1,263 @@
+"""The back end for `webhdfs://`.
+
+fsspec's client supplies the session, with its ways to authenticate. The requests are our own: its
+have no timeouts, and its `mv` onto an existing file returns normally and does nothing.
+"""
+
+from __future__ import annotations
+
+import errno
+import getpass
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+
+from archiver.errors import MissingLibraryError, StorageError, UsageError, printable
+from archiver.storage import retries
+from archiver.storage.base import Buffer, Location, Sink, check_option_names, shown_url
+from archiver.storage.buffers import Backlog, BuffersFile
+from archiver.storage.hadoop import java_error, split_url
+from archiver.storage.ranges import Body
+from archiver.storage.renaming import RenamingStorage, Status
+from archiver.storage.retries import Retries, TransientError, no_answer
+
+T = TypeVar("T")
+
+PIECE_BYTES = 16 << 20
+
+_TRANSIENT = {
+    *("RetriableException", "StandbyException", "SafeModeException"),
+    *("AlreadyBeingCreatedException", "RecoveryInProgressException"),
+}
+
+
+def locate(url: str, options: Mapping[str, Any]) -> Location:
+    authority, path = split_url(url)
+    shown = shown_url(url)
+    if "%" in path:
+        raise UsageError(
+            f"{shown}: WebHDFS may decode a % twice, and so reach another file. Choose a name "
+            "without it, or use hdfs://."
+        )
+    try:
+        from fsspec.implementations.webhdfs import WebHDFS
+
+        known = list(inspect.signature(WebHDFS.__init__).parameters)[1:-1]
+        check_option_names(options, known, shown)
+        address = urlsplit(f"//{authority}")
+        named = {
+            "host": address.hostname,
+            "port": address.port,
+            "user": address.username,
+            "password": address.password,
+            "use_https": url.startswith("swebhdfs"),
+        }
+        options = {**{name: value for name, value in named.items() if value}, **options}
+        if not any(options.get(name) for name in ("user", "token", "kerberos")):
+            options["user"] = os.environ.get("HADOOP_USER_NAME") or getpass.getuser()
+        client = WebHDFS(**options, skip_instance_cache=True)
+    except ImportError as error:
+        raise MissingLibraryError(
+            f"{shown}: this URL needs the {error.name} package. Install it."
+        ) from error
+    except UsageError:
+        raise
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"{shown}: the address or storage_options are not valid. Use webhdfs://host:port/path, "
+            "with one of user, token and kerberos."
+        ) from None
+    server = f"{url.partition('://')[0]}://{authority.rpartition('@')[2]}"
+    return Location(WebHdfsStorage(server, client), path)
+
+
+class WebHdfsStorage(RenamingStorage):
+    threads = 6
+
+    def __init__(self, server: str, client: Any) -> None:
+        self._server, self._client = server, client
+        self._retries = Retries()
+        self._process = os.getpid()
+
+    def url(self, path: str) -> str:
+        return printable(self._server + path, 2000)
+
+    def retry(self, request: Callable[[], T], path: str) -> T:
+        return self._retries.run(request, self.url(path), "the WebHDFS server")
+
+    def send(self, method: str, operation: str, path: str, body: Any = None, **query: Any) -> Any:
+        """Make one attempt. The NameNode passes requests for data on to a DataNode."""
+        query = {"op": operation, **self._client.pars, **query}
+        reply = self._exchange(method, self._client.url + quote(path, safe="/="), params=query)
+        if reply.is_redirect:
+            reply.close()
+            with closing(BuffersFile(body or ())) as file:
+                headers = {"Content-Type": "application/octet-stream"}
+                data = file if len(file) else None
+                reply = self._exchange(
+                    method, reply.headers["Location"], data=data, headers=headers
+                )
+        elif body is not None:
+            raise OSError("the server did not say where to send the data")
+        return reply
+
+    def _exchange(self, method: str, url: str, **arguments: Any) -> Any:
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            self._client.session.close()  # Those sockets are the parent's.
+        try:
+            reply = self._client.session.request(
+                method,
+                self._client._apply_proxy(url),
+                allow_redirects=False,
+                stream=True,
+                timeout=(retries.CONNECT_SECONDS, retries.SILENCE_SECONDS),
+                **arguments,
+            )
+        except OSError as error:  # The errors of `requests` are among them.
+            raise no_answer(error) from None
+        if reply.status_code < 400:
+            return reply
+        try:
+            remote = _json(reply)["RemoteException"]
+        except (LookupError, TypeError, ValueError):
+            remote = {}
+        exception, status = remote.get("exception", ""), reply.status_code
+        if exception in _TRANSIENT or status in retries.RETRIED_STATUSES:
+            raise TransientError(printable(f"{status} {exception}".strip()))
+        if not exception and status in (401, 403):
+            raise PermissionError(errno.EACCES, "the server wants other credentials")
+        raise java_error(exception, remote.get("message") or f"the server answered {status}")
+
+    def _ask(self, method: str, operation: str, path: str, **query: Any) -> Any:
+        try:
+            return self.retry(lambda: _json(self.send(method, operation, path, **query)), path)
+        except ValueError:
+            raise StorageError(
+                f"{self.url(path)}: the server does not speak WebHDFS. Use the NameNode's HTTP port."
+            ) from None
+
+    def status(self, path: str) -> Status | None:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return _status(self._ask("GET", "GETFILESTATUS", path)["FileStatus"])
+        return None
+
+    def entries(self, folder: str) -> dict[str, int | None]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            children = self._ask("GET", "LISTSTATUS", folder)["FileStatuses"]["FileStatus"]
+            return {c["pathSuffix"]: _status(c).size for c in children if c["pathSuffix"]}
+        return {}
+
+    def read_range(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        size = sum(map(len, buffers))
+
+        def attempt() -> None:
+            try:
+                reply = self.send("GET", "OPEN", path, offset=offset, length=size)
+                with closing(Body(reply.raw)) as body:
+                    if int(body.headers.get("Content-Length", size)) != size:
+                        raise EOFError
+                    body.fill(buffers)
+            except (OSError, TransientError):
+                found = self.send("GET", "GETFILESTATUS", path)
+                if _json(found)["FileStatus"]["length"] < offset + size:
+                    raise EOFError from None
+                raise
+
+        self.retry(attempt, path)
+
+    def create(self, path: str, size: int | None) -> Sink:
+        return _Writer(self, path)
+
+    def rename(self, source: str, target: str, *, overwrite: bool) -> None:
+        sent = False
+
+        def attempt() -> None:
+            nonlocal sent
+            resent, sent = sent, True
+            # With no options at all, a rename that fails answers "false" and gives no cause.
+            option = "OVERWRITE" if overwrite else "NONE"
+            try:
+                self.send("PUT", "RENAME", source, destination=target, renameoptions=option).close()
+            except FileNotFoundError:
+                if not resent:  # Otherwise the attempt whose reply was lost has moved it.
+                    raise
+
+        self.retry(attempt, target)
+
+    def delete(self, path: str) -> None:
+        self._ask("DELETE", "DELETE", path, recursive="false")
+
+    def make_folders(self, path: str) -> None:
+        self._ask("PUT", "MKDIRS", path)
+
+    def remove_folder(self, path: str) -> None:
+        with suppress(OSError):
+            self.delete(path)
+
+
+def _json(reply: Any) -> Any:
+    try:
+        reply.content  # noqa: B018
+    except OSError as error:
+        raise no_answer(error) from None
+    return reply.json()
+
+
+def _status(record: Mapping[str, Any]) -> Status:
+    size = None if record["type"] == "DIRECTORY" else record["length"]
+    return Status(size, f"{record.get('fileId')}-{record['modificationTime']}")
+
+
+class _Writer(Sink):
+    """The first piece creates the file, and the others are appended. Any can be sent again."""
+
+    def __init__(self, storage: WebHdfsStorage, path: str) -> None:
+        self._storage, self._path = storage, path
+        self._backlog = Backlog()
+        self._length = 0
+
+    def append(self, buffers: Sequence[Buffer]) -> None:
+        self._backlog.add(buffers)
+        if self._backlog.size >= PIECE_BYTES:
+            self._flush()
+
+    def release(self) -> None:
+        self._backlog.detach()
+
+    def _flush(self) -> None:
+        storage, path, start = self._storage, self._path, self._length
+        self._length += self._backlog.size
+        views = self._backlog.take(self._backlog.size)
+        sent = False
+
+        def attempt() -> None:
+            nonlocal sent
+            resent, sent = sent, True
+            if not start:
+                storage.send("PUT", "CREATE", path, views, overwrite="true").close()
+                return
+            rest = Backlog()
+            rest.add(views)
+            if resent:
+                rest.take(min(rest.size, max(0, self._length_on_server() - start)))
+            if rest.size:
+                storage.send("POST", "APPEND", path, rest.take(rest.size)).close()
+
+        storage.retry(attempt, path)
+
+    def _length_on_server(self) -> int:
+        status = self._storage.status(self._path)
+        return (status and status.size) or 0
+
+    def finish(self) -> None:
+        if self._backlog.size or not self._length:
+            self._flush()
+        if self._length_on_server() != self._length:
+            raise OSError("a file did not arrive whole, or not under its own name")
+
+    def abort(self) -> None:
+        self._backlog.clear()
