@@ -1,6 +1,7 @@
 """The back ends that the shared suites run on, with ways to reach their bytes without archiver."""
 
 import functools
+import multiprocessing
 import os
 import uuid
 
@@ -11,11 +12,15 @@ import archiver
 NAMES = {"directory": "archive", "zip": "archive.zip"}
 
 
-class Local:
+class Backend:
     """A fresh folder. Names are relative to it."""
 
     options = None
+    processes = multiprocessing.get_context("fork")
+    """Starts processes that can use the back end."""
 
+
+class Local(Backend):
     def __init__(self, tmp_path):
         self.root = tmp_path / "backend"
         self.root.mkdir()
@@ -54,10 +59,8 @@ def s3_client(process=None):
     return boto3.Session().client("s3")
 
 
-class S3:
-    """A fresh prefix on the MinIO of scripts/with-s3."""
-
-    options = None
+class S3(Backend):
+    """On the MinIO of scripts/with-s3."""
 
     def __init__(self, tmp_path=None):
         self.bucket = server("ARCHIVER_TEST_S3").removeprefix("s3://")
@@ -91,7 +94,59 @@ class S3:
         return [upload["Key"] for upload in found if upload["Key"].startswith(self.prefix)]
 
 
-BACKENDS = {"local": Local, "s3": S3}
+class Hdfs(Backend):
+    """On the HDFS of scripts/with-hdfs."""
+
+    variable = "ARCHIVER_TEST_HDFS"
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["archiver.api", "numpy", "tests.backends", "torch"])
+
+    def __init__(self, tmp_path=None):
+        self.root = f"{server(self.variable)}/{uuid.uuid4().hex}"
+        self.folder = "/" + self.root.split("/", 3)[3]
+
+    @property
+    def client(self):
+        import hdfs_native
+
+        return hdfs_native.Client()
+
+    def url(self, name):
+        return f"{self.root}/{name}"
+
+    def files(self):
+        try:
+            found = list(self.client.list_status(self.folder, recursive=True))
+        except FileNotFoundError:
+            return []
+        return sorted(f.path.removeprefix(f"{self.folder}/") for f in found if not f.isdir)
+
+    def read(self, name):
+        file = self.client.read(f"{self.folder}/{name}")
+        return file.read() if len(file) else b""
+
+    def write(self, name, data):
+        self.remove(name)
+        with self.client.create(f"{self.folder}/{name}") as file:
+            file.write(bytes(data))
+
+    def remove(self, name):
+        self.client.delete(f"{self.folder}/{name}")
+
+
+class WebHdfs(Hdfs):
+    variable = "ARCHIVER_TEST_WEBHDFS"
+    processes = Backend.processes
+
+
+class Fsspec(Local):
+    """The generic back end, on the one fsspec file system that processes share with no server."""
+
+    def url(self, name):
+        return f"local://{self.root / name}"
+
+
+BACKENDS = {"local": Local, "s3": S3, "hdfs": Hdfs, "webhdfs": WebHdfs, "fsspec": Fsspec}
 
 
 class Place:

@@ -16,6 +16,8 @@ class Target(ABC):
     threads: int
     concurrent: bool
     """Whether several parts may be open at once."""
+    location: Location | None = None
+    """Where the archive goes, unless that is a caller's file object."""
 
     @abstractmethod
     def begin(self) -> None:

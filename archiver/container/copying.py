@@ -30,7 +30,18 @@ def copy_archive(
     with closing(meter), reader.pin([manifest.stream, *manifest.stores]):
         writer = Writer(target, level, meter, manifest.content["algorithm"])
         writer.begin()
+        if keep_compression and _copy_on_server(reader, target, writer, meter):
+            return
         writer.commit(map(source.plan, manifest.stores), source.plan(manifest.stream), manifest)
+
+
+def _copy_on_server(reader: Reader, target: Target, writer: Writer, meter: Meter) -> bool:
+    if not reader.members.remote:
+        return False
+    from archiver.container.server_copy import copy_on_server
+
+    with writer.aborting():
+        return copy_on_server(reader, target, meter)
 
 
 class _Chunks:

@@ -67,8 +67,8 @@ class DirectoryTarget(Target):
     concurrent = True
 
     def __init__(self, location: Location, create_only: bool) -> None:
-        self._location, self._storage = location, location.storage
-        self._create_only = create_only
+        self.location: Location = location
+        self._storage, self._create_only = location.storage, create_only
         self._claim = Claim(location)
         self._known: tuple[bytes, str] | None = None
         self._committing = self._in_doubt = False
@@ -80,7 +80,7 @@ class DirectoryTarget(Target):
         has_writes = any(WRITE_ID.fullmatch(name) for name in self._entries)
         if has_writes and not self._create_only and manifest.NAME not in self._entries:
             return
-        current = read_manifest(self._location) if self._entries else None
+        current = read_manifest(self.location) if self._entries else None
         if current and manifest.is_whole(current.data):
             self._write_id_of(current)  # Refuses a newer format, whose parts we could not find.
         elif self._entries and not has_writes:
@@ -105,7 +105,7 @@ class DirectoryTarget(Target):
 
     def _is_in_use(self, write_id: str) -> bool:
         """In doubt, yes: the parts behind a damaged manifest may be all that the user has."""
-        current = read_manifest(self._location)
+        current = read_manifest(self.location)
         try:
             return current is not None and self._write_id_of(current) in (write_id, None)
         except UnsupportedVersionError:
@@ -114,21 +114,21 @@ class DirectoryTarget(Target):
     def begin(self) -> None:
         self._claim.take()
         self.write_id = self._claim.write_id
-        self._storage.prepare_replace(self._location.child(manifest.NAME), self._claim.folder)
+        self._storage.prepare_replace(self.location.child(manifest.NAME), self._claim.folder)
         if self._entries:
-            sweep(self._location, self._is_in_use)
+            sweep(self.location, self._is_in_use)
 
     def create(self, name: str, size: int | None) -> Sink:
-        return self._storage.create(self._location.child(name), size)
+        return self._storage.create(self.location.child(name), size)
 
     def copies_from(self, source: Location) -> bool:
         return self._storage.copies_from(source.storage)
 
     def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
-        return self._storage.copy(source, self._location.child(name), size, revision)
+        return self._storage.copy(source, self.location.child(name), size, revision)
 
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
-        storage, location = self._storage, self._location
+        storage, location = self._storage, self.location
         self._check_parts(parts)
         if not storage.remote:
             run_all((partial(storage.sync, location.child(name)) for name in parts), self.threads)
@@ -166,7 +166,7 @@ class DirectoryTarget(Target):
                 )
 
     def _put(self, name: str, data: bytes, create_only: bool, revision: str | None = None) -> None:
-        path, staging = self._location.child(name), f"{self._claim.folder}/{STAGED}"
+        path, staging = self.location.child(name), f"{self._claim.folder}/{STAGED}"
         sink = self._storage.replace(path, staging, create_only=create_only, revision=revision)
         try:
             if job := sink.append([data]):
@@ -183,14 +183,14 @@ class DirectoryTarget(Target):
             with suppress(ConflictError, FileNotFoundError):  # Another writer was here.
                 self._put(manifest.VERSION_NAME, manifest.FORMAT.encode(), create_only=False)
         if old_write_id:
-            remove_write(self._location, old_write_id)
-        sweep(self._location, self._is_in_use)
+            remove_write(self.location, old_write_id)
+        sweep(self.location, self._is_in_use)
 
     def abort(self) -> None:
         try:
             if self._committing and self._may_have_committed():
-                self._storage.sync(self._location.path)
-                sweep(self._location, self._is_in_use)
+                self._storage.sync(self.location.path)
+                sweep(self.location, self._is_in_use)
             else:
                 self._claim.discard()
         finally:
@@ -202,5 +202,5 @@ class DirectoryTarget(Target):
             self._storage.delete(f"{self._claim.folder}/{STAGED}")  # A late rename now fails.
         elif self._in_doubt:
             return True
-        current = read_manifest(self._location)
+        current = read_manifest(self.location)
         return current is not None and self.write_id.encode() in current.data

@@ -24,7 +24,7 @@ class ZipFiles:
     """The files in any zip. Owns `file`."""
 
     def __init__(self, file: SourceFile, url: str) -> None:
-        self._file, self.url = file, url
+        self._file, self.source, self.url = file, file.source, url
         self._inflating: dict[str, _Inflated] = {}
         with self._damage():
             self._zip = zipfile.ZipFile(file)
@@ -113,6 +113,7 @@ class ZipFiles:
 
 class ZipMembers(Members):
     def __init__(self, files: ZipFiles, location: Location | None) -> None:
+        self.source = files.source
         self._files = files
         self.url, self.location = files.url, location
         self.remote = location is not None and location.storage.remote

@@ -161,14 +161,15 @@ class ZipFileTarget(ZipTarget):
     def __init__(self, location: Location, create_only: bool) -> None:
         super().__init__(location.url)
         self.threads = location.storage.threads
-        self._location, self._create_only = location, create_only
+        self.location: Location = location
+        self._create_only = create_only
         self._staging = staging_root(location)
         self._claim = Claim(self._staging)
         if create_only and location.storage.kind(location.path):
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 
     def begin(self) -> None:
-        storage, path = self._location
+        storage, path = self.location
         if storage.stages:
             self._claim.take()
             storage.prepare_replace(path, self._claim.folder)
@@ -178,12 +179,19 @@ class ZipFileTarget(ZipTarget):
 
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         super().commit(manifest_bytes, parts)
-        for folder in {split(self._location.path)[0], *self._claim.new_parents()}:
-            self._location.storage.sync(folder)
+        for folder in {split(self.location.path)[0], *self._claim.new_parents()}:
+            self.location.storage.sync(folder)
         try:
             self._clear_staging()
         except OSError:  # The archive is saved, and the next dump sweeps an empty folder.
             return
+
+    def commit_copy(self, source: Location, size: int, revision: str | None) -> bool:
+        """Have an object store put a whole zip at the path, if it can."""
+        storage, path = self.location
+        if self._create_only or storage.stages:
+            return False
+        return storage.copy(source, path, size, revision) is not None
 
     def abort(self) -> None:
         try:
@@ -192,6 +200,6 @@ class ZipFileTarget(ZipTarget):
             self._clear_staging()
 
     def _clear_staging(self) -> None:
-        if self._location.storage.stages:
+        if self.location.storage.stages:
             self._claim.discard()
-            self._location.storage.remove_folder(self._staging.path)
+            self.location.storage.remove_folder(self._staging.path)

@@ -17,7 +17,7 @@ from archiver.storage.renaming import RenamingStorage, Status
 
 _KEYWORDS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
 _RPC_ERROR = re.compile(r'\w*RPCError\("([^"]*)", "(.*?)(\\n|"\)$)')
-_JAVA_NAMES = {
+_JAVA_NAMES: dict[type, str] = {
     FileNotFoundError: "FileNotFoundException",
     FileExistsError: "FileAlreadyExistsException",
     PermissionError: "AccessControlException",

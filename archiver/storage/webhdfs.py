@@ -37,10 +37,10 @@ _TRANSIENT = {
 def locate(url: str, options: Mapping[str, Any]) -> Location:
     authority, path = split_url(url)
     shown = shown_url(url)
-    if "%" in path:
+    if "%" in path or ("+" in path and not path.isascii()):
         raise UsageError(
-            f"{shown}: WebHDFS may decode a % twice, and so reach another file. Choose a name "
-            "without it, or use hdfs://."
+            f"{shown}: WebHDFS can change a path that holds a %, or both a + and a non-ASCII "
+            "letter, and so reach another file. Choose another name, or use hdfs://."
         )
     try:
         from fsspec.implementations.webhdfs import WebHDFS
@@ -94,12 +94,10 @@ class WebHdfsStorage(RenamingStorage):
         reply = self._exchange(method, self._client.url + quote(path, safe="/="), params=query)
         if reply.is_redirect:
             reply.close()
+            location = reply.headers["Location"]
             with closing(BuffersFile(body or ())) as file:
                 headers = {"Content-Type": "application/octet-stream"}
-                data = file if len(file) else None
-                reply = self._exchange(
-                    method, reply.headers["Location"], data=data, headers=headers
-                )
+                reply = self._exchange(method, location, data=file or None, headers=headers)
         elif body is not None:
             raise OSError("the server did not say where to send the data")
         return reply
@@ -137,7 +135,7 @@ class WebHdfsStorage(RenamingStorage):
             return self.retry(lambda: _json(self.send(method, operation, path, **query)), path)
         except ValueError:
             raise StorageError(
-                f"{self.url(path)}: the server does not speak WebHDFS. Use the NameNode's HTTP port."
+                f"{self.url(path)}: this is not a WebHDFS server. Use the NameNode's HTTP port."
             ) from None
 
     def status(self, path: str) -> Status | None:

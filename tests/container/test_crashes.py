@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import multiprocessing
 import random
 import time
 from contextlib import contextmanager, suppress
@@ -15,8 +14,6 @@ from archiver.storage.base import Sink, Storage
 from tests.container.generations import generation, number_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was saved, but", "ignore:.*fork")
-
-FORK = multiprocessing.get_context("fork")
 
 
 def public_methods(contract):
@@ -99,8 +96,8 @@ def write_for_ever(place, start, committed):
 
 def kill_a_writer(place, start, delay):
     """Return the last generation that the writer knew to be committed."""
-    committed = FORK.RawValue("q", -1)
-    writer = FORK.Process(target=write_for_ever, args=(place, start, committed))
+    committed = place.backend.processes.RawValue("q", -1)
+    writer = place.backend.processes.Process(target=write_for_ever, args=(place, start, committed))
     writer.start()
     while committed.value < 0 and writer.is_alive():
         time.sleep(0.0005)

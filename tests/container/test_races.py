@@ -1,7 +1,6 @@
 """Writers and readers at once."""
 
 import gc
-import multiprocessing
 import os
 from contextlib import suppress
 
@@ -11,8 +10,6 @@ import torch
 
 import archiver
 from tests.container.generations import generation, number_of
-
-FORK = multiprocessing.get_context("fork")
 
 
 def write(place, numbers):
@@ -26,7 +23,8 @@ def test_two_writers_and_a_reader(place):
     count = 6 if "://" in place.url else 100
     place.dump(generation(0))
     turns = [range(start, start + count) for start in (1000, 2000)]
-    writers = [FORK.Process(target=write, args=(place, numbers)) for numbers in turns]
+    processes = place.backend.processes
+    writers = [processes.Process(target=write, args=(place, numbers)) for numbers in turns]
     for writer in writers:
         writer.start()
     seen = set()

@@ -1,0 +1,82 @@
+"""Copy an archive within one server, so that its bulk does not travel.
+
+The manifest has passed its digest and brings the chunks' digests along, so whoever reads the copy
+checks every byte against what was first dumped.
+
+Invariant: a copy that would replace something first reads and verifies its source, so a damaged
+archive never takes the place of a good one.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from archiver.container import manifest
+from archiver.container.base import Target
+from archiver.container.directory import DirectoryMembers, DirectoryTarget
+from archiver.container.progress import Meter
+from archiver.container.reader import Reader
+from archiver.container.stores import Store
+from archiver.container.workers import run_all
+from archiver.container.zip_reader import ZipMembers
+from archiver.container.zip_writer import ZipFileTarget
+from archiver.storage.base import Location
+
+
+def copy_on_server(reader: Reader, target: Target, meter: Meter) -> bool:
+    """Fill and commit a target that has begun, or return False if the caller has to.
+
+    That includes a source that is damaged or has changed: reading it gives the better error.
+    """
+    members, origin, place = reader.members, reader.members.location, target.location
+    if not (origin and place and members.remote and place.storage.copies_from(origin.storage)):
+        return False
+    if isinstance(members, ZipMembers) != isinstance(target, ZipFileTarget):
+        return False
+    if place.storage.kind(place.path) and reader.find_damage():
+        return False
+    if isinstance(members, ZipMembers) and isinstance(target, ZipFileTarget):
+        size = members.source.size()
+        if not target.commit_copy(origin, size, members.source.revision):
+            return False
+        meter.advance(size, 0)
+        return True
+    assert isinstance(members, DirectoryMembers) and isinstance(target, DirectoryTarget)
+    return _has_all_parts(origin, reader.manifest) and _copy_parts(reader, origin, target, meter)
+
+
+def _has_all_parts(origin: Location, source: manifest.Manifest) -> bool:
+    try:
+        found = origin.storage.entries(origin.child(source.write_id))
+    except PermissionError:
+        return False
+    return all(found.get(name.partition("/")[2]) == size for name, size in source.parts.items())
+
+
+def _copy_parts(reader: Reader, origin: Location, target: Target, meter: Meter) -> bool:
+    source = reader.manifest
+    names = {name: f"{target.write_id}/{name.partition('/')[2]}" for name in source.parts}
+    refused: list[str] = []
+
+    def copy(name: str) -> None:
+        part, size = origin._replace(path=origin.child(name)), source.parts[name]
+        if refused or target.copy_part(names[name], part, size, None) is None:
+            refused.append(name)
+        else:
+            meter.advance(size)
+
+    def moved(store: Store) -> Store:
+        return store._replace(chunks=[c._replace(part=names[c.part]) for c in store.chunks])
+
+    meter.expect(sum(source.parts.values()))
+    run_all((partial(copy, name) for name in names), target.threads)
+    if refused:
+        meter.expect(-sum(source.parts[name] for name in refused))
+        return False
+    parts = {names[name]: size for name, size in source.parts.items()}
+    stream, stores = moved(source.stream), [moved(store) for store in source.stores]
+    content, signatures = source.content_bytes, source.signatures
+    target.commit(
+        manifest.encode(content, target.write_id, parts, stream, stores, signatures), parts
+    )
+    return True
