@@ -40,8 +40,8 @@ _Batch = list[Entry]
 
 
 class _Part:
-    def __init__(self, name: str, size: int | None) -> None:
-        self.name, self.expected_size = name, size
+    def __init__(self, name: str, size: int | None, estimate: int) -> None:
+        self.name, self.expected_size, self.estimate = name, size, estimate
         self.sink: Sink | None = None
         self.length = 0
 
@@ -131,7 +131,8 @@ class PartWriter:
         run_all(jobs(), self._target.threads)
 
     def _part_jobs(self, draft: Draft) -> Iterator[Job]:
-        part = _Part(draft.name, draft.size if draft.exact and self._level is None else None)
+        size = draft.size if draft.exact and self._level is None else None
+        part = _Part(draft.name, size, draft.size or 0)
         batches = _batches(draft.entries)
         batch, before = next(batches, None), None
         while batch:
@@ -191,6 +192,7 @@ class PartWriter:
         if part.sink is None:
             part.sink = self._target.create(part.name, part.expected_size)
             self._open.add(part.sink)
+            part.sink.expect(part.estimate)
         buffers: list[Buffer] = []
         offset = part.length
         for (chunks, piece), (size, digest, stored, method) in zip(batch, prepared):

@@ -16,6 +16,8 @@ from archiver.storage.hadoop import java_error, split_url
 from archiver.storage.renaming import RenamingStorage, Status
 
 _KEYWORDS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
+_FOR_FILES = {"dfs.replication": "replication", "dfs.blocksize": "block_size"}
+"""Settings that the library takes only as arguments."""
 _RPC_ERROR = re.compile(r'\w*RPCError\("([^"]*)", "(.*?)(\\n|"\)$)')
 _JAVA_NAMES: dict[type, str] = {
     FileNotFoundError: "FileNotFoundException",
@@ -33,6 +35,9 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
         raise UsageError(f"{shown_url(url)}: the URL names a user. Set HADOOP_USER_NAME instead.")
     own = {name: value for name, value in options.items() if "." not in str(name)}
     check_option_names(own, (*_KEYWORDS, "Hadoop's own, such as dfs.replication"), shown_url(url))
+    for name in _FOR_FILES:
+        if not str(options.get(name, 1)).isdecimal():
+            raise UsageError(f"{shown_url(url)}: storage_options[{name!r}] must be a whole number.")
     return Location(HdfsStorage(f"{url.partition('://')[0]}://{authority}", options), path)
 
 
@@ -106,6 +111,9 @@ class HdfsStorage(RenamingStorage):
     def __init__(self, server: str, options: Mapping[str, Any]) -> None:
         self._server, self._options = server, options
         self._connected: Any = None
+        self._for_files: dict[str, Any] = {
+            keyword: int(options[name]) for name, keyword in _FOR_FILES.items() if name in options
+        }
 
     @contextmanager
     def _client(self, path: str) -> Iterator[Any]:
@@ -149,7 +157,9 @@ class HdfsStorage(RenamingStorage):
 
     def create(self, path: str, size: int | None) -> Sink:
         with self._client(path) as client:
-            return _Writer(client.create(path))
+            from hdfs_native import WriteOptions
+
+            return _Writer(client.create(path, WriteOptions(**self._for_files)))
 
     def rename(self, source: str, target: str, *, overwrite: bool) -> None:
         with self._client(target) as client:

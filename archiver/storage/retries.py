@@ -75,7 +75,8 @@ def no_answer(error: BaseException) -> NoAnswerError:
     """Name a connection's failure by its root cause: the wrappers quote URLs and their secrets."""
     for _ in range(10):
         inner = error.__cause__ or error.__context__
-        if inner is None or (isinstance(error, OSError) and error.strerror):
+        # Past the standard library's error, the chain leads to whatever the caller was handling.
+        if inner is None or type(error).__module__ in ("builtins", "socket", "ssl", "http.client"):
             break
         error = inner
     if isinstance(error, TimeoutError):

@@ -150,6 +150,8 @@ class _Handler(BaseHTTPRequestHandler):
         reply = self.upstream.getresponse()
         data = self.take(reply, reply.length) if reply.length else bytearray(reply.read())
         request.reply_size = len(data)
+        if reply.status >= 400:  # MinIO may hang up after a refusal, without saying so.
+            self.upstream.close()
         if fault is LOSE:
             return
         if fault is HIDE and reply.status == 404:

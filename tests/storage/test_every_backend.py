@@ -3,9 +3,11 @@
 import tempfile
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import archiver
+from archiver.errors import PathInUseError, UsageError
 from archiver.storage import locate
 from tests import backends
 from tests.container.generations import generation, number_of
@@ -27,6 +29,13 @@ def test_files_of_several_pieces(place, compression, monkeypatch):
         assert archive.metadata == {"step": 1}
 
 
+def test_scan(place):
+    place.dump({"table": pa.table({"a": np.arange(300_000), "b": np.ones(300_000)})})
+    with place.open() as archive:
+        found = archive.scan("table", columns=["a"], rows=slice(5, 8)).read_all()
+    assert found.to_pydict() == {"a": [5, 6, 7]}
+
+
 def test_a_buffer_may_change_between_two_dumps(place):
     memory = np.zeros(2 * MIB, "u1")
     with archiver.Pickler(place.url, storage_options=place.options) as pickler:
@@ -45,7 +54,7 @@ def test_a_name_is_not_a_pattern(backend, container, name, monkeypatch):
     url = backend.url(name)
     if "%" in name and isinstance(backend, backends.WebHdfs):
         for each in (url, backend.url("a+é")):
-            with pytest.raises(archiver.UsageError, match="another file"):
+            with pytest.raises(UsageError, match="another file"):
                 archiver.dump(1, each, format=container)
         return
     for number in (1, 2):
@@ -71,7 +80,7 @@ def test_a_path_keeps_its_container_and_a_foreign_folder_is_refused(backend):
     backend.write("photos/cat.jpg", b"cat")
     archiver.dump(1, backend.url("file"), format="zip")
     for name, format in (("photos", None), ("photos", "zip"), ("file", "directory")):
-        with pytest.raises(archiver.PathInUseError):
+        with pytest.raises(PathInUseError):
             archiver.dump(2, backend.url(name), format=format)
     assert backend.files() == ["file", "photos/cat.jpg"]
 
@@ -86,7 +95,7 @@ def test_only_a_local_path_is_mapped(place):
     if "://" not in place.url:
         assert number_of(place.load(mmap=True)) == 1
         return
-    with pytest.raises(archiver.UsageError, match=r"mmap=True.*archiver\.copy"):
+    with pytest.raises(UsageError, match=r"mmap=True.*archiver\.copy"):
         place.load(mmap=True)
 
 

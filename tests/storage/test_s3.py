@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import archiver
+from archiver.errors import AccessError, StorageError, UsageError
 from archiver.storage import locate
 from archiver.storage.s3 import upload
 from tests import backends
@@ -87,9 +88,8 @@ def test_credentials_from_options_and_profiles(s3, keys, tmp_path, monkeypatch):
         assert archiver.load(s3.url("run"), storage_options=options) == number
 
 
-def test_credentials_that_rotate_in_the_middle_of_a_dump(s3, proxy, keys, tmp_path, monkeypatch):
+def test_credentials_that_rotate_under_a_client(s3, proxy, keys, tmp_path, monkeypatch):
     file = tmp_path / "credentials"
-    file.write_text(profile("default", *keys) + "aws_session_token=\n")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
     storage_options = {"endpoint_url": proxy.url}
     # The server has one key, so the dump begins with a key that only the proxy answers for.
@@ -138,7 +138,7 @@ def test_an_open_archive_survives_a_fork(direct):
     ],
 )
 def test_bad_options(s3, options, complaint):
-    with pytest.raises(archiver.UsageError, match=complaint):
+    with pytest.raises(UsageError, match=complaint):
         archiver.dump(1, s3.url("run"), storage_options=options)
 
 
@@ -153,7 +153,7 @@ def test_bad_options(s3, options, complaint):
     ],
 )
 def test_bad_urls(s3, url):
-    with pytest.raises(archiver.UsageError) as caught:
+    with pytest.raises(UsageError) as caught:
         archiver.load(url)
     assert "hus" not in str(caught.value)
 
@@ -174,19 +174,19 @@ def dump_one(url, **options):
 @pytest.mark.parametrize("action", [archiver.load, dump_one])
 def test_each_way_to_be_refused_has_its_message(s3, keys, action):
     url, good = s3.url("run"), {"key": keys[0], "secret": keys[1]}
-    refused = archiver.AccessError
+    refused = AccessError
     assert "no credentials" in message(refused, action, url)
     assert "credentials are wrong" in message(refused, action, url, key="hush", secret="hush")
     assert "credentials are wrong" in message(refused, action, url, key=keys[0], secret="hush")
     assert "access denied" in message(refused, action, url, anon=True)
-    assert "no bucket 'absent'" in message(archiver.StorageError, action, "s3://absent/run", **good)
+    assert "no bucket 'absent'" in message(StorageError, action, "s3://absent/run", **good)
     assert "no such archive" in message(archiver.ArchiveNotFoundError, archiver.load, url, **good)
 
 
 def test_an_endpoint_that_does_not_answer(s3, dead_address):
     options = {"endpoint_url": f"http://{dead_address}", "key": "hush", "secret": "hush"}
     for action in (archiver.load, dump_one):
-        text = message(archiver.StorageError, action, s3.url("run"), **options)
+        text = message(StorageError, action, s3.url("run"), **options)
         assert f"{dead_address} does not answer" in text
 
 
@@ -195,7 +195,7 @@ def test_reading_needs_only_get_object(s3, public, proxy, container):
     writer, reader = backends.Place(s3, container), backends.Place(s3, container)
     reader.options = {**ANONYMOUS, "endpoint_url": proxy.url}
     proxy.reset(lambda request: HIDE)
-    with pytest.raises(archiver.AccessError, match="missing, or access denied"):
+    with pytest.raises(AccessError, match="missing, or access denied"):
         reader.load()
 
     writer.dump(generation(1))
@@ -229,7 +229,7 @@ def test_a_zip_loads_from_a_presigned_url(s3, proxy):
     assert {request.method for request in proxy.requests} == {"GET"}
 
     for url in (signed("absent.zip"), signed("run 1+é.zip", -60)):
-        with pytest.raises(archiver.AccessError, match="missing, or access denied") as caught:
+        with pytest.raises(AccessError, match="missing, or access denied") as caught:
             archiver.load(url)
         assert url.partition("?")[0] in str(caught.value) and "Signature" not in str(caught.value)
 
@@ -279,7 +279,7 @@ def test_pieces_grow_to_fit_a_size_that_is_known(direct, compression, small_piec
 def test_a_zip_of_unknown_size_has_a_limit(s3, small_pieces, monkeypatch):
     monkeypatch.setattr(upload, "MOST_PIECES", 3)
     with (
-        pytest.raises(archiver.StorageError, match=r"GiB on S3.*format='directory'"),
+        pytest.raises(StorageError, match=r"GiB on S3.*format='directory'"),
         archiver.Pickler(s3.url("run.zip")) as pickler,
     ):
         for _ in range(20):

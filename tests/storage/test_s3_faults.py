@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import archiver
+from archiver.errors import AccessError, StorageError
 from archiver.storage import retries
 from tests.container.generations import generation, number_of
 from tests.helpers import MIB
@@ -67,7 +68,7 @@ def test_an_outage_from_any_request_on_leaves_old_or_new(
         try:
             proxied.dump(multipart(number))
             allowed = {number}
-        except archiver.StorageError:
+        except StorageError:
             allowed = {current, number}
         current = number_of(direct.load())
         assert current in allowed
@@ -79,7 +80,7 @@ def test_an_outage_from_any_request_on_leaves_old_or_new(
 
 def test_retries_are_bounded(proxy, proxied):
     proxy.reset(lambda request: SLOW_DOWN)
-    with pytest.raises(archiver.StorageError, match=r"keeps failing \(503 SlowDown\)"):
+    with pytest.raises(StorageError, match=r"keeps failing \(503 SlowDown\)"):
         proxied.load()
     assert len(proxy.requests) == retries.ATTEMPTS
 
@@ -97,7 +98,7 @@ def test_a_failed_dump_aborts_its_uploads(proxy, proxied, s3, small_pieces):
     proxied.dump(multipart(1))
     before = proxied.snapshot()
     proxy.reset(lambda request: SLOW_DOWN if "partNumber=2" in request.query else None)
-    with pytest.raises(archiver.StorageError, match="keeps failing"):
+    with pytest.raises(StorageError, match="keeps failing"):
         proxied.dump(multipart(2))
 
     assert any("partNumber=1" in request.query for request in proxy.requests)
@@ -133,7 +134,7 @@ class TestConditionalCommit:
     def test_a_commit_that_arrives_after_the_writer_gave_up_is_whole(self, proxy, proxied, direct):
         direct.dump(generation(1))
         proxy.reset(lambda request: HOLD if request.commits else None)
-        with pytest.raises(archiver.StorageError, match="may have taken effect"):
+        with pytest.raises(StorageError, match="may have taken effect"):
             proxied.dump(generation(2))
         assert number_of(direct.load()) == 1
 
@@ -166,7 +167,7 @@ class TestConditionalCommit:
 
     def test_a_refused_commit_leaves_nothing(self, proxy, proxied, s3):
         proxy.once(DENIED, commits)
-        with pytest.raises(archiver.AccessError, match="s3:PutObject"):
+        with pytest.raises(AccessError, match="s3:PutObject"):
             proxied.dump(generation(1))
         assert s3.files() == []
 

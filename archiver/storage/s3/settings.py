@@ -12,8 +12,8 @@ import botocore
 from botocore.config import Config
 
 from archiver.errors import UsageError
+from archiver.storage import retries
 from archiver.storage.base import check_option_names
-from archiver.storage.retries import CONNECT_SECONDS, SILENCE_SECONDS
 
 _TEXTS = ("key", "secret", "token", "profile", "endpoint_url")
 _TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
@@ -50,8 +50,8 @@ class Connection:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.process = os.getpid()
         config = {
-            "connect_timeout": CONNECT_SECONDS,
-            "read_timeout": SILENCE_SECONDS,
+            "connect_timeout": retries.CONNECT_SECONDS,
+            "read_timeout": retries.SILENCE_SECONDS,
             "max_pool_connections": 32,
             "retries": {"mode": "standard", "total_max_attempts": 1},  # See `Retries`.
             # Some servers store boto3's checksum trailer inside the object.

@@ -1,0 +1,124 @@
+"""What is particular to HDFS, by its own protocol and by WebHDFS."""
+
+import itertools
+import os
+import sys
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+
+import archiver
+from archiver.errors import AccessError, MissingLibraryError, StorageError, UsageError
+from archiver.storage import webhdfs
+from tests import backends
+from tests.container.generations import generation, number_of
+from tests.helpers import MIB, python
+from tests.storage.proxy import CUT, LOSE, Proxy, Refuse
+
+both_clients = pytest.mark.parametrize("backend", ["hdfs", "webhdfs"], indirect=True)
+
+
+def test_both_clients_and_the_default_file_system_reach_one_archive():
+    native, web = backends.Hdfs(), backends.WebHdfs()
+    archiver.dump(generation(1), native.url("run"), storage_options={"dfs.blocksize": MIB})
+    assert number_of(archiver.load(f"hdfs://{native.folder}/run")) == 1
+    assert number_of(archiver.load(web.root.replace(web.folder, f"{native.folder}//run/"))) == 1
+    assert native.client.get_file_info(f"{native.folder}/run/version").blocksize == MIB
+
+
+@both_clients
+@pytest.mark.parametrize(
+    ("name", "options", "complaint"),
+    [
+        ("12:30", None, "no colon"),
+        ("run?delegation=hush", None, "query string"),
+        ("run", {"colour": "hush"}, "no key 'colour'"),
+    ],
+)
+def test_bad_input(backend, name, options, complaint):
+    with pytest.raises(UsageError, match=complaint) as caught:
+        archiver.dump(1, backend.url(name), storage_options=options)
+    assert "hush" not in str(caught.value)
+
+
+@both_clients
+def test_a_parent_that_is_a_file(backend):
+    backend.write("file", b"mine")
+    with pytest.raises(StorageError, match="parent of the path is a file") as caught:
+        archiver.dump(1, backend.url("file/run"))
+    assert "org.apache" not in str(caught.value)
+
+
+@both_clients
+def test_another_user_is_denied(backend, monkeypatch):
+    archiver.dump(1, backend.url("run"))
+    monkeypatch.setenv("HADOOP_USER_NAME", "guest")
+    with pytest.raises(AccessError, match="user=guest"):
+        archiver.dump(2, backend.url("run"))
+    assert archiver.load(backend.url("run")) == 1
+
+
+def test_a_namenode_that_does_not_answer(dead_address):
+    # In a process of its own, since hdfs-native goes on trying.
+    script = """
+        import sys, archiver
+        from archiver.storage import retries
+        retries.SILENCE_SECONDS = retries.FIRST_PAUSE_SECONDS = 0.002
+        for scheme in ("hdfs", "webhdfs"):
+            try:
+                archiver.load(f"{scheme}://{sys.argv[1]}/run")
+            except archiver.ArchiveError as error:
+                print(error)
+    """
+    lines = python(script, dead_address).stdout.splitlines()
+    assert len(lines) == 2
+    assert all(f"://{dead_address}/run" in line and "does not answer" in line for line in lines)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_what_to_do_instead_of_hanging():
+    def load():
+        with pytest.raises(UsageError, match="forkserver"):
+            archiver.load(url)
+
+    url = backends.Hdfs().url("run")
+    archiver.dump(1, url)
+    child = backends.Backend.processes.Process(target=load, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_missing_library_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hdfs_native", None)
+    with pytest.raises(MissingLibraryError, match=r"object-archiver\[hdfs\]"):
+        archiver.load("hdfs://127.0.0.1:9/run")
+
+
+@pytest.mark.parametrize("fault", [LOSE, CUT, Refuse(503, "Busy")], ids=["lost", "cut", "503"])
+@pytest.mark.parametrize("node", ["NameNode", "DataNode"])
+def test_one_fault_at_any_webhdfs_request_goes_unnoticed(node, fault, monkeypatch):
+    monkeypatch.setattr(webhdfs, "PIECE_BYTES", MIB)
+    place = backends.Place(backends.WebHdfs(), "zip")
+    address = urlsplit(os.environ["ARCHIVER_TEST_WEBHDFS"]).netloc
+    with Proxy(f"http://{address}") as proxy:
+
+        def reroute(url):
+            netloc = urlsplit(url).netloc
+            if (netloc == address) != (node == "NameNode"):
+                return url
+            proxy.upstream = netloc
+            return url.replace(netloc, urlsplit(proxy.url).netloc, 1)
+
+        place.options = {"data_proxy": reroute}
+        place.dump(None)
+        for number in itertools.count(1):
+            unused = proxy.once(fault, lambda request, n=number: request.number == n)
+            original = np.arange(MIB // 4) + number
+            place.dump(original)
+            assert (place.load() == original).all()
+            if unused:
+                break
+    assert number > 4
+    assert place.backend.files() == [place.name]
