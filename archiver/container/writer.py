@@ -124,6 +124,9 @@ class WriteOptions:
     progress: Progress = False
     storage_options: StorageOptions = None
 
+    def __post_init__(self) -> None:
+        zstd.parse_level(self.compression)
+
     def open(self, path: Any, base: Any = None) -> Writer:
         """Return a writer that has not begun, or refuse the options or the path."""
         level, meter = zstd.parse_level(self.compression), Meter(self.progress, "Saving")

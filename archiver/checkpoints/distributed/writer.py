@@ -136,14 +136,19 @@ class Writer(StorageWriter):
         recorder.saver.url = archive.url
         with archive.aborting(), recorder.saver.cleanup:
             state: dict[Any, Any] = {}
-            paths = {}
-            for name, about in metadata.state_dict_metadata.items():
+            # The planner's own map has the keys in their first order.
+            known, flat = metadata.state_dict_metadata, metadata.planner_data
+            flat = flat if isinstance(flat, Mapping) else {}
+            paths = {
+                name: list(flat.get(name, [name])) for name in (*flat, *known) if name in known
+            }
+            for name, path in paths.items():
+                about = known[name]
                 if isinstance(about, TensorStorageMetadata):
                     value = _adopt(name, about, written.get(name, []), archive, recorder.saver)
                 else:  # These bytes come from this job's own ranks.
                     value = torch.load(io.BytesIO(written[name][0]), weights_only=False)
-                paths[name] = list((metadata.planner_data or {}).get(name, [name]))
-                _place(state, paths[name], value)
+                _place(state, path, value)
             plans = recorder.walk(state)
             content = {**recorder.content(), "metrics": self._metrics, KEYS: paths}
             archive.commit(plans, recorder.stream(), content)

@@ -1,0 +1,277 @@
+import os
+import shutil
+import threading
+import time
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import archiver
+from archiver.checkpoints import Best, Every, Latest, manager
+from tests.container.generations import generation, number_of
+from tests.fidelity.corpus import same
+from tests.helpers import MIB, forged_manifest, python
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "run"
+
+
+def test_save_list_restore_and_retain_on_every_back_end(backend):
+    url, options = backend.url("run"), {"storage_options": backend.options}
+    with archiver.Checkpoints(url, keep=[Latest(2)], metadata={"job": 1}, **options) as checkpoints:
+        assert (checkpoints.restore(), checkpoints.steps()) == (None, [])
+        for step in (8, 9, 10):
+            checkpoints.save(step, generation(step, large=1), background=step == 10)
+
+    again = archiver.Checkpoints(url, **options)
+    step, state = again.restore()
+    assert (again.steps(), step, number_of(state)) == ([9, 10], 10, 10)
+    assert again.load(9, select="number") == 9
+    assert archiver.open(again.path(9), **options).metadata == {"job": 1}
+    assert {name.split("/")[1] for name in backend.files()} == {"step-00000009", "step-00000010"}
+
+
+def test_retention_keeps_the_union(root, container):
+    keep = [Latest(2), Best(2, "loss"), Best(1, "accuracy", mode="max"), Every(5)]
+    checkpoints = archiver.Checkpoints(root, keep, format=container, durable=False)
+    losses = {1: float("nan"), 2: torch.tensor(0.5), 3: np.float32(0.1), 4: 0.9, 6: 0.5, 7: 0.8}
+    for step in range(1, 10):
+        metrics = {"loss": losses[step], "accuracy": -abs(step - 4)} if step in losses else None
+        checkpoints.save(step, step, metrics=metrics)
+    assert checkpoints.steps() == [2, 3, 4, 5, 8, 9]
+    assert len(list(root.iterdir())) == 6
+    assert [checkpoints.best(*how) for how in [["loss"], ["loss", "max"], ["other"]]] == [
+        3,
+        4,
+        None,
+    ]
+
+
+def test_the_step_just_saved_is_never_removed(root):
+    checkpoints = archiver.Checkpoints(root, Best(1, "loss"))
+    checkpoints.save(1, 1, metrics={"loss": float("nan")})
+    assert (checkpoints.steps(), checkpoints.best("loss")) == ([1], None)
+    checkpoints.save(2, 2, metrics={"loss": 1})
+    checkpoints.save(3, 3, metrics={"loss": 2})
+    assert checkpoints.steps() == [2, 3]
+
+
+def test_a_rollback_holds_even_on_a_machine_whose_clock_is_behind(root, monkeypatch, tmp_path):
+    class Behind(datetime):
+        @classmethod
+        def now(cls, zone):
+            return datetime.now(zone) - timedelta(hours=1)
+
+    for step in (10, 20, 30):
+        archiver.Checkpoints(root).save(step, "first")
+    monkeypatch.setattr(manager, "datetime", Behind)
+    archiver.Checkpoints(root, Latest(2)).save(20, "again")
+
+    moved = archiver.Checkpoints(shutil.copytree(root, tmp_path / "moved"))
+    assert (moved.restore(), moved.steps()) == ((20, "again"), [20, 30])
+
+
+def test_a_failed_save_removes_nothing(root):
+    checkpoints = archiver.Checkpoints(root, Latest(1))
+    checkpoints.save(1, "kept")
+    for background in (False, True):
+        with pytest.raises(archiver.UnpicklableError, match=r"step-00000002.*\['lock'\]"):
+            checkpoints.save(2, {"lock": threading.Lock()}, background=background)
+    assert checkpoints.restore() == (1, "kept")
+
+
+def test_what_is_not_ours_survives_retention(root):
+    checkpoints = archiver.Checkpoints(root, Latest(1))
+    checkpoints.save(1, 1)
+    mine = [root / "log.txt", root / "step-00000001" / "samples.png"]
+    for file in mine:
+        file.write_text("mine")
+    archiver.dump("final", root / "final")
+    checkpoints.save(2, 2)
+    assert checkpoints.steps() == [2]
+    assert all(file.exists() for file in mine)
+    assert archiver.load(root / "final") == "final"
+
+
+def test_removal_takes_the_manifest_first(root, monkeypatch):
+    checkpoints, removed, unlink = archiver.Checkpoints(root, Latest(1)), [], os.unlink
+    checkpoints.save(1, generation(1))
+    monkeypatch.setattr(os, "unlink", lambda path: (removed.append(path), unlink(path)))
+    checkpoints.save(2, generation(2))
+    assert next(path for path in removed if "step-00000001" in path).endswith("/manifest.json")
+
+
+def damage(checkpoints, step, pattern):
+    file = next(Path(checkpoints.path(step)).glob(pattern))
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "*/0.bin", "*/pickle_archive"])
+def test_restore_goes_back_past_damage(root, pattern):
+    checkpoints = archiver.Checkpoints(root)
+    for step in (1, 2):
+        checkpoints.save(step, generation(step))
+    damage(checkpoints, 2, pattern)
+
+    with pytest.warns(UserWarning, match="step 2 is damaged, so step 1 was loaded"):
+        assert number_of(checkpoints.load()) == 1
+    with pytest.raises(archiver.CorruptArchiveError):
+        checkpoints.load(2)
+    damage(checkpoints, 1, pattern)
+    with pytest.raises(archiver.CorruptArchiveError, match="no checkpoint is whole"):
+        checkpoints.restore()
+
+    checkpoints.save(2, generation(2))
+    assert checkpoints.restore()[0] == 2
+
+
+def test_restore_does_not_go_back_for_other_errors(root, monkeypatch):
+    checkpoints = archiver.Checkpoints(root)
+    checkpoints.save(1, 1)
+    checkpoints.save(2, lambda: 2)
+    with pytest.raises(archiver.UntrustedError):
+        checkpoints.restore()
+    assert checkpoints.load(trusted=True)() == 2
+
+    with forged_manifest(root / "step-00000002") as manifest:
+        manifest["format"] = "3.0"
+    with pytest.raises(archiver.UnsupportedVersionError):
+        checkpoints.restore()
+
+
+@pytest.mark.parametrize("call", ["scandir", "preadv"])
+def test_a_failure_never_looks_like_a_fresh_start(root, monkeypatch, call):
+    def fail(*args):
+        raise OSError(5, "Input/output error")
+
+    archiver.Checkpoints(root).save(1, 1)
+    for wrong in (root / "step-00000001", root / "step-00000001" / "version"):
+        with pytest.raises(archiver.ArchiveError, match="not a folder of checkpoints"):
+            archiver.Checkpoints(wrong).restore()
+    monkeypatch.setattr(os, call, fail)
+    with pytest.raises(archiver.ArchiveError, match="cannot list the checkpoints: Input/output"):
+        archiver.Checkpoints(root).restore()
+
+
+def test_bad_input(root):
+    checkpoints = archiver.Checkpoints(root)
+    with pytest.raises(archiver.ArchiveNotFoundError, match="no checkpoint has been saved"):
+        checkpoints.load()
+    checkpoints.save(np.int64(5), 1)
+    for action, message in [
+        (lambda: checkpoints.load(6), r"no step 6. The nearest are \[5\]"),
+        (lambda: checkpoints.save({"a": 1}, 5), "before the state"),
+        (lambda: checkpoints.save(-1, 5), "whole number"),
+        (lambda: checkpoints.save(1, 5, metrics={"loss": torch.ones(2)}), "'loss' is a Tensor"),
+        (lambda: checkpoints.best("loss", "lowest"), "'min' or 'max'"),
+        (lambda: archiver.Checkpoints(root, keep=3), r"Latest\(3\)"),
+        (lambda: archiver.Checkpoints(root, compression="gzip"), "zstd"),
+        (lambda: Latest(0), "from 1"),
+    ]:
+        with pytest.raises(archiver.ArchiveError, match=message):
+            action()
+
+
+def mutable_state():
+    base = torch.zeros(3 * MIB)
+    return [base, base[5:], torch.zeros(900, 900).T[::2], np.zeros(3), bytearray(MIB), [0]]
+
+
+def test_a_background_save_holds_the_state_as_it_was(root):
+    may_write = threading.Event()
+    checkpoints = archiver.Checkpoints(root, progress=lambda *_: may_write.wait(60))
+    state = mutable_state()
+    future = checkpoints.save(1, state, background=True)
+    for each in state:
+        each[0] = each[-1] = 1
+    assert not future.done()
+    may_write.set()
+    checkpoints.save(2, state, background=True)  # It must wait before it reuses the buffer.
+    assert future.done()
+
+    same(mutable_state(), checkpoints.load(1))
+    same(state, checkpoints.load(2))
+
+
+@pytest.mark.parametrize("then", ["save", "wait", "close"])
+def test_a_background_failure_is_raised_by_the_future_and_by_the_next_call(root, then):
+    (root / "step-00000001").mkdir(parents=True)
+    (root / "step-00000001" / "in the way").touch()
+    checkpoints = archiver.Checkpoints(root)
+    future = checkpoints.save(1, 1, background=True)
+    assert isinstance(future.exception(), FileExistsError)
+    assert checkpoints.steps() == []
+    with pytest.raises(FileExistsError):
+        getattr(checkpoints, then)(*((2, 2) if then == "save" else ()))
+
+    assert checkpoints.save(3, 3, background=True).result() is None
+    checkpoints.close()
+
+
+def test_the_interpreter_waits_at_exit_and_reports_a_failure(root):
+    script = """
+        import atexit, sys, time, numpy, archiver
+        slow = archiver.Checkpoints(sys.argv[1], progress=lambda *_: time.sleep(0.05))
+        atexit.register(slow.save, 2, numpy.ones(3 << 20), background=True)
+        slow.save(1, numpy.ones(3 << 20), background=True)
+        archiver.Checkpoints(sys.argv[2] + "/below/a/file").save(1, 1, background=True)
+    """
+    assert "a checkpoint was not saved" in python(script, root, __file__).stderr
+    assert archiver.Checkpoints(root).steps() == [1, 2]
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("incremental", [False, True])
+def test_steps_share_unchanged_parts_and_outlive_each_other(root, incremental, background):
+    state = {"frozen": torch.arange(3.0 * MIB), "head": torch.zeros(MIB)}
+    for step in (1, 2, 3):
+        state["head"] += 1
+        with archiver.Checkpoints(root, incremental=incremental) as checkpoints:
+            checkpoints.save(step, state, background=background)
+    files = {file.stat().st_ino: file.stat().st_size for file in root.rglob("*.bin")}
+    assert sum(files.values()) == (24 if incremental else 48) * MIB
+
+    for step in (1, 2):
+        shutil.rmtree(checkpoints.path(step))
+    same(state, checkpoints.load())
+
+
+def test_steps_that_a_dead_writer_left_are_swept_and_a_living_ones_are_not(root):
+    script = """
+        import os, sys, numpy, archiver
+        archiver.Checkpoints(sys.argv[1], progress=lambda *_: os._exit(0)).save(1, numpy.ones(9))
+    """
+    python(script, root)
+    from_another_host = [
+        root / f"step-0000000{step}" / f"w-{stamp}-{'0' * 20}"
+        for step, stamp in [
+            (2, "20200101T000000Z"),
+            (3, time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())),
+        ]
+    ]
+    for folder in from_another_host:
+        folder.mkdir(parents=True)
+        (folder / "0.bin").write_bytes(b"part")
+    checkpoints = archiver.Checkpoints(root)
+    assert (len(list(root.iterdir())), checkpoints.restore()) == (3, None)
+
+    with archiver.Pickler(checkpoints.path(4)) as living:
+        living.dump(np.ones(MIB))
+        checkpoints.save(5, 5)
+    assert sorted(path.name[-1] for path in root.iterdir()) == ["3", "4", "5"]
+    assert checkpoints.restore()[0] == 4
+
+
+def test_a_save_reads_no_manifest_of_the_steps_that_it_knows(root, monkeypatch):
+    checkpoints = archiver.Checkpoints(root, Latest(100), durable=False)
+    for step in range(30):
+        checkpoints.save(step, step)
+    opened, real = [], os.open
+    monkeypatch.setattr(os, "open", lambda path, *args: opened.append(path) or real(path, *args))
+    checkpoints.save(30, 30)
+    assert {path.split("/step-")[1][:8] for path in opened} == {"00000029", "00000030"}
