@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from datetime import datetime, timedelta, timezone
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from archiver.container import manifest
 from archiver.container.directory import read_manifest
@@ -27,6 +27,7 @@ from archiver.errors import (
     UnsupportedVersionError,
     storage_errors,
 )
+from archiver.storage import locate
 from archiver.storage.base import Location
 
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,18})")
@@ -115,6 +116,18 @@ class StepFolder:
         for number in self._uncommitted:
             with suppress(OSError, ArchiveError):  # It is tried again after the next save.
                 _sweep_step(self.location(number))
+
+
+def describe_steps(path: Any) -> list[dict[str, Any]]:
+    """Return a folder's steps in numeric order, as JSON values."""
+    steps = StepFolder(locate(path)).steps()
+    latest = next((step for step in reversed(steps) if step.nbytes is not None), None)
+    reports = []
+    for step in sorted(steps, key=lambda step: step.number):
+        reports.append({"step": step.number, "metrics": step.metrics, "latest": step is latest})
+        if step.nbytes is not None:
+            reports[-1].update(created=step.created.isoformat(), nbytes=step.nbytes)
+    return reports
 
 
 def _described(number: int, found: manifest.Manifest, location: Location) -> Step:

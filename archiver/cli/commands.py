@@ -13,7 +13,7 @@ from typer import Argument, Option
 from archiver import api
 from archiver.cli import reports, terminal
 from archiver.cli.failures import CHECK_FAILED, explain, reported
-from archiver.errors import CorruptArchiveError, UsageError
+from archiver.errors import ArchiveNotFoundError, CorruptArchiveError, UsageError
 from archiver.inspection import values
 from archiver.pickling.contents import Contents
 from archiver.pickling.trust import Trust
@@ -107,10 +107,19 @@ def _ls(
     dump: Annotated[int | None, Option(min=0, metavar="N", help="Only this dump, from 0.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the object's tree, with types, dtypes, shapes and sizes."""
+    """Show the object's tree, with types, dtypes, shapes and sizes; or a folder's checkpoints."""
     from archiver.inspection.tree import tree_of
 
-    with _open(path) as contents:
+    try:
+        opened = _open(path)
+    except ArchiveNotFoundError:
+        from archiver.checkpoints.steps import describe_steps
+
+        if keys or not (steps := describe_steps(path)):
+            raise
+        _report({"steps": steps}, as_json, reports.checkpoints)
+        return
+    with opened as contents:
         is_one = keys or dump is not None
         roots = (
             [values.find(contents, keys or (), dump or 0)] if is_one else values.dumps_of(contents)

@@ -60,6 +60,18 @@ def listing(report: Report) -> list[Line]:
     return aligned([[size, tree] for tree, size in rows], right=[0])
 
 
+def checkpoints(report: Report) -> list[Line]:
+    names = list(dict.fromkeys(name for step in report["steps"] for name in step["metrics"]))
+    head = ["step", "saved (UTC)", "size", *(printable(name, 30) for name in names)]
+    rows: list[list[Line]] = [[[(text, "bold")] for text in head]]
+    for step in report["steps"]:
+        saved = step["created"][:19].replace("T", " ") if "created" in step else "unreadable"
+        scores = [f"{step['metrics'][n]:.6g}" if n in step["metrics"] else "" for n in names]
+        mark: Line = [("latest", "green")] if step["latest"] else []
+        rows.append([[str(step["step"])], [saved], _size(step), *([s] for s in scores), mark])
+    return aligned(rows, right=[0, *range(2, len(head))])
+
+
 def _branch(entry: Report, label: list[Span], indent: str) -> Iterator[list[Line]]:
     same = f"  same as {_place(entry['same_as'])}" if "same_as" in entry else ""
     yield [[*label, *_what(entry), (same, "dim")], [] if same else _size(entry)]

@@ -1,5 +1,8 @@
+import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from datetime import datetime, timedelta
@@ -275,3 +278,21 @@ def test_a_save_reads_no_manifest_of_the_steps_that_it_knows(root, monkeypatch):
     monkeypatch.setattr(os, "open", lambda path, *args: opened.append(path) or real(path, *args))
     checkpoints.save(30, 30)
     assert {path.split("/step-")[1][:8] for path in opened} == {"00000029", "00000030"}
+
+
+def test_ls_lists_the_steps(root):
+    checkpoints = archiver.Checkpoints(root)
+    for step, metrics in [(1000, {"loss": 0.25, "\x1b[2J": 1}), (20, {"loss": 1.5}), (3, None)]:
+        checkpoints.save(step, np.zeros(MIB), metrics=metrics)
+    damage(checkpoints, 3, "manifest.json")
+
+    command = [sys.executable, "-m", "archiver", "ls", root]
+    rows = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
+    assert rows[0] == ["step", "saved", "(UTC)", "size", "loss", r"\x1b[2J"]
+    assert rows[1] == ["3", "unreadable"]
+    assert [[row[0], *row[3:]] for row in rows[2:]] == [
+        ["20", "8.0", "MiB", "1.5", "latest"],
+        ["1000", "8.0", "MiB", "0.25", "1"],
+    ]
+    steps = json.loads(subprocess.check_output([*command, "--json"]))["steps"]
+    assert steps[1]["metrics"] == {"loss": 1.5}
