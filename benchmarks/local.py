@@ -197,3 +197,7 @@ PARTS = {
 
 if __name__ == "__main__":
     harness.main(PARTS, "performance.md")
+    if "--write" in sys.argv:
+        from benchmarks import plot
+
+        plot.draw()
