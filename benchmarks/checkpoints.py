@@ -26,7 +26,7 @@ from tests.checkpoints.ranks import on_ranks
 
 def _change(tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
-        tensor.detach().add_(1)
+        tensor.detach().mul_(1.01)
 
 
 def _blocking(make: Callable[[], Any], folder: Path, rounds: int) -> dict[str, float]:
