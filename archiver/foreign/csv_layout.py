@@ -92,13 +92,13 @@ def _usual(widths: list[int]) -> int:
 
 
 def _delimiter(lines: list[str], skip: int, url: str, likely: str) -> str:
-    """Choose the one that cuts the most rows into the same number of cells."""
+    """Choose the one that cuts the largest share of rows into the same number of cells."""
     scores, single = {}, True
     for delimiter in _DELIMITERS:
         widths = [len(row.cells) for row in _rows(lines, skip, delimiter)]
         if usual := _usual([width for width in widths if width > 1]):
-            scores[delimiter] = widths.count(usual)
-            single &= widths[0] == 1 and 2 * scores[delimiter] < widths.count(1)
+            scores[delimiter] = widths.count(usual) / len(widths)
+            single &= widths[0] == 1 and 2 * widths.count(usual) < widths.count(1)
     if single:
         return likely
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]

@@ -17,7 +17,12 @@ _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"])
 _EXACT_IN_FLOAT = 1 << 53
 _SPACES = r" \x{A0}\x{202F}'’"
 _WHOLE = r"(0|[1-9]\d*)"
-_INTEGER = rf"-?{_WHOLE}|\+[1-9]\d{{0,5}}"  # With a leading zero or a long +, it is an identifier.
+_INTEGER = (
+    rf"[-−]?{_WHOLE}|\+[1-9]\d{{0,5}}"  # With a leading zero or a long +, it is an identifier.
+)
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_STARTS = pa.array([name[:3] for name in _MONTHS.split()])
+_MONTH = f"(?P<m>(?i:{'|'.join(f'{name}|{name[:3]}' for name in _MONTHS.split())}))"
 
 Convert = Callable[[Any], Any]
 
@@ -34,7 +39,7 @@ def _float_pattern(mark: str) -> str:
     short = rf"0|[1-9]\d{{0,14}}|{_grouped(mark)}"
     fraction = rf"({_WHOLE}|{_grouped(mark)})?[{mark}]\d+|{_WHOLE}[{mark}]"
     exponent = rf"({_WHOLE}|{fraction})[eE][+-]?\d{{1,3}}"
-    return rf"-?({short})|\+[1-9]\d{{0,5}}|[+-]?({fraction}|{exponent}|(?i:nan|inf|infinity))"
+    return rf"[-−]?({short})|\+[1-9]\d{{0,5}}|[-−+]?({fraction}|{exponent}|(?i:nan|inf|infinity))"
 
 
 def _number(mark: str, kind: pa.DataType, cells: Any) -> Any:
@@ -45,12 +50,15 @@ def _number(mark: str, kind: pa.DataType, cells: Any) -> Any:
             pass
     if pc.any(pc.match_substring_regex(cells, extra := rf"^\+|[{_other(mark)}{_SPACES}]")).as_py():
         cells = pc.replace_substring_regex(cells, extra, "")
-    return pc.replace_substring(cells, ",", ".").cast(kind)
+    return pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-").cast(kind)
 
 
 def _date(cells: Any, *, pattern: str) -> Any:
     parts = pc.extract_regex(cells, pattern)
     year, month, day = (pc.utf8_lpad(pc.struct_field(parts, name), 2, "0") for name in "ymd")
+    if _MONTH in pattern:
+        number = pc.index_in(pc.utf8_lower(pc.utf8_slice_codeunits(month, 0, 3)), _MONTH_STARTS)
+        month = pc.utf8_lpad(pc.add(number, 1).cast(pa.string()), 2, "0")
     return pc.binary_join_element_wise(year, month, day, "-").cast(pa.date32())
 
 
@@ -67,7 +75,7 @@ _ZONE = r"(Z|[+-]\d\d(:?\d\d)?)"
 _TYPES: dict[str, tuple[str, Convert]] = {
     "int": (_INTEGER, partial(_number, ".", pa.int64())),
     **{
-        f"int{mark}": (rf"{_INTEGER}|-?{_grouped(mark)}", partial(_number, mark, pa.int64()))
+        f"int{mark}": (rf"{_INTEGER}|[-−]?{_grouped(mark)}", partial(_number, mark, pa.int64()))
         for mark in ".,"
     },
     **{
@@ -79,6 +87,8 @@ _TYPES: dict[str, tuple[str, Convert]] = {
     "year first": _dates(r"(?P<y>\d{4})[./-](?P<m>\d\d?)[./-](?P<d>\d\d?)"),
     "day first": _dates(r"(?P<d>\d\d?)[./-](?P<m>\d\d?)[./-](?P<y>\d{4})"),
     "month first": _dates(r"(?P<m>\d\d?)[./-](?P<d>\d\d?)[./-](?P<y>\d{4})"),
+    "day, name": _dates(rf"(?P<d>\d\d?)[ -]{_MONTH}[ -](?P<y>\d{{4}})"),
+    "name, day": _dates(rf"{_MONTH} (?P<d>\d\d?),? (?P<y>\d{{4}})"),
     **{unit: (_TIME, _cast(pa.timestamp(unit))) for unit in ("us", "ns")},
     **{f"{unit} UTC": (_TIME + _ZONE, _cast(pa.timestamp(unit, "UTC"))) for unit in ("us", "ns")},
 }

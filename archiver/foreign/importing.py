@@ -19,7 +19,7 @@ from archiver.container import manifest
 from archiver.container.opening import OtherFile, open_file
 from archiver.container.source_file import SourceFile, Window
 from archiver.errors import ArchiveNotFoundError, UsageError, printable, storage_errors
-from archiver.foreign import compressed, numpy_files, safetensors_files, unloaded_tensors
+from archiver.foreign import compressed, exporting, numpy_files, safetensors_files, unloaded_tensors
 from archiver.foreign.notes import reading
 from archiver.foreign.raw_data import RawData
 from archiver.foreign.signatures import TEXT_SUFFIXES, format_of
@@ -55,6 +55,11 @@ def import_files(
     **dump_options: Any,
 ) -> None:
     """One file becomes the object, and several a dict by stem. A model's shards count as one."""
+    if target.lower().endswith(exporting.SUFFIXES):
+        raise UsageError(
+            f"{locate(target).url}: the last argument names the new archive, such as data.zip. "
+            "To get a file of this format, import first, then use `archiver export`."
+        )
     groups: dict[str, list[Location]] = {}
     for location in map(locate, paths):
         groups.setdefault(_stem(location), []).append(location)
@@ -92,7 +97,7 @@ class _Importer:
 
     def open_group(self, stem: str, locations: list[Location]) -> Any:
         shards = [_SHARD.fullmatch(_name(location)) for location in locations]
-        if len(locations) == 1:
+        if len(locations) == 1 and not shards[0]:
             return self.open(locations[0])
         if not all(shards):
             raise UsageError(
@@ -102,8 +107,8 @@ class _Importer:
         count = max(int(shard[3]) for shard in shards if shard)
         if len(set(map(_name, locations))) != count:
             raise UsageError(
-                f"{locations[0].url}: the model has {count} shards, and {len(locations)} were "
-                f"named. Name them all, or its {_INDEX_SUFFIX} file."
+                f"{locations[0].url}: the model has {count} shards. Name each of them once, or "
+                f"its {_INDEX_SUFFIX} file."
             )
         return self._merged(locations)
 

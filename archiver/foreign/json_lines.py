@@ -101,6 +101,10 @@ def _records(path: str, url: str) -> Iterator[list[Any]]:
     records, size = [], 0
     with open(path, encoding="utf-8") as file:
         try:
+            if file.read(4096).lstrip("\ufeff").lstrip().startswith("["):
+                yield _array(path, url)
+                return
+            file.seek(0)
             for number, line in enumerate(file, 1):
                 if line := line.lstrip("\ufeff").rstrip("\x1a").strip():
                     records.append(_record(line, number, url))
@@ -110,6 +114,22 @@ def _records(path: str, url: str) -> Iterator[list[Any]]:
         except UnicodeError as error:
             raise undecodable(url, "UTF-8", error) from None
     yield records
+
+
+def _array(path: str, url: str) -> list[Any]:
+    """One array of records is the same table, but has to be read whole."""
+    with open(path, encoding="utf-8-sig") as file:
+        text = file.read()
+    try:
+        records = json.loads(text)
+        if all(type(record) is dict for record in records):
+            return records
+        cause = "not all of its items are objects"
+    except (ValueError, RecursionError) as error:
+        cause = printable(error)
+    raise UsageError(
+        f"{url}: this is not an array of JSON objects ({cause}). Put one whole object on each line."
+    )
 
 
 def _record(line: str, number: int, url: str) -> dict[str, Any]:

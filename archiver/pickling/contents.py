@@ -97,7 +97,7 @@ class Contents:
             return CorruptArchiveError(f"{self.url}: the stream is malformed ({cause}). {RESTORE}")
         return CorruptArchiveError(
             f"{self.url}: this file is neither an archive nor a whole pickle ({cause}). Check "
-            "the path, or restore the file from a copy."
+            "the path, or restore the file from a copy. For other formats, use `archiver import`."
         )
 
     def graphs(self) -> Iterator[tuple[Any, Parser]]:

@@ -1,0 +1,232 @@
+"""CSV and JSON Lines as people really save them."""
+
+import csv
+import io
+import json
+import math
+import warnings
+from datetime import date, datetime, timezone
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import archiver
+from archiver import foreign
+
+CLEAN = """\
+id,name,zip,price,day
+1,Zoë,01234,1.5,2024-01-31
+2,"Ann, ""Jo""
+Lee",20095,1234.25,2024-02-01
+3,,00501,-0.75,
+"""
+ROWS = [
+    {"id": 1, "name": "Zoë", "zip": "01234", "price": 1.5, "day": date(2024, 1, 31)},
+    {"id": 2, "name": 'Ann, "Jo"\nLee', "zip": "20095", "price": 1234.25, "day": date(2024, 2, 1)},
+    {"id": 3, "name": None, "zip": "00501", "price": -0.75, "day": None},
+]
+
+
+def written(delimiter=",", change=lambda rows: rows, **options):
+    options = {"delimiter": delimiter, "lineterminator": "\n", **options}
+    csv.writer(text := io.StringIO(), **options).writerows(
+        change([*csv.reader(io.StringIO(CLEAN))])
+    )
+    return text.getvalue()
+
+
+GERMAN = written(";").replace("1234.25", "1234,25").replace(".", ",").replace(";1234,", ";1.234,")
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Return a file's table, and keep its notes in `read.notes`."""
+
+    def read(content, name="x.csv", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            table = foreign.read(tmp_path / name, **options)
+        read.notes = " ".join(str(each.message) for each in caught)
+        return table
+
+    return read
+
+
+SAVED = {
+    "clean": (CLEAN, ""),
+    "semicolons and decimal commas": (GERMAN, ""),
+    "tabs": (written("\t"), ""),
+    "bars": (written("|"), ""),
+    "all quoted": (written(quoting=csv.QUOTE_ALL), ""),
+    "a space after each comma": (written("\1", quoting=csv.QUOTE_ALL).replace("\1", ", "), ""),
+    "Excel's hint": ("sep=;\n" + GERMAN, ""),
+    "BOM": (CLEAN.encode("utf-8-sig"), ""),
+    "UTF-16": (written("\t").encode("utf-16"), ""),
+    "UTF-16 with no BOM": (CLEAN.encode("utf-16-be"), ""),
+    "Windows-1252": (CLEAN.encode("cp1252"), "Windows-1252"),
+    "CRLF": (CLEAN.replace("\n", "\r\n"), ""),
+    "CR": (written(lineterminator="\r", quoting=csv.QUOTE_ALL), ""),
+    "no last line break": (CLEAN.rstrip(), ""),
+    "empty lines": ("\n" + CLEAN.replace("\n3", "\n\n3") + "\n\n", ""),
+    "blank rows": (CLEAN.replace("\n3", "\n,,,,\n  \n3"), "2 blank rows"),
+    "a title": ("Prices, 2024\nfor Zoë\n\n" + CLEAN, "2 lines above the header"),
+    "a title in a sheet": ("\ufeffPrices;;;;\nAs of;2024;;;\n;;;;\n" + GERMAN, "'Prices;;;;'"),
+    "an empty last column": (written(change=lambda rows: [[*row, ""] for row in rows]), ""),
+    "a comma after each row": (written(change=lambda r: r[:1] + [[*x, ""] for x in r[1:]]), ""),
+    "thousands": (CLEAN.replace("1234.25", '"1,234.25"').replace("-0.", "−0."), ""),
+    "day first": (CLEAN.replace("2024-01-31", "31.01.2024").replace("2024-02-01", "1.2.2024"), ""),
+    "month first": (CLEAN.replace("2024-01-31", "1/31/2024").replace("2024-02-01", "2/1/2024"), ""),
+    "names": (CLEAN.replace("2024-01-31", "31 Jan 2024").replace("2024-02-01", "1-FEB-2024"), ""),
+}
+
+
+@pytest.mark.parametrize(("content", "note"), SAVED.values(), ids=SAVED)
+def test_each_way_of_saving_gives_the_same_table(read, content, note):
+    assert repr(read(content).to_pylist()) == repr(ROWS)
+    assert note in read.notes and bool(note) == bool(read.notes)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["007", "12"], None),
+        (["+4915112345678", "+15551234567"], None),
+        (["12345678901234567890123", "1"], None),
+        (["9007199254740993", "0.5"], None),
+        (["9007199254740993", "+1"], [9007199254740993, 1]),
+        (["01/02/2024", "03/04/2024"], None),
+        (["2024-02-30", "2024-02-01"], None),
+        (["192.168.100.200", "172.217.100.101"], None),
+        (["NA", "DE"], None),
+        (["NA", " 2 "], [None, 2]),
+        (["1.234", "2.500"], [1.234, 2.5]),
+        (["1,234,567", "12"], [1234567, 12]),
+        (["1e3", "-inf", ".5"], [1000.0, -math.inf, 0.5]),
+        (["TRUE", "false"], [True, False]),
+        (["2024-01-02 03:04", "2024-01-03"], [datetime(2024, 1, 2, 3, 4), datetime(2024, 1, 3)]),
+        (["2024-01-02T03:00:00+01:00"], [datetime(2024, 1, 2, 2, tzinfo=timezone.utc)]),
+    ],
+    ids=str,
+)
+def test_a_column_gets_a_type_only_if_nothing_is_lost(read, cells, values):
+    found = read("key,value\n" + "".join(f'k,"{cell}"\n' for cell in cells))["value"].to_pylist()
+
+    assert found == (values or cells) and [*map(type, found)] == [*map(type, values or cells)]
+
+
+def test_a_type_may_change_late_in_the_file(read):
+    table = read("a,b,c\n" + "100,200,\n" * 300_000 + "0.5,none given,3\n")
+
+    assert [str(kind) for kind in table.schema.types] == ["double", "string", "int64"]
+    assert table.num_rows == 300_001 and table["b"][0].as_py() == "200"
+    assert "'b' stays text, because it holds 'none given'" in read.notes
+
+
+def test_other_columns_settle_a_decimal_mark(read):
+    assert read("a;b\n1.250;2,5\n").to_pylist() == [{"a": 1250, "b": 2.5}]
+    assert read("a;b\n1.250;2.5\n").to_pylist() == [{"a": 1.25, "b": 2.5}]
+
+
+@pytest.mark.parametrize(
+    ("content", "flag", "options", "rows"),
+    [
+        ("a;b\nx;1,250\n", "--decimal", {"decimal": ","}, [("x", 1.25)]),
+        ('a,b\nx,"1,250"\n', "--text", {"text": ["b"]}, [("x", "1,250")]),
+        ("a,b;c\nx,y;z\n", "--delimiter", {"delimiter": ";"}, [("x,y", "z")]),
+        ("1,x\n2,y\n", "--header 0", {"header": 0}, [(1, "x"), (2, "y")]),
+        ("Doses\nname,0.5\nx,1\n", "--header", {"header": 2}, [("x", 1)]),
+        ("a,b\n1,2\n3\n4,5\n", "line 3.*--pad", {"pad": True}, [(1, 2), (3, None), (4, 5)]),
+        ("a,b,c\n1,2\n3,4\n", "line 2.*--pad", {"pad": True}, [(1, 2, None), (3, 4, None)]),
+        (
+            "a,b\né,é\n".encode() + b"\xe9,x\n",
+            "--encoding",
+            {"encoding": "latin-1"},
+            [("Ã©", "Ã©"), ("é", "x")],
+        ),
+    ],
+)
+def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, flag, options, rows):
+    with pytest.raises(archiver.ArchiveError, match=flag):
+        read(content)
+
+    assert [tuple(row.values()) for row in read(content, **options).to_pylist()] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\n1,2\n3,4\n5,6,7\n", "line 4 has 3 cells"),
+        ('a,b\n1,"x\n2,y\n3,z\n', "line 2 has a quote"),
+        ('a,b\n1,"x\n2,"y\n3,z\n', "line 2 has a quote"),
+        ("\n\n", "no rows"),
+    ],
+)
+def test_no_row_is_dropped_silently(read, content, message):
+    with pytest.raises(archiver.ArchiveError, match=message):
+        read(content)
+
+
+def test_odd_headers(read):
+    assert read("PK,a,a,\n1,2,3,4\n").column_names == ["PK", "a", "a_2", "column_4"]
+    assert read(",a\n0,x\n").column_names == ["column_1", "a"]
+    assert read("land,2020,2021\nDE,1,2\n").column_names == ["land", "2020", "2021"]
+    assert read("a,b\n").shape == (0, 2)
+    assert (
+        read("name\nAnn\n\nBo\n")["name"].to_pylist() == ["Ann", "Bo"] and "1 blank" in read.notes
+    )
+
+
+CELLS = st.text(',;\t|"\n xé', max_size=6).map("x{}".format)
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.tuples(CELLS, st.integers(-(2**63), 2**63 - 1), CELLS), min_size=1),
+    st.sampled_from(",;\t"),
+)
+def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter):
+    file = tmp_path_factory.getbasetemp() / "any.csv"
+    with open(file, "w", encoding="utf-8", newline="") as text:
+        csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+            [("a", "b", "c"), *rows]
+        )
+
+    assert [tuple(row.values()) for row in foreign.read(file).to_pylist()] == rows
+
+
+RECORDS = [
+    {"id": 2**62 + 1, "day": "2024-01-31", "at": {"x": 1.5, "y": None}, "tags": []},
+    {"id": 2, "day": None, "at": {"x": 2.0, "y": "é"}, "tags": ["a"]},
+]
+LINES = "\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES,
+        LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        json.dumps(RECORDS, indent=1),
+    ],
+)
+def test_json_lines_keep_their_values(read, content):
+    assert read(content, "x.jsonl").to_pylist() == RECORDS
+
+
+def test_json_types_may_change_late_in_the_file(read):
+    table = read('{"a": 1, "b": 1}\n' * 80_000 + '{"a": 0.5, "b": "1", "c": true}', "x.jsonl")
+
+    assert table.slice(79_999).to_pylist() == [
+        {"a": 1.0, "b": "1", "c": None},
+        {"a": 0.5, "b": '"1"', "c": True},
+    ]
+    assert "'b' is JSON text" in read.notes
+
+
+@pytest.mark.parametrize("line", ["{'a': 2}", "[2]", '{"a": 2'])
+def test_a_bad_json_line_is_named(read, line):
+    with pytest.raises(archiver.ArchiveError, match="line 3 is not a JSON object"):
+        read(f'{{"a": 1}}\n\n{line}\n', "x.jsonl")
