@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from archiver.container import manifest
 from archiver.container.directory import read_manifest
 from archiver.container.garbage import collect_writes
-from archiver.container.opening import OtherFile, open_location
+from archiver.container.opening import OtherFile, OtherFolder, open_location
 from archiver.container.removal import remove_archive
 from archiver.container.workers import run_all
 from archiver.container.write_ids import started, sweep, write_ids_in
@@ -91,6 +91,8 @@ class StepFolder:
         location = self.location(number)
         try:
             members = open_location(location)
+            if isinstance(members, OtherFolder):
+                return
             if isinstance(members, OtherFile):
                 members.file.close()
                 raise CorruptArchiveError

@@ -252,7 +252,8 @@ def _import(
     """Make an archive of other programs' files.
 
     It reads safetensors (sharded too), torch.save, joblib, pickle, npy, npz, Parquet, Feather, CSV,
-    TSV and JSON Lines. One file becomes the object; several become a dict by file stem.
+    TSV, JSON Lines, and the archives of GraphLab and Turi Create. One file becomes the object;
+    several become a dict by file stem.
     """
     from archiver.foreign.importing import TextOptions, import_files
     from archiver.foreign.output import refuse_existing

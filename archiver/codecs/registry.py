@@ -19,7 +19,8 @@ Reducer = Callable[[Any, "Saver"], Any]
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"archiver.codecs.{name}")
+    is_full = name.startswith("archiver.")
+    return importlib.import_module(name if is_full else f"archiver.codecs.{name}")
 
 
 @cache

@@ -14,7 +14,7 @@ from archiver import kinds
 
 class KindInfo(NamedTuple):
     module: str
-    """The codec module, under `archiver.codecs`."""
+    """The codec module, under `archiver.codecs` unless it is named in full."""
     type_name: str = ""
     """What an outline calls the result, unless the view has a "type", or a class is given."""
     view: bool = False
@@ -24,6 +24,8 @@ class KindInfo(NamedTuple):
     cls: int | None = None
     """The argument that is the result's class."""
 
+
+_GRAPHLAB = "archiver.foreign.graphlab"
 
 KINDS: dict[str, KindInfo] = {
     "bytes": KindInfo("binary", "bytes", view=True),
@@ -95,6 +97,10 @@ KINDS: dict[str, KindInfo] = {
     "dateutil_zone": KindInfo("zones", "datetime.tzinfo"),
     "pytz_offset": KindInfo("zones", "datetime.tzinfo"),
     "pytz_zone": KindInfo("zones", "datetime.tzinfo"),
+    "graphlab_graph": KindInfo(f"{_GRAPHLAB}.codec", f"{_GRAPHLAB}.Graph"),
+    "graphlab_image": KindInfo(f"{_GRAPHLAB}.codec", f"{_GRAPHLAB}.Image"),
+    "graphlab_model": KindInfo(f"{_GRAPHLAB}.codec", f"{_GRAPHLAB}.SavedModel"),
+    "graphlab_table": KindInfo(f"{_GRAPHLAB}.codec", "pandas.DataFrame", view=True),
 }
 
 STORE_KINDS: dict[str, str] = {
@@ -117,6 +123,8 @@ FRAME_READERS: dict[str, str] = {
 
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     "archiver.codecs.unloaded": ("unloaded",),
+    f"{_GRAPHLAB}.objects": (f"{_GRAPHLAB}.codec",),
+    f"{_GRAPHLAB}.streaming": (f"{_GRAPHLAB}.streaming",),
     "builtins": ("stdlib",),
     "pathlib": ("stdlib",),
     "zoneinfo": ("stdlib",),

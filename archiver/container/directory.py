@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
-from archiver.container import manifest
+from archiver.container import manifest, old_format
 from archiver.container.base import Members, Target
 from archiver.container.workers import run_all
 from archiver.container.write_ids import STAGED, WRITE_ID, Claim, remove_write, sweep
@@ -74,6 +74,7 @@ class DirectoryTarget(Target):
         self._committing = self._in_doubt = False
         self.url, self.threads = location.url, location.storage.threads
         self._entries = self._storage.entries(location.path)
+        self._has_old = old_format.STREAM in self._entries and old_format.has_version(location)
         self._check_ownership()
 
     def _check_ownership(self) -> None:
@@ -83,13 +84,13 @@ class DirectoryTarget(Target):
         current = read_manifest(self.location) if self._entries else None
         if current and manifest.is_whole(current.data):
             self._write_id_of(current)  # Refuses a newer format, whose parts we could not find.
-        elif self._entries and not has_writes:
+        elif self._entries and not has_writes and not self._has_old:
             names = ", ".join(printable(name, 40) for name in sorted(self._entries)[:3])
             raise PathInUseError(
                 f"{self.url}: this folder holds files that are not an archive's ({names}), so "
                 "it was left as it is. Dump to a new name inside it, or to an empty folder."
             )
-        if current and self._create_only:
+        if (current or self._has_old) and self._create_only:
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 
     def _write_id_of(self, snapshot: Snapshot) -> str | None:
@@ -178,8 +179,10 @@ class DirectoryTarget(Target):
             raise
 
     def _tidy(self, old_write_id: str | None) -> None:
+        if self._has_old:
+            old_format.remove(self.location)
         # The version file comes after the commit: alone, it would make the folder look foreign.
-        if manifest.VERSION_NAME not in self._entries:
+        if self._has_old or manifest.VERSION_NAME not in self._entries:
             with suppress(ConflictError, FileNotFoundError):  # Another writer was here.
                 self._put(manifest.VERSION_NAME, manifest.FORMAT.encode(), create_only=False)
         if old_write_id:

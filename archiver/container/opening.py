@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
-from archiver.container import manifest
+from archiver.container import manifest, old_format
 from archiver.container.base import Members, Target
 from archiver.container.directory import DirectoryMembers, DirectoryTarget, read_manifest
 from archiver.container.source_file import SourceFile
@@ -41,6 +41,13 @@ class OtherFile(NamedTuple):
     file: SourceFile
     zip: ZipFiles | None = None
     """Its files, if it is a zip."""
+
+
+class OtherFolder(NamedTuple):
+    """A folder that GraphLab wrote: an archive of format 1.0, or else one bare store."""
+
+    location: Location
+    is_bare: bool
 
 
 def open_target(
@@ -81,7 +88,7 @@ def _stream_target(file: IO[bytes], format: Format | None, *, owned: bool = Fals
     return ZipTarget(describe(file), FileObjectSink(file, owned=owned))
 
 
-def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherFile:
+def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherFile | OtherFolder:
     """Open what is at a path, in a file object or in a source, going by its content alone."""
     if isinstance(path, Source):
         return open_file(path, "<bytes>", None)
@@ -100,14 +107,14 @@ def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherF
         return open_location(location)
 
 
-def open_location(location: Location) -> Members | OtherFile:
+def open_location(location: Location) -> Members | OtherFile | OtherFolder:
     for _ in range(_OPEN_ATTEMPTS - 1):
         with suppress(ArchiveChangedError):  # A zip was replaced between two requests.
             return _open_either(location)
     return _open_either(location)
 
 
-def _open_either(location: Location) -> Members | OtherFile:
+def _open_either(location: Location) -> Members | OtherFile | OtherFolder:
     denied = False
     try:
         if found := read_manifest(location):
@@ -115,11 +122,19 @@ def _open_either(location: Location) -> Members | OtherFile:
     except DeniedError:
         denied = True
     try:
-        return open_file(location.storage.open(location.path), location.url, location)
+        source = location.storage.open(location.path)
+        opened = open_file(source, location.url, location)
+        is_page = isinstance(opened, OtherFile) and _is_web_page(opened.file)
+        if is_page and (folder := other_folder(location)):
+            source.close()
+            return folder
+        return opened
     except DeniedError:
         denied = True
     except FileNotFoundError:
         pass
+    if folder := other_folder(location):
+        return folder
     if denied:
         error = DeniedError(
             f"{location.url}: the archive is missing, or access denied: the server does not say "
@@ -128,6 +143,18 @@ def _open_either(location: Location) -> Members | OtherFile:
         error.errno = errno.EACCES
         raise error
     _explain_absence(location)
+
+
+def _is_web_page(file: SourceFile) -> bool:
+    """A web server may answer a folder's URL with a listing. The tail costs no request."""
+    return re.search(rb"</html>\s*$", file.tail[-64:], re.IGNORECASE) is not None
+
+
+def other_folder(location: Location) -> OtherFolder | None:
+    """It asks for files by name, since not every back end can list them."""
+    if old_format.has_version(location):
+        return OtherFolder(location, is_bare=False)
+    return OtherFolder(location, is_bare=True) if old_format.is_store(location) else None
 
 
 def open_file(source: Source, url: str, location: Location | None) -> Members | OtherFile:

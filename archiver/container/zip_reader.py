@@ -77,6 +77,12 @@ class ZipFiles:
         with self._damage():
             return self._zip.open(name)
 
+    def pieces(self, name: str, size: int) -> Iterator[bytes]:
+        """Yield a file from front to back, and then check its checksum."""
+        with self._damage(), self._zip.open(name) as member:
+            while piece := member.read(size):
+                yield piece
+
     def open(self, name: str) -> Source:
         """Return a file, which needs no closing, or raise FileNotFoundError."""
         if (info := self.infos.get(name)) is None:

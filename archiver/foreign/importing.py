@@ -16,7 +16,7 @@ import numpy as np
 from archiver import api
 from archiver.codecs.unloaded import NUMPY_HAS, Unloaded
 from archiver.container import manifest
-from archiver.container.opening import OtherFile, open_file
+from archiver.container.opening import OtherFile, open_file, other_folder
 from archiver.container.source_file import SourceFile, Window
 from archiver.errors import ArchiveNotFoundError, UsageError, printable, storage_errors
 from archiver.foreign import compressed, exporting, numpy_files, safetensors_files, unloaded_tensors
@@ -26,6 +26,7 @@ from archiver.foreign.signatures import TEXT_SUFFIXES, format_of
 from archiver.foreign.text_files import TextOptions, utf8_path
 from archiver.pickling.contents import Contents
 from archiver.pickling.loading import Loading, LoadOptions
+from archiver.pickling.pickler import Pickler
 from archiver.pickling.trust import Trusted, listed
 from archiver.storage import is_device, locate
 from archiver.storage.base import Location, Source, split
@@ -67,7 +68,20 @@ def import_files(
         importer = _Importer(trusted, options, cleanup, lazy=True, as_numpy=as_numpy)
         found = {stem: importer.open_group(stem, group) for stem, group in groups.items()}
         obj, metadata = (found, None) if len(found) > 1 else (*found.values(), importer.metadata)
-        api.dump(obj, target, metadata=metadata, **dump_options)
+        if type(obj) is not _Dumps:
+            api.dump(obj, target, metadata=metadata, **dump_options)
+            return
+        with Pickler(target, **dump_options) as pickler:
+            for each in obj:
+                pickler.dump(each)
+
+
+class _Dumps(list[Any]):
+    """The objects of a file that holds several, with one memo."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Beside other files, they become a list."""
+        return list, (), None, iter(self)
 
 
 def _name(location: Location) -> str:
@@ -134,6 +148,8 @@ class _Importer:
         names = location.storage.entries(location.path)
         if manifest.NAME in names:
             return self._load(Contents(location.url, None))
+        if folder := other_folder(location):
+            return self._load(Contents(folder, None))
         for suffix in (_INDEX_SUFFIX, ".safetensors"):
             if len(found := [name for name in names if name.endswith(suffix)]) == 1:
                 return self.open(location._replace(path=location.child(found[0])))
@@ -246,7 +262,14 @@ class _Importer:
         if self._lazy and (found := unloaded_tensors.opened(contents)):
             return found[0]
         options = LoadOptions(trusted=self._trusted, device="cpu" if self._lazy else None)
+        if self._lazy and contents.plain:
+            contents.plain.leave_tables_unloaded(root for root, _ in contents.graphs())
         with closing(Loading(contents, options)) as loading:
+            if self._lazy and contents.plain and contents.plain.has_one_memo:
+                dumps = _Dumps()
+                while loading.has_more():
+                    dumps.append(loading.load())
+                return dumps[0] if len(dumps) == 1 else dumps
             obj = loading.load(last=True)
             if self._lazy and loading.has_more():
                 raise UsageError(

@@ -41,7 +41,7 @@ def facts_of(contents: Contents) -> dict[str, Any]:
 
 def _of_file(contents: Contents) -> dict[str, Any]:
     assert contents.plain is not None
-    return {"format": contents.plain.format, "nbytes": contents.plain.file.size}
+    return {"format": contents.plain.format, "nbytes": contents.plain.size()}
 
 
 def _of_archive(contents: Contents) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _TREE_DEPTH = 2
 def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str, Any]:
     """Return `tree.describe`, with "rows", "first", "repr" or "members" as fits the value."""
     found = tree.describe(value)
-    if (reader := value.table(slice(rows))) is not None:
+    if (reader := value.table(rows)) is not None:
         return found | tables.first_rows(reader)
     if (array := value.array()) is not None:
         with closing(Meter(progress, "Reading")) as meter:

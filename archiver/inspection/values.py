@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import islice
@@ -64,7 +64,7 @@ class Value(Outline):
         value.place = self.place + label
         return value
 
-    def own_view(self) -> dict[str, Any]:
+    def own_view(self) -> Mapping[str, Any]:
         return self._view(self._node)
 
     def store(self) -> Store | None:
@@ -218,7 +218,7 @@ class Value(Outline):
         with malformed(self._url, "a view"):
             return inner._unloaded(view)
 
-    def _unloaded(self, view: dict[str, Any]) -> Unloaded | None:
+    def _unloaded(self, view: Mapping[str, Any]) -> Unloaded | None:
         from archiver.codecs.numpy import dtypes
         from archiver.codecs.unloaded import Unloaded
         from archiver.storage.fileobj import MemorySource
@@ -252,13 +252,15 @@ class Value(Outline):
         except DamagedChunksError as error:
             raise self.contents.damage_error([error.cause], error.chunks) from None
 
-    def table(self, rows: slice | None = None) -> pa.RecordBatchReader | None:
+    def table(self, first: int | None = None) -> pa.RecordBatchReader | None:
         """Return the rows of a frame, a table or a column, whichever library saved it."""
+        if self._manifest is None and (batches := self.own_view().get("batches")):
+            return batches(first)
         if (store := self.store()) is None or store.kind != "frame":
             return None
         from archiver.pickling.scanning import scan_node
 
-        return scan_node(self.contents, self._node, self.where, None, rows)
+        return scan_node(self.contents, self._node, self.where, None, slice(first))
 
 
 def _kind(node: Call) -> str:

@@ -11,7 +11,7 @@ from typing import IO, Any
 from archiver.container.base import Members
 from archiver.container.collector import collector_paused
 from archiver.container.manifest import RESTORE, Manifest
-from archiver.container.opening import OtherFile, open_members
+from archiver.container.opening import OtherFile, OtherFolder, open_members
 from archiver.container.reader import Reader
 from archiver.container.stores import Chunk
 from archiver.errors import ArchiveError, CorruptArchiveError, UsageError, printable, storage_errors
@@ -25,9 +25,9 @@ _MOST_PLACES_SHOWN = 10
 
 class Contents:
     def __init__(self, path: Any, storage_options: StorageOptions) -> None:
-        is_open = isinstance(path, OtherFile | Members)
+        is_open = isinstance(path, OtherFile | OtherFolder | Members)
         found = path if is_open else open_members(path, storage_options)
-        opened = recognise(found) if isinstance(found, OtherFile) else found
+        opened = recognise(found) if isinstance(found, OtherFile | OtherFolder) else found
         self.url = opened.url
         self.plain = opened if isinstance(opened, PickleFile) else None
         self.reader = None if isinstance(opened, PickleFile) else Reader(opened)
@@ -93,12 +93,9 @@ class Contents:
 
     def not_a_pickle(self, error: Exception) -> CorruptArchiveError:
         cause = printable(f"{type(error).__name__}: {error}")
-        if self.manifest:
-            return CorruptArchiveError(f"{self.url}: the stream is malformed ({cause}). {RESTORE}")
-        return CorruptArchiveError(
-            f"{self.url}: this file is neither an archive nor a whole pickle ({cause}). Check "
-            "the path, or restore the file from a copy. For other formats, use `archiver import`."
-        )
+        if self.plain:
+            return self.plain.unreadable(cause)
+        return CorruptArchiveError(f"{self.url}: the stream is malformed ({cause}). {RESTORE}")
 
     def graphs(self) -> Iterator[tuple[Any, Parser]]:
         """Yield the inert graph of each dump in turn."""

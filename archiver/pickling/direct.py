@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from archiver import kinds
 from archiver.codecs.loader import Loader
+from archiver.pickling import python2
 from archiver.pickling.graph import RAW_DATA_NAMES, RawDataAhead
 from archiver.pickling.trust import Trust
 
@@ -19,7 +20,8 @@ class DirectUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         dotted = f"{module}.{name}"
-        if dotted in RAW_DATA_NAMES and not self._loader.stream_size:  # Never in an archive.
+        needs_graph = dotted in RAW_DATA_NAMES or python2.is_old_pickler(dotted)
+        if needs_graph and not self._loader.stream_size:  # Never in an archive.
             raise RawDataAhead
         self._trust.check([dotted], self._loader.url)
         if rule := self._trust.rule(dotted):

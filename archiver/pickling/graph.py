@@ -13,7 +13,7 @@ import copyreg
 import importlib
 import pickle
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from types import SimpleNamespace
 from typing import IO, Any
@@ -21,6 +21,7 @@ from typing import IO, Any
 from archiver import kinds
 from archiver.codecs import table
 from archiver.codecs.rules import Rule
+from archiver.pickling import python2
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
@@ -53,10 +54,11 @@ class Supplied:
 
     __slots__ = ("rule", "view")
 
-    def __init__(self, rule: Rule, view: dict[str, Any]) -> None:
+    def __init__(self, rule: Rule, view: Mapping[str, Any]) -> None:
         self.rule = rule
         self.view = view
-        """Like a manifest's view, with a "source" of bytes in place of a store."""
+        """Like a manifest's view, with a "source" of bytes in place of a store, or with
+        "batches": a function that returns a reader of a table's first rows, or of all for None."""
 
 
 class Call:
@@ -136,6 +138,10 @@ def _await_raw_data(cls: Symbol, /, *args: Any) -> Call:
 class Parser:
     """Reads the dumps of one stream in turn."""
 
+    in_python = False
+    """Whether to use the slow unpickler. It alone can leave a string of Python 2 as bytes, and no
+    damaged length or memo index makes it fill memory."""
+
     def __init__(
         self, file: IO[bytes], *, python2_names: bool = False, plain_url: str = ""
     ) -> None:
@@ -148,6 +154,7 @@ class Parser:
         self._python2_names = python2_names
         self._symbols: dict[tuple[str, str], Symbol] = {}
         self._maybe_setters: list[tuple[weakref.ref[Call], Symbol, Call, Any]] = []
+        self._raw_states: list[Call] = []
         self.has_raw_data = False
         self._unpickler: Any = self._new_unpickler()
 
@@ -157,7 +164,7 @@ class Parser:
         file: Any = self.file
         if self.has_raw_data:  # With no `peek`, it takes from the file only what it has used.
             file = SimpleNamespace(read=file.read, readinto=file.readinto, readline=file.readline)
-        unpickler = (_SlowUnpickler if has_codes else _FastUnpickler)(file)
+        unpickler = (_SlowUnpickler if has_codes or self.in_python else _FastUnpickler)(file)
         unpickler.symbol, unpickler.supply = self._symbol, self.persistent_load
         return unpickler
 
@@ -169,16 +176,31 @@ class Parser:
         """Read a pickle that has a memo of its own, from where the file stands."""
         return self._new_unpickler().load()
 
-    def parse(self) -> Any:
+    def _load(self) -> Any:
         start = self.file.tell()
-        try:
-            root = self._unpickler.load()
-        except RawDataAhead:
+        while True:
+            try:
+                return self._unpickler.load()
+            except RawDataAhead:
+                self.has_raw_data = True
+                self._unpickler = self._new_unpickler()
+            except UnicodeDecodeError:
+                if self.in_python or not self._python2_names:
+                    raise
+                self.in_python, memo = True, self._unpickler.memo.copy()
+                self._unpickler = self._new_unpickler()
+                self._unpickler.memo = memo
             self.file.seek(start)
             self._maybe_setters.clear()
-            self.has_raw_data = True
-            self._unpickler = self._new_unpickler()
-            root = self._unpickler.load()
+
+    def parse(self) -> Any:
+        root = self._load()
+        while self._raw_states:
+            call = self._raw_states.pop()
+            call.states = tuple(
+                (setter, python2.with_raw_state(call.callee.name, state))
+                for setter, state in call.states
+            )
         # A reducer's state setter appears as `setter(obj, state)`, with its result thrown away.
         for result, setter, target, state in self._maybe_setters:
             if result() is None:
@@ -202,7 +224,7 @@ class Parser:
                 if not self.has_raw_data:
                     raise RawDataAhead
                 symbol.__new__ = _await_raw_data  # type: ignore[assignment, method-assign]
-            elif dotted not in _IDIOMS:
+            elif dotted not in _IDIOMS and not python2.is_type_helper(dotted):
                 self.names.add(dotted)
             self._symbols[module, name] = symbol
         return self._symbols[module, name]
@@ -228,7 +250,15 @@ class Parser:
             if (rewritten := _rewrite_idiom(name, args)) is not None:
                 return rewritten
             self.names.add(name)
+        elif python2.is_type_helper(name):
+            if builtin := python2.builtin_type(args):
+                return self._symbol("builtins", builtin)
+            self.names.add(name)
         call = Call(callee, args)
+        if self._python2_names:
+            call.args = python2.with_raw_arguments(name, args)
+            if name in python2.RAW_STATES:
+                self._raw_states.append(call)
         if info := table.kind_info(name):
             if info.view:
                 self.persistent_ids.append(args[0])
@@ -278,6 +308,16 @@ class _SlowUnpickler(pickle._Unpickler):
 
     def get_extension(self, code: int) -> None:
         self.append(self.symbol(*copyreg._inverted_registry[code]))  # type: ignore[attr-defined]
+
+    def _decode_string(self, value: bytes) -> str | bytes:
+        return python2.text_or_bytes(value)
+
+    def _load_bytearray8(self) -> None:
+        """pickle's own takes the memory before it knows that the bytes are there."""
+        read = self.read  # type: ignore[attr-defined]
+        self.append(bytearray(read(int.from_bytes(read(8), "little"))))  # type: ignore[attr-defined]
+
+    dispatch = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray8}  # type: ignore[dict-item]
 
 
 def is_flat(container: Any) -> bool:

@@ -21,7 +21,7 @@ from archiver.errors import (
     UsageError,
     printable,
 )
-from archiver.pickling import selection
+from archiver.pickling import python2, selection
 from archiver.pickling.builder import Builder
 from archiver.pickling.contents import Contents
 from archiver.pickling.direct import DirectUnpickler
@@ -149,7 +149,9 @@ class Loading:
         try:
             with collector_paused():
                 return unpickler.load()
-        except RawDataAhead:
+        except (RawDataAhead, UnicodeDecodeError):  # The second is a string of Python 2.
+            if manifest:
+                raise
             self._stream.seek(start)
             self._direct = None
             return self._load_graph(False)
@@ -168,11 +170,21 @@ class Loading:
 
     def _build(self, node: Any, needed: tuple[set[str], list[Any]] | None = None) -> Any:
         names, persistent_ids = needed or needs(node, self._trust)
+        self._check_old_code(names)
         self._trust.check(names, self._url)
         self._check_python(names)
         self._loader.fetch(persistent_ids)
         with collector_paused():
             return self._builder.build(node)
+
+    def _check_old_code(self, names: Collection[str]) -> None:
+        """No trust would help, so this comes before the advice to give some."""
+        if any(map(python2.is_old_pickler, names)):
+            raise UnsupportedVersionError(
+                f"{self._url}: the archive holds a function or a class that GraphLab pickled by "
+                "value, as bytecode of an old Python, which this one cannot run. Use select= to "
+                "reach the data beside it."
+            )
 
     def _check_python(self, names: Collection[str]) -> None:
         has_code = any(is_by_value(name) and name.endswith("._make_function") for name in names)

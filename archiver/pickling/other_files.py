@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 import io
 import re
-from typing import IO
+from collections.abc import Iterable
+from typing import IO, Any
 
 from archiver.container.base import Members
-from archiver.container.opening import OtherFile
-from archiver.errors import storage_errors
+from archiver.container.opening import OtherFile, OtherFolder
+from archiver.errors import CorruptArchiveError, storage_errors
 from archiver.pickling.graph import RAW_DATA_NAMES, Parser
 
 _HEAD_BYTES = 64
@@ -21,17 +22,23 @@ _BY_FIRST_BYTES = {
     ),
     rb"(\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20|L119547037146038801333356)": "torch_files",
 }
-_ZIP_READERS = ("torch_files", "compressed")
+_ZIP_READERS = ("torch_files", "graphlab.archives", "compressed")
 """Modules of `archiver.foreign`. Their `open_other` returns None for another format's file."""
+_FOLDER_READER = "graphlab.archives"
 
 
 class PickleFile:
     """A plain pickle. A foreign format overrides what it does otherwise."""
 
     format = "plain pickle"
+    has_one_memo = False
+    """Whether several pickles in it are known to be the dumps of one pickler, as in an archive."""
 
     def __init__(self, opened: OtherFile) -> None:
         self.url, self.file = opened.url, opened.file
+
+    def size(self) -> int:
+        return self.file.size
 
     def stream(self) -> IO[bytes]:
         """Return the pickle's bytes, with a position of their own."""
@@ -48,6 +55,15 @@ class PickleFile:
         start = self.file.reopened().read(_BUFFER_BYTES // 16)
         return not any(name.rpartition(".")[2].encode() in start for name in RAW_DATA_NAMES)
 
+    def unreadable(self, cause: str) -> CorruptArchiveError:
+        return CorruptArchiveError(
+            f"{self.url}: this file is neither an archive nor a whole pickle ({cause}). Check "
+            "the path, or restore the file from a copy. For other formats, use `archiver import`."
+        )
+
+    def leave_tables_unloaded(self, roots: Iterable[Any]) -> None:
+        """Hear that these graphs will be built only to be dumped, so tables may be streamed."""
+
     def close(self) -> None:
         self.file.close()
 
@@ -59,8 +75,10 @@ def is_old_protocol(stream: IO[bytes]) -> bool:
     return start[:1] != b"\x80" or start < b"\x80\x03"
 
 
-def recognise(opened: OtherFile) -> PickleFile | Members:
+def recognise(opened: OtherFile | OtherFolder) -> PickleFile | Members:
     """Open a file as its content says. The result owns it."""
+    if isinstance(opened, OtherFolder):
+        return importlib.import_module(f"archiver.foreign.{_FOLDER_READER}").open_folder(opened)
     try:
         with storage_errors(opened.url, "read the archive"):
             head = opened.file.reopened().read(_HEAD_BYTES)

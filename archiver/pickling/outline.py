@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -139,14 +139,14 @@ class Outline:
                 if setter is None and type(part) is dict:
                     yield from ((name, node) for name, node in part.items() if type(name) is str)
 
-    def _view(self, node: Any) -> dict[str, Any]:
+    def _view(self, node: Any) -> Mapping[str, Any]:
         if self._manifest is None:
             return plain_views.view_of(node) if type(node) is Call else {}
         number, views = persistent_id(node), self._manifest.views
         return views[number] if type(number) is int and 0 <= number < len(views) else {}
 
     @cached_property
-    def _data_view(self) -> dict[str, Any]:
+    def _data_view(self) -> Mapping[str, Any]:
         """The view of the array inside a Parameter, a masked array or the like."""
         node = self._node
         for _ in range(_MOST_WRAPPERS):
@@ -178,6 +178,8 @@ def _plain_nbytes(root: Any) -> int:
             size, source = math.prod(view["shape"]) * view["itemsize"], view.get("source")
             size += covered.get(source, 0)
             covered[source] = min(size, source.size()) if source else size
+        elif "nbytes" in view:
+            covered[node] = view["nbytes"]
     return sum(covered.values())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ def dtype_of(node: Any) -> PickledDtype:
     return PickledDtype(code, itemsize, bool(expect(flags, int) & _HOLDS_OBJECTS))
 
 
-def view_of(node: Call) -> dict[str, Any]:
+def view_of(node: Call) -> Mapping[str, Any]:
     """Return what a manifest's view would say of a node, or nothing."""
     if type(node.callee) is Supplied:
         return node.callee.view

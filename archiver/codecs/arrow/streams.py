@@ -12,7 +12,7 @@ from archiver.codecs.arrow import tables
 from archiver.codecs.frames import encoding, writing
 from archiver.codecs.frames.writing import Rows
 from archiver.codecs.saver import Saver
-from archiver.errors import UnpicklableError, printable
+from archiver.errors import CorruptArchiveError, UnpicklableError, printable
 
 _ARRAY_OVERHEAD_BYTES = 512
 """What an array takes beside its values, which is most of a very short one."""
@@ -34,7 +34,7 @@ def save_stream(
                 view["shape"][0] += table.num_rows
                 yield tables.rows_of(table)
                 del table
-        except MemoryError:
+        except (CorruptArchiveError, MemoryError):
             raise
         except Exception as error:
             raise UnpicklableError(
