@@ -178,5 +178,8 @@ def test_any_box_of_any_chunks(shape, data):
     store = Store("torch", {}, [Chunk(len(p), "", 0, "", n, 0, None) for n, p in enumerate(pieces)])
     everything, target = boxes.Box([0] * len(shape), shape), torch.full(wanted.shape, -1)
     for read in boxes.box_reads(store, [everything], tensor.dtype, wanted, target):
-        read.then(pieces[read.chunk.offset])
+        if read.then:
+            read.then(pieces[read.chunk.offset])
+        else:
+            read.into[:] = pieces[read.chunk.offset]
     assert torch.equal(target, tensor[wanted.within(everything)])

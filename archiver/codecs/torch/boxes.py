@@ -66,8 +66,7 @@ def plan_shard(tensor: torch.Tensor) -> StorePlan:
     width, count = tensor.element_size(), tensor.numel()
     chunk_bytes = min(max(count * width // _CHUNKS_PER_SHARD, _SMALLEST_CHUNK_BYTES), CHUNK_BYTES)
     step = (chunk_bytes - chunk_bytes % ALIGNMENT) // width
-    plain = tensor.device == CPU and tensor.is_contiguous()
-    plain = plain and not tensor.is_conj() and not tensor.is_neg()
+    plain = _is_flat(tensor)
     number_width = width // 2 if tensor.is_complex() else width
     pieces = []
     for start in range(0, count, step):
@@ -113,17 +112,36 @@ def box_reads(
     store: Store, boxes: list[Box], dtype: torch.dtype, wanted: Box, target: torch.Tensor
 ) -> Iterator[Read]:
     """Yield the reads that fill `target` with one box of a stored tensor."""
+    require(list(target.shape) == list(wanted.shape), "a tensor has another shape")
     chunks = iter(store.chunks)
     for box in boxes:
         start, count = 0, math.prod(box.shape)
+        shift = _row_shift(box, wanted) if _is_flat(target) and target.dtype is dtype else None
         while start < count:
             chunk: Chunk = next(chunks)
             items, rest = divmod(chunk.size, dtype.itemsize)
             require(not rest and 0 < items <= count - start, "a chunk crosses the end of its box")
-            held = list(_cover(box, start, start + items)) if box.overlap(wanted) else []
-            if any(each.overlap(wanted) for each in held):
-                yield Read(chunk, then=partial(_scatter, held, dtype, wanted, target))
+            if shift is not None and 0 <= start + shift <= target.numel() - items:
+                address = target.data_ptr() + (start + shift) * dtype.itemsize
+                yield Read(chunk, memory_at(address, chunk.size, target))
+            elif box.overlap(wanted):
+                held = list(_cover(box, start, start + items))
+                if any(each.overlap(wanted) for each in held):
+                    yield Read(chunk, then=partial(_scatter, held, dtype, wanted, target))
             start += items
+
+
+def _row_shift(box: Box, wanted: Box) -> int | None:
+    """If two boxes differ only in their rows, return how many items later the first begins."""
+    if not box.shape or any([*a[1:]] != [*b[1:]] for a, b in zip(box, wanted)):
+        return None
+    return (box.corner[0] - wanted.corner[0]) * math.prod(box.shape[1:])
+
+
+def _is_flat(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's items lie in host memory as they are stored."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device == CPU
+    return plain and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _scatter(
