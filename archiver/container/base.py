@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from archiver.storage.base import Location, Sink, Source
+from archiver.storage.base import Buffer, Location, Sink, Source
 
 
 class Target(ABC):
@@ -26,6 +27,10 @@ class Target(ABC):
     @abstractmethod
     def create(self, name: str, size: int | None) -> Sink:
         """Begin a part."""
+
+    def prepare(self, buffers: list[Buffer]) -> Sequence[Buffer]:
+        """Do ahead, on any thread, what appending these buffers would do while others wait."""
+        return buffers
 
     def copies_from(self, source: Location) -> bool:
         """Whether `copy_part` is worth trying with the files under a location."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -150,11 +150,12 @@ class PartWriter:
     ) -> None:
         try:
             prepared = [self._prepare(piece) for _, piece in batch]
+            buffers = self._target.prepare(_aligned(prepared))
             if before:
                 before.appended.wait()
             if self._failed:
                 return
-            job = self._append(part, batch, prepared)
+            job = self._append(part, batch, prepared, buffers)
             if last and not self._target.concurrent:  # The zip's next member may now begin.
                 self._finish(part)
             step.appended.set()
@@ -188,21 +189,20 @@ class PartWriter:
             return Packed(len(data), digest, data, None)
         return Packed(len(data), digest, *compression.compress(data, piece.width, self._level))
 
-    def _append(self, part: _Part, batch: _Batch, prepared: list[Packed]) -> Job | None:
+    def _append(
+        self, part: _Part, batch: _Batch, prepared: list[Packed], buffers: Sequence[Buffer]
+    ) -> Job | None:
         if part.sink is None:
             part.sink = self._target.create(part.name, part.expected_size)
             self._open.add(part.sink)
-            part.sink.expect(part.estimate)
-        buffers: list[Buffer] = []
-        offset = part.length
+        if (padding := -part.length % ALIGNMENT) and (
+            job := part.sink.append([_PADDING[:padding]])
+        ):
+            job()
         for (chunks, piece), (size, digest, stored, method) in zip(batch, prepared):
-            if padding := -offset % ALIGNMENT:
-                buffers.append(_PADDING[:padding])
-                offset += padding
+            offset = part.length + -part.length % ALIGNMENT
             chunks.append(Chunk(size, digest, piece.width, part.name, offset, len(stored), method))
-            buffers.append(stored)
-            offset += len(stored)
-        part.length = offset
+            part.length = offset + len(stored)
         return part.sink.append(buffers)
 
     def _finish(self, part: _Part) -> None:
@@ -212,6 +212,15 @@ class PartWriter:
         self.parts[part.name] = part.length
         if part.sink.revision:
             self.revisions[part.name] = part.sink.revision
+
+
+def _aligned(prepared: list[Packed]) -> list[Buffer]:
+    buffers: list[Buffer] = []
+    for each in prepared:
+        if buffers and (padding := -len(buffers[-1]) % ALIGNMENT):
+            buffers.append(_PADDING[:padding])
+        buffers.append(each.stored)
+    return buffers
 
 
 def _batches(pieces: Iterable[Entry]) -> Iterator[_Batch]:

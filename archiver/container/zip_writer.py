@@ -9,7 +9,7 @@ from __future__ import annotations
 import struct
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 
 from archiver.container import manifest
 from archiver.container.base import Target
@@ -60,6 +60,9 @@ class ZipTarget(Target):
 
     def expect(self, size: int) -> None:
         self.sink.expect(size)
+
+    def prepare(self, buffers: list[Buffer]) -> Sequence[Buffer]:
+        return _Summed(buffers)
 
     def release(self) -> None:
         self.sink.release()
@@ -126,19 +129,28 @@ def _run(job: Job | None) -> None:
         job()
 
 
-class _Member(Sink):
-    def __init__(self, archive: ZipTarget, name: bytes) -> None:
+class _Summed(list[Buffer]):
+    """Buffers with their CRC."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
         from zlib_ng.zlib_ng import crc32
 
-        self._crc32 = crc32
+        super().__init__(buffers)
+        self.crc = reduce(lambda crc, buffer: crc32(buffer, crc), buffers, 0)
+
+
+class _Member(Sink):
+    def __init__(self, archive: ZipTarget, name: bytes) -> None:
         self._crc = self._size = 0
         self._archive = archive
         self._end = partial(archive.end_member, name, archive.start_member(name))
 
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
-        for buffer in buffers:
-            self._crc = self._crc32(buffer, self._crc)
-            self._size += len(buffer)
+        from zlib_ng.zlib_ng import crc32_combine
+
+        summed = buffers if isinstance(buffers, _Summed) else _Summed(buffers)
+        size = sum(map(len, buffers))
+        self._crc, self._size = crc32_combine(self._crc, summed.crc, size), self._size + size
         return self._archive.append(buffers)
 
     def finish(self) -> None:
