@@ -7,6 +7,7 @@ import gc
 import multiprocessing
 import os
 import platform
+import random
 import re
 import shutil
 import statistics
@@ -84,11 +85,12 @@ def fresh(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Run each contender once a round, starting from a different one each time."""
+    """Run each contender once a round, in a new order: each leaves its mark on the next."""
     names = list(contenders)
     results: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(names, len(names)):
             results[name].append(contenders[name]())
     return {name: statistics.median(values) for name, values in results.items()}
 

@@ -83,7 +83,8 @@ def _large(label: str, make: Callable[[], Any], folder: Path, rounds: int) -> It
 def small_tensors(folder: Path, rounds: int) -> Iterator[Row]:
     row = partial(Row, "20,000 tensors of 4 KiB")
     t = fresh(_tensor_dumps, work.small_tensors, folder, rounds)
-    yield row("dump", t["ours durable"], "`torch.save`", t["torch"], 0.7)
+    yield row("dump, `durable=False`", t["ours"], "`torch.save`", t["torch"], 0.7)
+    yield row("dump", t["ours durable"], "`torch.save`, which does not sync", t["torch"], 0.7)
     yield row("dump, `durable=False`", t["ours"], "safetensors", t["safetensors"])
     loaders = {
         "ours": partial(archiver.load, folder / "ours"),

@@ -173,6 +173,8 @@ def plan_contiguous(
     kind: str, meta: dict[str, Any], address: int, size: int, memory: Memory, width: int
 ) -> StorePlan:
     """`plan_store` for the usual case, a lone view with no gaps, at a fraction of its cost."""
+    if size <= CHUNK_BYTES:
+        return StorePlan(kind, meta, size, (Piece(size, memory.read(address, size), width),), True)
     pieces = []
     for start in range(0, size, CHUNK_BYTES):
         length = min(CHUNK_BYTES, size - start)

@@ -1,7 +1,7 @@
 """Pause Python's cycle collector, which takes most of the time of making many small objects.
 
 The pause holds for the whole process, so it covers only work that keeps the interpreter busy,
-never a wait for I/O.
+never a long wait for I/O.
 """
 
 from __future__ import annotations

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
+from archiver.container.collector import collector_paused
 from archiver.container.opening import Format
 from archiver.container.progress import Progress
 from archiver.container.stores import StorePlan
@@ -17,6 +20,8 @@ from archiver.errors import UsageError
 from archiver.pickling.recorder import MIN_BYTES, Recorder
 from archiver.storage import PathOrFile, StorageOptions
 
+_SMALL_STORE_BYTES = 64 << 10
+_BRIEF_WRITE_BYTES = 512 << 20
 _OLDEST_PROTOCOL = 4
 """Older protocols cannot name nested classes, nor hold more than 4 GiB."""
 
@@ -76,13 +81,17 @@ class Pickler:
             state = "aborted by a failed dump" if self._failed else "closed"
             raise UsageError(f"{self._writer.url}: this Pickler is {state}. Use a new one.")
         try:
-            with self._recorder.saver.cleanup:
+            with ExitStack() as pause, self._recorder.saver.cleanup:
+                pause.enter_context(collector_paused())
                 plans = self._recorder.walk(obj)
+                if not _are_small(plans):
+                    pause.close()
                 if commit:
                     self._commit(plans)
                     self._end()
                 else:
                     self._writer.write(plans)
+                del plans
         except BaseException:
             self._failed = True
             self._end()
@@ -95,6 +104,8 @@ class Pickler:
         self._open = False
         self._writer.abort()  # Does nothing after a commit.
         self._recorder.forget()
+        self._recorder.saver.views.clear()
+        self._writer.stores.clear()
 
     def __enter__(self) -> Pickler:
         return self
@@ -123,6 +134,12 @@ def dump_one(obj: Any, path: PathOrFile, **options: Any) -> None:
     """Dump and commit in one step, which spares the copy that keeps small stores for `close`."""
     with Pickler(path, **options) as pickler:
         pickler._add(obj, commit=True)
+
+
+def _are_small(plans: list[StorePlan]) -> bool:
+    """Whether writing them is mostly the interpreter's work, and soon over."""
+    sizes = [math.inf if plan.size is None else plan.size for plan in plans]
+    return sum(sizes) <= min(_SMALL_STORE_BYTES * len(sizes), _BRIEF_WRITE_BYTES)
 
 
 def _checked_protocol(protocol: int | None) -> int:

@@ -33,6 +33,7 @@ _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errn
 
 
 class LocalStorage(Storage):
+    threads = min(8, max(2, os.cpu_count() or 1))  # Copying through the page cache takes a core.
     remote = False
     maps = True
 

@@ -12,7 +12,7 @@ import torch
 
 from archiver.codecs.loader import Loader, Loading
 from archiver.codecs.rules import expect, kind_rules
-from archiver.codecs.torch.memory import CPU, host_buffer
+from archiver.codecs.torch.memory import CPU, NUMBER_WIDTHS, host_buffer
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
 from archiver.container.manifest import require
@@ -67,13 +67,12 @@ def plan_shard(tensor: torch.Tensor) -> StorePlan:
     chunk_bytes = min(max(count * width // _CHUNKS_PER_SHARD, _SMALLEST_CHUNK_BYTES), CHUNK_BYTES)
     step = (chunk_bytes - chunk_bytes % ALIGNMENT) // width
     plain = _is_flat(tensor)
-    number_width = width // 2 if tensor.is_complex() else width
     pieces = []
     for start in range(0, count, step):
         size = min(step, count - start) * width
         data: Any = partial(_items, tensor, start, min(start + step, count))
         data = memory_at(tensor.data_ptr() + start * width, size, tensor) if plain else data
-        pieces.append(Piece(size, data, number_width if number_width > 1 else 0))
+        pieces.append(Piece(size, data, NUMBER_WIDTHS[tensor.dtype]))
     return StorePlan(KIND, {}, count * width, pieces, True)
 
 

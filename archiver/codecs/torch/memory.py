@@ -13,43 +13,46 @@ from archiver.codecs import strided
 from archiver.codecs.loader import Loader, Loading
 from archiver.codecs.saver import Saver
 from archiver.codecs.strided import Copy, HostMemory, Memory, View
-from archiver.codecs.torch.values import target_device
+from archiver.codecs.torch.values import NAMES, target_device
 from archiver.container.stores import Read, Store
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at, prefer_huge_pages
 
 CPU = torch.device("cpu")
+_SIZES = {d: d.itemsize // (1 + d.is_complex) for d in NAMES if isinstance(d, torch.dtype)}
+NUMBER_WIDTHS = {dtype: size if size > 1 else 0 for dtype, size in _SIZES.items()}
+"""The `width` of a `Piece` of each dtype."""
 
 
 class Storages:
     """Collects the tensors of one dump by their storage."""
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[torch.device, int], list[View]] = {}
+        self._groups: dict[tuple[str, int], list[View]] = {}
 
     def add(self, tensor: torch.Tensor, record: dict[str, Any]) -> None:
-        storage, width = tensor.untyped_storage(), tensor.element_size()
+        storage, width, address = tensor.untyped_storage(), tensor.itemsize, tensor.data_ptr()
         start, strides = storage.data_ptr(), [step * width for step in tensor.stride()]
-        layout = tensor.data_ptr(), record["shape"], strides, width, width
-        view = View(*layout, record, tensor, None, start)
-        if not start or view.bounds()[1] > start + storage.nbytes():
+        view = View(address, record["shape"], strides, width, width, record, tensor, None, start)
+        end = address + tensor.nbytes if tensor.is_contiguous() else view.bounds()[1]
+        if not start or end > start + storage.nbytes():
             raise ValueError("its storage has been freed or shrunk")
         record["itemsize"] = width
-        self._groups.setdefault((tensor.device, start), []).append(view)
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
+        self._groups.setdefault((device, start), []).append(view)
 
     def plan(self, saver: Saver) -> None:
-        for device in {device for device, _ in self._groups} - {CPU}:
+        for device in {device for device, _ in self._groups} - {"cpu"}:
             # The copies run on other threads, whose streams do not wait for the caller's.
-            synchronize(device)
+            synchronize(torch.device(device))
         for (device, _), views in self._groups.items():
             view, tensor = views[0], views[0].owner
-            memory: Memory = HostMemory(views) if device == CPU else DeviceMemory(views)
-            meta = {} if device == CPU else {"device": str(device)}
-            width = view.itemsize // 2 if tensor.is_complex() else view.itemsize
-            width = width if width > 1 else 0
+            memory: Memory = HostMemory(views) if device == "cpu" else DeviceMemory(views)
+            meta = {} if device == "cpu" else {"device": device}
+            width = NUMBER_WIDTHS[tensor.dtype]
             if len(views) == 1 and tensor.is_contiguous():
-                view.record.update(offset=0, strides=view.strides)
-                size = tensor.numel() * view.itemsize
+                view.record["offset"], view.record["strides"] = 0, view.strides
+                size = tensor.nbytes
                 plan = strided.plan_contiguous("torch", meta, view.address, size, memory, width)
             else:
                 plan = strided.plan_store("torch", meta, views, memory, width)
