@@ -54,6 +54,10 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
         raise UsageError(
             f"{shown}: cannot connect ({error}). Check the URL and storage_options."
         ) from None
+    if any(mark in url and mark not in path for mark in "#?") and not re.search(r"\?.*=", url):
+        raise UsageError(
+            f"{shown}: this file system would cut the name at its # or ?. Choose another name."
+        )
     return Location(GenericStorage(system, url, path, secrets), path)
 
 
@@ -79,7 +83,7 @@ def _os_errors(secrets: Sequence[str]) -> Iterator[None]:
         number = error.errno if isinstance(error, OSError) else None
         for cls, implied in _ERRNOS.items():
             number = implied if isinstance(error, cls) else number
-        text = printable(re.sub(r"\?\S*=\S*", "", text), 400)
+        text = printable(re.sub(r"\?\S*=\S*", "", text), 400).rstrip(".")
         raise (OSError(number, text) if number else OSError(text)) from None
 
 
@@ -154,7 +158,10 @@ class GenericStorage(RenamingStorage):
             buffer[:], data = data[: len(buffer)], data[len(buffer) :]
 
     def create(self, path: str, size: int | None) -> Sink:
-        return _Writer(self, self.once(self._system.open, path, "wb"))
+        file = self.once(self._system.open, path, "wb")
+        if hasattr(file, "set_pipelined"):  # SFTP would wait for a reply to each 32 KiB.
+            file.set_pipelined(True)
+        return _Writer(self, file)
 
     def prepare_replace(self, path: str, folder: str) -> None:
         if self.status(path) and not self._overwrites(folder):
@@ -202,8 +209,11 @@ class GenericStorage(RenamingStorage):
             raise
 
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError):
+        try:
             self._call("rm_file", path)
+        except OSError as error:  # Not every library has FileNotFoundError for a missing file.
+            if not isinstance(error, FileNotFoundError) and self.status(path):
+                raise
 
     def make_folder(self, path: str) -> list[str]:
         # An object store needs no folders, and its `makedirs` may create a bucket.

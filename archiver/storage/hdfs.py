@@ -12,12 +12,14 @@ from typing import Any
 from archiver.errors import ArchiveError, MissingLibraryError, UsageError, printable
 from archiver.storage import retries
 from archiver.storage.base import Buffer, Location, Sink, check_option_names, shown_url
+from archiver.storage.buffers import Backlog
 from archiver.storage.hadoop import java_error, split_url
 from archiver.storage.renaming import RenamingStorage, Status
 
 _KEYWORDS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
 _FOR_FILES = {"dfs.replication": "replication", "dfs.blocksize": "block_size"}
 """Settings that the library takes only as arguments."""
+_PIECE_BYTES = 1 << 20
 _RPC_ERROR = re.compile(r'\w*RPCError\("([^"]*)", "(.*?)(\\n|"\)$)')
 _JAVA_NAMES: dict[type, str] = {
     FileNotFoundError: "FileNotFoundException",
@@ -194,9 +196,12 @@ class _Writer(Sink):
         self._file = file
 
     def append(self, buffers: Sequence[Buffer]) -> None:
+        backlog = Backlog()
+        backlog.add(buffers)
         with _os_errors():
-            for buffer in buffers:
-                self._file.write(buffer)
+            while backlog.size:
+                # The library takes `bytes` at once, and any other buffer one byte at a time.
+                self._file.write(b"".join(backlog.take(min(backlog.size, _PIECE_BYTES))))
 
     def finish(self) -> None:
         with _os_errors():

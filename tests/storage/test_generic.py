@@ -3,6 +3,7 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import fsspec
 import pytest
@@ -72,6 +73,24 @@ def test_with_no_replace_a_new_archive_commits_and_an_overwrite_is_refused(tmp_p
 
     assert sorted(tmp_path.rglob("*")) == before
     assert number_of(archiver.load(url)) == 1
+
+
+def test_a_name_that_the_file_system_would_cut_is_refused(tmp_path):
+    url = serve(tmp_path, "zip", _strip_protocol=staticmethod(lambda url: urlsplit(url).path))
+    with pytest.raises(UsageError, match="cut the name"):
+        archiver.dump(1, f"{url}#2")
+
+
+def test_a_library_with_its_own_error_for_a_missing_file(tmp_path, container):
+    def rm_file(self, path):
+        if not self.exists(path):
+            raise RuntimeError("550 No such file")
+        LocalFileSystem.rm_file(self, path)
+
+    url = serve(tmp_path, container, rm_file=rm_file)
+    for number in (1, 2):
+        archiver.dump(number, url)
+    assert archiver.load(url) == 2
 
 
 def test_resets_are_retried(tmp_path, container):

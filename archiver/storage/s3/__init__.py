@@ -135,7 +135,7 @@ class S3Storage(Storage):
         # MinIO takes a prefix for a whole key, and lists more only when there is none.
         uploads = {
             (upload["Key"], upload["UploadId"]): upload["Initiated"]
-            for prefix in dict.fromkeys((key, ""))
+            for prefix in ([key] if self._client.is_amazon else dict.fromkeys((key, "")))
             for upload in self._uploads(bucket, prefix)
             if upload["Key"] == key or upload["Key"].startswith(inside)
         }

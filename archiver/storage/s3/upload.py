@@ -10,13 +10,14 @@ import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 from archiver.errors import ConflictError, StorageError
 from archiver.storage.base import Buffer, Job, Sink, conflict_error
 from archiver.storage.buffers import Backlog
+from archiver.storage.ranges import Body
 from archiver.storage.s3.client import Client, RefusedError
 
 PIECE_BYTES = 16 << 20
@@ -42,7 +43,8 @@ def look(client: Client, path: str) -> dict[str, Any] | None:
         if error.status != 416 and error.code != "InvalidObjectState":  # Empty, or in Glacier.
             raise
         return {}
-    reply["Body"].close()
+    with closing(Body(reply["Body"].__enter__())) as body:
+        body.read(1)  # So that the connection can be used again.
     return reply
 
 
