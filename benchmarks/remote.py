@@ -268,7 +268,6 @@ PARTS = {
     "s3-small-delayed": partial(s3, f"{SMALL}, +20 ms", work.small_tensors, 0.02),
     "requests": requests,
     "hdfs": partial(hdfs, LARGE, work.tensors),
-    "hdfs-small": partial(hdfs, SMALL, work.small_tensors),
     "s3-memory": partial(memory, "S3"),
     "hdfs-memory": partial(memory, "HDFS"),
 }

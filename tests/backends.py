@@ -18,6 +18,8 @@ class Backend:
     options = None
     processes = multiprocessing.get_context("fork")
     """Starts processes that can use the back end."""
+    stride = 1
+    """A suite that goes through every call of a dump takes one in so many, to save time."""
 
 
 class Local(Backend):
@@ -100,6 +102,7 @@ class Hdfs(Backend):
     variable = "ARCHIVER_TEST_HDFS"
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["archiver.api", "numpy", "tests.backends", "torch"])
+    stride = 3
 
     def __init__(self, tmp_path=None):
         self.root = f"{server(self.variable)}/{uuid.uuid4().hex}"

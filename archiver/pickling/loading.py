@@ -81,7 +81,8 @@ class Loading:
         self._contents, self._options, self._url = contents, options, contents.url
         self._trust = Trust(options.trusted, options.rename)
         self._meter = Meter(options.progress, "Loading")
-        if options.mmap and contents.reader and not contents.reader.maps:
+        maps = contents.reader.maps if contents.reader else "://" not in self._url
+        if options.mmap and not maps:
             raise UsageError(
                 f"{self._url}: mmap=True needs an archive at a local path. Leave it out, or "
                 "fetch the archive first with archiver.copy."

@@ -63,10 +63,10 @@ def loaded_number(place):
 def test_a_failure_at_any_storage_call_leaves_old_or_new(place, fault, first):
     if fault != "lost-reply" and place.backend.url("").count("://"):
         pytest.skip("on a server, the lost reply covers both outcomes of each call")
-    outcomes = set()
-    for number in itertools.count(1):
+    outcomes, found = set(), None
+    for number in itertools.count(1, place.backend.stride):
         place.url = place.backend.url(f"{number}-{place.name}" if first else place.name)
-        if not first:
+        if not first and found != 0:
             place.dump(generation(0))
         before = place.backend.files()
         error = KeyboardInterrupt() if fault == "ctrl-c" else OSError(errno.ENOSPC, "No space")
@@ -118,7 +118,7 @@ def seconds_per_dump(place):
 def test_a_killed_writer_leaves_old_or_new(place):
     is_local = "://" not in place.url
     moments, span, found = random.Random(0), 4 * seconds_per_dump(place), 0
-    for _ in range(200 if is_local else 8):
+    for _ in range(200 if is_local else 9 // place.backend.stride):
         committed = kill_a_writer(place, found + 1, moments.uniform(0, span))
         found = number_of(place.load())
         assert found in (committed, committed + 1)

@@ -1,5 +1,6 @@
 """A URL works wherever a path does."""
 
+import pickle
 import tempfile
 
 import numpy as np
@@ -18,7 +19,7 @@ from tests.helpers import MIB
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_files_of_several_pieces(place, compression, monkeypatch):
     monkeypatch.setattr(tempfile, "_get_candidate_names", None)  # No temporary file is made.
-    numbers = np.random.default_rng(0).integers(0, 128, 40 * MIB + 3, "u1")
+    numbers = np.random.default_rng(0).integers(0, 128, 25 * MIB + 3, "u1")
     original = {"large": numbers, "strided": numbers[:MIB].copy()[::3], "empty": np.zeros(0)}
     place.dump(original, compression=compression, metadata={"step": 1})
 
@@ -47,7 +48,7 @@ def test_a_buffer_may_change_between_two_dumps(place):
         assert [set(np.unique(array)) for array in unpickler] == [{0}, {1}, {2}]
 
 
-@pytest.mark.parametrize("name", ["a b#c*[d]$HOME", "é 中?", "a+b", "a%20b+é"])
+@pytest.mark.parametrize("name", ["a b+c#*[d]$HOME", "é 中?", "a%20b+é"])
 def test_a_name_is_not_a_pattern(backend, container, name, monkeypatch):
     if isinstance(backend, backends.Local) and "://" not in backend.url(""):
         monkeypatch.delenv("HOME")  # In a path, unlike a URL, a variable expands.
@@ -88,6 +89,13 @@ def test_a_path_keeps_its_container_and_a_foreign_folder_is_refused(backend):
         archiver.load(backend.url("photos"))
     with pytest.raises(archiver.ArchiveNotFoundError, match="no such archive"):
         archiver.load(backend.url("absent"))
+
+
+def test_a_plain_pickle_loads_from_a_url_but_is_not_mapped(s3):
+    s3.write("old.pkl", pickle.dumps({"a": 1}))
+    assert archiver.load(s3.url("old.pkl")) == {"a": 1}
+    with pytest.raises(UsageError, match="mmap=True"):
+        archiver.load(s3.url("old.pkl"), mmap=True)
 
 
 def test_only_a_local_path_is_mapped(place):

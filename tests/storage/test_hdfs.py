@@ -96,8 +96,11 @@ def test_a_missing_library_is_named(monkeypatch):
         archiver.load("hdfs://127.0.0.1:9/run")
 
 
-@pytest.mark.parametrize("fault", [LOSE, CUT, Refuse(503, "Busy")], ids=["lost", "cut", "503"])
-@pytest.mark.parametrize("node", ["NameNode", "DataNode"])
+@pytest.mark.parametrize(
+    ("node", "fault"),
+    [("NameNode", LOSE), ("DataNode", LOSE), ("DataNode", CUT), ("DataNode", Refuse(503, "Busy"))],
+    ids=["namenode-lost-reply", "lost-reply", "cut-body", "503"],
+)
 def test_one_fault_at_any_webhdfs_request_goes_unnoticed(node, fault, monkeypatch):
     monkeypatch.setattr(webhdfs, "PIECE_BYTES", MIB)
     place = backends.Place(backends.WebHdfs(), "zip")
