@@ -35,6 +35,10 @@ class CorruptArchiveError(ArchiveError, pickle.UnpicklingError):
     """The archive is damaged or malformed."""
 
 
+class RefusedError(CorruptArchiveError):
+    """The bytes are as they were written, but the stream asks for more than data."""
+
+
 class UntrustedError(ArchiveError, pickle.UnpicklingError):
     """Loading needs names that the caller has not trusted. `names` lists all of them."""
 

@@ -3,6 +3,7 @@ import io
 import os
 import pickle
 import stat
+import tempfile
 import threading
 import warnings
 import weakref
@@ -126,11 +127,15 @@ def test_open_files(tmp_path):
         assert not file.closed
 
 
-def test_a_shorter_dump_into_a_used_buffer_replaces_it():
-    archiver.dump(STATE, file := io.BytesIO())
-    file.seek(0)
-    archiver.dump("short", file)
-    assert archiver.loads(file.getbuffer()) == "short"
+@pytest.mark.parametrize(
+    "make", [io.BytesIO, tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile]
+)
+def test_a_shorter_dump_into_a_used_file_replaces_it(make):
+    with make() as file:
+        for value in (STATE, "short"):
+            archiver.dump(value, file)
+            file.seek(0)
+        assert archiver.load(file) == "short"
 
 
 def test_a_pipe_is_written_through(tmp_path):

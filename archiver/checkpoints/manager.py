@@ -25,6 +25,7 @@ from archiver.errors import (
     ArchiveError,
     ArchiveNotFoundError,
     CorruptArchiveError,
+    RefusedError,
     UsageError,
 )
 from archiver.pickling.metadata import checked_metadata
@@ -143,7 +144,9 @@ class Checkpoints:
         self._folder.sweep()
         if doomed := self._doomed(steps, just_saved):
             # Another process may have saved them again, or removed the steps that we rely on.
-            self._folder.forget(doomed)
+            best = [policy for policy in self._policies if isinstance(policy, Best)]
+            self._folder.forget(doomed | retention.kept(best, steps))
+            retention.warn_of_unknown_metrics(best, steps)
             for number in sorted(
                 doomed & self._doomed(self._folder.steps(cached=True), just_saved)
             ):
@@ -161,16 +164,27 @@ class Checkpoints:
         A damaged step is passed over, with a warning. The options are those of `archiver.load`.
         """
         options["trusted"] = listed(options.get("trusted"))
-        damaged: dict[int, CorruptArchiveError] = {}
+        damaged: dict[int, ArchiveError] = {}
         steps = self._listing()
+        lost = self._folder.lost()
+        steps = sorted([*steps, *lost])
         while steps:
-            number = steps.pop().number
+            step = steps.pop()
+            number = step.number
             try:
                 state = self._load(number, options)
+            except RefusedError:
+                raise
             except CorruptArchiveError as error:
                 damaged[number] = error
-            except ArchiveNotFoundError:  # A running job's retention took it, for a newer one.
-                steps = [step for step in self._listing() if step.number not in damaged]
+            except ArchiveNotFoundError as error:
+                if step in lost:
+                    damaged[number] = error
+                    continue
+                # A running job's retention may have taken it, for a newer one.
+                steps = [each for each in self._listing() if each.number not in damaged]
+                if step in steps:
+                    raise
             else:
                 for bad, cause in damaged.items():
                     message = f"step {bad} is damaged, so step {number} was loaded instead. {cause}"
@@ -197,7 +211,9 @@ class Checkpoints:
         try:
             return self._load(step, options)
         except ArchiveNotFoundError:
-            nearest = sorted(sorted(self.steps(), key=lambda other: abs(other - step))[:5])
+            if step in (known := self.steps()):
+                raise
+            nearest = sorted(sorted(known, key=lambda other: abs(other - step))[:5])
             remedy = f"The nearest are {nearest}." if nearest else "Check the path."
             raise ArchiveNotFoundError(
                 f"{self._folder.root.url}: there is no step {step}. {remedy}"

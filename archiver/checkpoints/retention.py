@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -79,6 +80,16 @@ def checked_policies(keep: Policy | Iterable[Policy] | None) -> list[Policy]:
 def kept(policies: Iterable[Policy], steps: Sequence[Step]) -> set[int]:
     """Return the numbers of the steps to keep, of those given in the order of their commits."""
     return {step.number for policy in policies for step in policy._kept(steps)}
+
+
+def warn_of_unknown_metrics(policies: Iterable[Best], steps: Sequence[Step]) -> None:
+    known = {name for step in steps for name in step.metrics}
+    for policy in policies:
+        if known and policy.metric not in known:
+            message = (
+                f"{policy} keeps nothing yet: the steps have only the metrics {sorted(known)}."
+            )
+            warnings.warn(message, stacklevel=2)
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

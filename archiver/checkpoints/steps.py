@@ -5,6 +5,7 @@ There is no index file: a step exists when its archive has committed, whoever wr
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from contextlib import closing, suppress
@@ -101,11 +102,17 @@ class StepFolder:
         except ArchiveNotFoundError:
             return
         except (CorruptArchiveError, UnsupportedVersionError):
-            times = filter(None, map(started, write_ids_in(location)))
-            step = Step(
-                max((t + timedelta(seconds=1) for t in times), default=_UNKNOWN), number, {}
-            )
+            step = _unreadable(number, location)
         into[step_name(number)] = step
+
+    def lost(self) -> list[Step]:
+        """Return the steps that, at the last listing, had committed once but had no manifest."""
+        with storage_errors(self.root.url, "list the checkpoints"):
+            places = {number: self.location(number) for number in self._uncommitted}
+            marked = (
+                n for n, at in places.items() if at.storage.kind(at.child(manifest.VERSION_NAME))
+            )
+            return [_unreadable(number, places[number]) for number in marked]
 
     def remove(self, number: int) -> None:
         location = self.location(number)
@@ -139,7 +146,16 @@ def _described(number: int, found: manifest.Manifest, location: Location) -> Ste
     return Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))
 
 
+def _unreadable(number: int, location: Location) -> Step:
+    times = filter(None, map(started, write_ids_in(location)))
+    return Step(max((time + timedelta(seconds=1) for time in times), default=_UNKNOWN), number, {})
+
+
 def _sweep_step(location: Location) -> None:
+    if not location.storage.remote and os.path.islink(location.path):
+        return
     sweep(location, lambda _: read_manifest(location) is not None)
     list(collect_writes(location, _ABANDONED_SECONDS, dry_run=False))  # Where there are no locks.
+    if list(location.storage.entries(location.path)) == [manifest.VERSION_NAME]:
+        location.storage.delete(location.child(manifest.VERSION_NAME))
     location.storage.remove_folder(location.path)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from archiver import kinds
 from archiver.container.manifest import require
+from archiver.errors import UntrustedError, printable
 
 if TYPE_CHECKING:
     from archiver.codecs.loader import Loader
@@ -59,6 +60,10 @@ def set_attributes(loader: Loader, obj: Any, attributes: Any) -> Any:
         for name in expect(attributes, dict):
             # Libraries obey some, such as __array_interface__, which names raw memory.
             special = isinstance(name, str) and name.startswith("__") and name.endswith("__")
-            require(not special, f"the attribute {name!r} needs trusted=True")
+            if special:
+                raise UntrustedError(
+                    f"{loader.url}: an object has the attribute {printable(name, 80)}, which other "
+                    "code may obey. If you trust the writer, pass trusted=True."
+                )
     vars(obj).update(attributes)
     return obj

@@ -53,16 +53,27 @@ def _reduce_tuple(value: tuple[Any, ...], saver: Saver) -> Any:
     if type(fields) is not tuple or type(value) in copyreg.dispatch_table:
         return NotImplemented
     reduced: Any = value.__reduce_ex__(4)
-    make, args, *rest = reduced
+    make, args, state, *rest = [*reduced, None]
     plain = make is copyreg.__newobj__ and len(args) == len(value) + 1  # type: ignore[attr-defined]
-    if not plain or rest != [None] * 3 or any(a is not b for a, b in zip(args[1:], value)):
+    plain = plain and not any(rest) and not hasattr(value, "__setstate__")
+    if (
+        not plain
+        or type(state) not in (dict, type(None))
+        or any(a is not b for a, b in zip(args[1:], value))
+    ):
         return NotImplemented
-    return kinds.named_tuple, (type(value), fields, *value)
+    return kinds.named_tuple, (type(value), fields, *value), state
 
 
 def _named_tuple(loader: Loader, cls: Any, fields: Any, *items: Any) -> Any:
     require(issubclass(cls, tuple) and hasattr(cls, "_fields"), "not a named tuple")
     return cls.__new__(cls, *items)
+
+
+def _method(loader: Loader, function: Any, owner: Any) -> types.MethodType:
+    """No function is on the allow-list, so one that gets here has been trusted."""
+    require(not loader.restricted or type(function) is types.FunctionType, "not a function")
+    return types.MethodType(function, owner)
 
 
 def _zone(loader: Loader, key: Any, cached: Any = True) -> zoneinfo.ZoneInfo:
@@ -142,12 +153,15 @@ REDUCERS = {pathlib.PurePath: _reduce_path, zoneinfo.ZoneInfo: _reduce_zone, tup
 RULES = {
     **kind_rules(
         main_class=_main_class,
-        named_tuple=_named_tuple,
+        method=_method,
         path=lambda loader, name, text: _PATHS[name](expect(text, str)),
         zoneinfo=_zone,
     ),
-    **{f"builtins.{cls.__name__}": Rule(value=cls) for cls in (bool, dict, float, int, list)},
-    **{f"builtins.{cls.__name__}": Rule(value=cls) for cls in (str, tuple)},
+    f"{kinds.PREFIX}named_tuple": Rule(_named_tuple, set_state=set_attributes),
+    **{f"builtins.{c.__name__}": _typed(c, (int, float, str)) for c in (bool, float, int, str)},
+    "builtins.dict": _typed(dict, (dict, *_CONTAINER), pairs=True),
+    "builtins.list": _typed(list, _CONTAINER, items=True),
+    "builtins.tuple": _typed(tuple, _CONTAINER),
     **{
         f"{module}.{name}": _path_rule(cls)
         for module in ("pathlib", "pathlib._local")

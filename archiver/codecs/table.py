@@ -32,6 +32,7 @@ KINDS: dict[str, KindInfo] = {
     "bytearray": KindInfo("binary", "bytearray", view=True),
     "folder": KindInfo("folders", view=True, cls=1),
     "main_class": KindInfo("stdlib", "type"),
+    "method": KindInfo("stdlib", "method"),
     "named_tuple": KindInfo("stdlib", cls=0),
     "path": KindInfo("stdlib", "pathlib.Path"),
     "zoneinfo": KindInfo("stdlib", "zoneinfo.ZoneInfo"),

@@ -58,12 +58,17 @@ def _compress_plain(data: Buffer, level: int) -> bytes:
 def _compress_planes(data: Buffer, width: int, level: int) -> bytes:
     import zstandard
 
-    if level > _DEFAULT_LEVEL:
-        return _compress_plain(_to_planes(data, width), level)
     # Matches among exponents are chance, and cost more than they save. Looking only for long,
     # near ones leaves the work to the entropy coder, which is both smaller and twice as fast.
-    settings = zstandard.ZstdCompressionParameters.from_level(level, min_match=7, hash_log=8)
-    return zstandard.ZstdCompressor(compression_params=settings).compress(_to_planes(data, width))
+    tuning = {"min_match": 7, "hash_log": 8} if level == _DEFAULT_LEVEL else {}
+    settings = zstandard.ZstdCompressionParameters.from_level(
+        level, source_size=len(data), **tuning
+    )
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj(len(data))
+    packed = []
+    for plane in _to_planes(data, width):  # A block has one code table, so no two planes share one.
+        packed += [stream.compress(plane), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
+    return b"".join([*packed, stream.flush()])
 
 
 def decompress(chunk: Chunk, stored: Buffer, into: memoryview) -> None:
@@ -97,7 +102,7 @@ def _to_planes(data: Buffer, width: int) -> Any:
         # Cutting shifted words to their low byte is vectorised, and a strided copy is not.
         planes[byte, :-1] = np.ndarray(count - 1, f"<u{width}", data, byte)
         planes[byte, -1] = data[byte - width]
-    return planes.reshape(-1).data
+    return planes
 
 
 def _from_planes(data: Buffer, width: int, into: memoryview) -> None:

@@ -84,7 +84,7 @@ class DirectoryTarget(Target):
         current = read_manifest(self.location) if self._entries else None
         if current and manifest.is_whole(current.data):
             self._write_id_of(current)  # Refuses a newer format, whose parts we could not find.
-        elif self._entries and not has_writes and not self._has_old:
+        elif self._entries and not has_writes and not self._has_old and not self._is_husk():
             names = ", ".join(printable(name, 40) for name in sorted(self._entries)[:3])
             raise PathInUseError(
                 f"{self.url}: this folder holds files that are not an archive's ({names}), so "
@@ -92,6 +92,13 @@ class DirectoryTarget(Target):
             )
         if (current or self._has_old) and self._create_only:
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
+
+    def _is_husk(self) -> bool:
+        """Whether our version file is all that is left of an archive."""
+        if list(self._entries) != [manifest.VERSION_NAME]:
+            return False
+        text = self._storage.read(self.location.child(manifest.VERSION_NAME), 20).data
+        return text == manifest.FORMAT.encode()
 
     def _write_id_of(self, snapshot: Snapshot) -> str | None:
         """Return the write id that a manifest names, or None if it is damaged."""

@@ -50,6 +50,11 @@ class OtherFolder(NamedTuple):
     is_bare: bool
 
 
+def check_format(format: Format | None) -> None:
+    if format not in (None, "directory", "zip"):
+        raise UsageError(f"format={format!r} is unknown. Use 'directory' or 'zip'.")
+
+
 def open_target(
     path: Any,
     format: Format | None,
@@ -59,8 +64,7 @@ def open_target(
     create_only: bool = False,
 ) -> Target:
     """Choose the container, and refuse a path that must not be written. Nothing changes yet."""
-    if format not in (None, "directory", "zip"):
-        raise UsageError(f"format={format!r} is unknown. Use 'directory' or 'zip'.")
+    check_format(format)
     if is_file_object(path):
         return _stream_target(path, format)
     location = locate(path, storage_options, durable=durable)

@@ -21,6 +21,8 @@ class Meter:
         self._report = progress if callable(progress) else self._bar
         self._lock = threading.Lock()
         self._done = self._total = 0
+        self.failure: Exception | None = None
+        """What the caller's function raised, which is no fault of the archive."""
 
     def expect(self, size: int) -> None:
         with self._lock:
@@ -33,7 +35,11 @@ class Meter:
         with self._lock:
             self._done += size
             self._total += 0 if expected is None else size - expected
-            self._report(self._done, max(self._done, self._total))
+            try:
+                self._report(self._done, max(self._done, self._total))
+            except Exception as error:
+                self.failure = error
+                raise
 
     def close(self) -> None:
         if self._bar:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from archiver.container import manifest
 from archiver.container.directory import read_manifest
 from archiver.container.write_ids import remove_write, sweep
@@ -11,7 +13,8 @@ from archiver.storage.base import Location
 def remove_archive(location: Location) -> None:
     """Remove a zip, or a directory's manifest and then its parts. A user's files stay."""
     storage, path = location
-    if storage.kind(path) == "file":
+    # What a link leads to is someone else's.
+    if storage.kind(path) == "file" or (not storage.remote and os.path.islink(path)):
         storage.delete(path)
         return
     current = read_manifest(location)

@@ -10,7 +10,7 @@ from typing import Any
 from archiver.container import compression as zstd
 from archiver.container import digests, manifest, reuse
 from archiver.container.base import Target
-from archiver.container.opening import Format, open_target
+from archiver.container.opening import Format, check_format, open_target
 from archiver.container.parts import PartWriter
 from archiver.container.progress import Meter, Progress
 from archiver.container.stores import Store, StorePlan
@@ -125,6 +125,7 @@ class WriteOptions:
     storage_options: StorageOptions = None
 
     def __post_init__(self) -> None:
+        check_format(self.format)
         zstd.parse_level(self.compression)
 
     def open(self, path: Any, base: Any = None) -> Writer:

@@ -13,7 +13,7 @@ from typing import Any
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import NO_VALUE, Rule
 from archiver.container.manifest import RESTORE, require
-from archiver.errors import ArchiveError, CorruptArchiveError, printable
+from archiver.errors import ArchiveError, RefusedError, printable
 from archiver.pickling.graph import ATOMS, CONTAINERS, Call, Supplied, Symbol, is_flat
 from archiver.pickling.trust import Trust
 
@@ -179,10 +179,13 @@ class Builder:
         except Exception as error:
             raise self._malformed(f"{node.name or 'an array'} refuses it ({error})") from error
 
-    def _malformed(self, cause: str) -> CorruptArchiveError:
-        return CorruptArchiveError(
+    def _malformed(self, cause: str) -> RefusedError:
+        remedy = (
+            "If you trust the writer, pass trusted=True." if self._loader.restricted else RESTORE
+        )
+        return RefusedError(
             f"{self._loader.url}: the pickle stream cannot be loaded as data: "
-            f"{printable(cause, 400)}.{self._loader.version_note()} {RESTORE}"
+            f"{printable(cause, 400)}.{self._loader.version_note()} {remedy}"
         )
 
 

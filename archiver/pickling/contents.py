@@ -74,6 +74,12 @@ class Contents:
         with storage_errors(self.url, "read the archive"):
             return self.plain.parser(stream) if self.plain else Parser(stream)
 
+    @cached_property
+    def has_separate_memos(self) -> bool:
+        """Whether the dumps come from separate calls of `pickle.dump`."""
+        with storage_errors(self.url, "read the archive"):
+            return self.plain is not None and self.plain.has_separate_memos()
+
     def is_ordinary_pickle(self) -> bool:
         return self.plain is not None and self.plain.is_ordinary()
 
@@ -103,6 +109,9 @@ class Contents:
         parser, count = self.parser(stream), 0
         try:
             while self.has_more(stream, count):
+                if count and self.has_separate_memos:
+                    parser.close()
+                    parser = self.parser(stream)
                 yield self.parse(parser), parser
                 count += 1
         finally:

@@ -98,7 +98,10 @@ class Loading:
         )
         self._count, self._broken = 0, False
         self._stream = contents.stream()
-        self._parser = contents.parser(self._stream)
+        self._begin_memo()
+
+    def _begin_memo(self) -> None:
+        self._parser = self._contents.parser(self._stream)
         self._builder = Builder(self._trust, self._loader)
         self._direct = (
             DirectUnpickler(self._stream, self._trust, self._loader) if self._is_direct() else None
@@ -130,6 +133,9 @@ class Loading:
             raise UsageError(f"{self._url}: an earlier load failed. Open the archive again.")
         self._broken = True
         with self._failures():
+            if self._count and self._contents.has_separate_memos:
+                self._parser.close()
+                self._begin_memo()
             obj = self._load_direct(self._direct) if self._direct else self._load_graph(last)
         self._count, self._broken = self._count + 1, False
         return obj
@@ -216,3 +222,5 @@ class Loading:
             ) from error
         finally:
             self._meter.close()
+            if self._meter.failure:
+                raise self._meter.failure from None

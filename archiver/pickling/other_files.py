@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import io
+import pickletools
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import IO, Any
 
 from archiver.container.base import Members
@@ -14,6 +16,7 @@ from archiver.errors import CorruptArchiveError, storage_errors
 from archiver.pickling.graph import RAW_DATA_NAMES, Parser
 
 _HEAD_BYTES = 64
+_PICKLES_LOOKED_AT = 1000
 _BUFFER_BYTES = 1 << 20
 
 _BY_FIRST_BYTES = {
@@ -49,6 +52,21 @@ class PickleFile:
 
     def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
         return stream.tell() < self.file.size
+
+    def has_separate_memos(self) -> bool:
+        """The file does not say, but one `Pickler`'s later dumps refer to what they never put."""
+        if self.has_one_memo:
+            return False
+        stream, count = self.stream(), 0
+        with suppress(ValueError):  # Damage is for the parser to report.
+            while self.has_more(stream, count) and count < _PICKLES_LOOKED_AT:
+                put, count = set[Any](), count + 1
+                for opcode, argument, _ in pickletools.genops(stream):
+                    if opcode.name.endswith(("PUT", "MEMOIZE")):
+                        put.add(len(put) if argument is None else argument)
+                    elif opcode.name.endswith("GET") and argument not in put:
+                        return False
+        return True
 
     def is_ordinary(self) -> bool:
         """Whether pickle's own unpickler can read it, as far as its start tells."""

@@ -31,11 +31,11 @@ class Recorder:
         """Add an object to the stream. Its plans hold until `saver.cleanup` is closed."""
         try:
             self._stream.dump(obj)
+            plans = self.saver.end_walk()
         except MemoryError:
             raise
         except Exception as error:
             raise self._explain(obj, error) from error
-        plans = self.saver.end_walk()
         ends = {"stream_end": len(self._stream.file.data), "views_end": len(self.saver.views)}
         self._dumps.append(ends)
         return plans
@@ -67,12 +67,18 @@ class Recorder:
                 f"{url}: the object is nested too deeply to be saved, or reduces to itself. "
                 "Flatten it, or raise sys.setrecursionlimit."
             )
-        found = find_failure(obj, self._stream.reducer_override)
-        what = "the object"
+        found = find_failure(obj, self._stream.reduce_again)
+        what, remedy = (
+            "the object",
+            "Leave it out, or give the class that holds it a __getstate__ that does.",
+        )
         if found:
             place, cls = found
             what = f"the {cls.__name__} at {place}" if place else f"this {cls.__name__}"
-        return UnpicklableError(
-            f"{url}: cannot save {what}: {printable(error, 400).rstrip('.')}. Leave it out, or "
-            "give the class that holds it a __getstate__ that does."
-        )
+            if ".__globals__[" in place or place.count(".__class__."):
+                remedy = (
+                    "Code of a script is saved with all that it refers to: move the class or "
+                    "function into a module that can be imported."
+                )
+        cause = printable(error, 400).rstrip(".")
+        return UnpicklableError(f"{url}: cannot save {what}: {cause}. {remedy}")

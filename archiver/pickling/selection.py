@@ -14,6 +14,7 @@ from archiver.pickling.graph import ATOMS, NAMED_TUPLE, Call, Symbol, reachable
 from archiver.pickling.places import key_label
 
 _MOST_KEYS_COMPARED = 20_000
+_NOT_SEQUENCES = {"builtins.set", "builtins.frozenset", "collections.OrderedDict"}
 
 
 def entries_of(node: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -36,9 +37,14 @@ def items_of(node: Any) -> Sequence[Any] | None:
         return None
     if node.name == NAMED_TUPLE:
         return node.args[2:]
-    if node.items is None and node.kwargs is not None and node.args:
-        return node.args[0] if [*map(type, node.args)] == [tuple] else node.args
-    return node.items
+    if node.items is not None or node.name in _NOT_SEQUENCES or table.kind_info(node.name):
+        return node.items
+    shapes = [type(arg) for arg in node.args]
+    if shapes in ([tuple], [list]) or (node.name == "time.struct_time" and tuple in shapes[:1]):
+        return node.args[0]
+    # A plain pickle does not mark its named tuples, so arguments are the best guess there.
+    in_plain_file = type(node.callee) is Symbol and node.callee.parser.url
+    return node.args if in_plain_file and shapes and node.kwargs == {} and not node.states else None
 
 
 def fields_of(node: Any) -> Sequence[Any]:
@@ -76,7 +82,14 @@ def as_path(select: Any) -> tuple[Any, ...]:
 def follow(root: Any, select: Any, url: str, build: Callable[[Any], Any]) -> Any:
     """Return the node that `select` names. `build` makes keys that are objects, such as dates."""
     node, place = root, ""
-    for key in as_path(select):
+    keys = as_path(select)
+    with suppress(TypeError):
+        if type(root) is dict and keys and keys in root and keys[0] not in root:
+            raise SelectionError(
+                f"{url}: a tuple is taken as a path of keys. For the key itself, pass "
+                f"select=({printable(repr(keys), 80)},)."
+            )
+    for key in keys:
         node = _child(node, key, f"{url}: {place or 'the object'}", build)
         place += key_label(key)
     return node

@@ -20,6 +20,7 @@ import cloudpickle
 
 from archiver import kinds
 from archiver.codecs import binary, registry, table
+from archiver.codecs.registered import REGISTERED
 from archiver.codecs.saver import Saver
 
 _FRAME_HEADER_BYTES = 9
@@ -87,16 +88,22 @@ class StreamPickler(cloudpickle.Pickler):
         self.file = StreamFile(saver, self.names)
         super().__init__(self.file, protocol)
         self._saver = saver
+        self._in_codec: Any = None
+        self._failed: Any = None
         self._reducers: dict[type, Callable[[Any], Any]] = {}
 
     def dump(self, obj: Any) -> None:
         self.file.begin_dump()
-        pickle.Pickler.dump(self, obj)  # Not cloudpickle's, which hides a RecursionError.
+        try:
+            pickle.Pickler.dump(self, obj)  # Not cloudpickle's, which hides a RecursionError.
+        finally:
+            self._failed = self._in_codec
 
     def forget(self) -> None:
         """Let go of every object that was dumped, without waiting for the cycle collector."""
         self.clear_memo()
         self._reducers.clear()
+        self._in_codec = self._failed = None
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
@@ -105,9 +112,19 @@ class StreamPickler(cloudpickle.Pickler):
             reducer = self._reducers[cls] = self._choose_reducer(cls)
         return reducer(obj)
 
+    def reduce_again(self, obj: Any) -> Any:
+        """Like `reducer_override` after a failure, but no model saves itself a second time."""
+        if REGISTERED.keys().isdisjoint(type(obj).__mro__):
+            return self.reducer_override(obj)
+        if obj is self._failed:
+            raise TypeError
+        return tuple, ()
+
     def _choose_reducer(self, cls: type) -> Callable[[Any], Any]:
         if issubclass(cls, type) or cls is types.FunctionType:
             return self._reduce_definition
+        if cls is types.MethodType:
+            return _reduce_method
         if cls is io.TextIOWrapper:
             return _reduce_text_file
         fallback = partial(self._reduce_ordinary, self.dispatch_table.get(cls))
@@ -121,7 +138,9 @@ class StreamPickler(cloudpickle.Pickler):
         saver = self._saver
 
         def by_codec(obj: Any) -> Any:
+            self._in_codec = obj
             reduced = codec(obj, saver)
+            self._in_codec = None
             return fallback(obj) if reduced is NotImplemented else reduced
 
         return by_codec
@@ -158,6 +177,15 @@ def find_in_main(qualified_name: str) -> type | None:
         vars(sys.modules["__main__"]).get(qualified_name.partition(".")[0]),
     )
     return found if isinstance(found, type) else None
+
+
+def _reduce_method(method: Any) -> Any:
+    owner, name = method.__self__, getattr(method.__func__, "__name__", "")
+    if isinstance(owner, type) and getattr(owner, name, None) == method:
+        by_name = cloudpickle.cloudpickle._should_pickle_by_reference(owner)
+        if by_name:  # The function of a classmethod has no name of its own to go by.
+            return getattr, (owner, name)
+    return kinds.method, (method.__func__, owner)
 
 
 def _reduce_text_file(file: Any) -> Any:

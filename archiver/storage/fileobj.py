@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO, Any
 
 from archiver.errors import UsageError
@@ -56,7 +57,8 @@ class FileObjectSink(Sink):
                 rest = rest[len(piece) if count is None else count :]
 
     def finish(self) -> None:
-        if type(self._file) in (io.BytesIO, io.BufferedRandom):
+        # Not every file that can seek can be cut: a device, or a compressor.
+        with suppress(AttributeError, OSError, NotImplementedError):
             self._file.truncate()  # The end of a longer zip would be taken for this one's.
         if hasattr(self._file, "flush"):
             self._file.flush()

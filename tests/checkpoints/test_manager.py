@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import shutil
@@ -296,3 +297,64 @@ def test_ls_lists_the_steps(root):
     ]
     steps = json.loads(subprocess.check_output([*command, "--json"]))["steps"]
     assert steps[1]["metrics"] == {"loss": 1.5}
+
+
+def test_a_whole_step_that_cannot_be_loaded_is_not_passed_over(root):
+    class Opener:
+        def __reduce__(self):
+            return archiver.load, (str(root / "elsewhere"),)
+
+    checkpoints = archiver.Checkpoints(root)
+    checkpoints.save(1, 1)
+    unsorted = torch.sparse_coo_tensor([[1, 0]], [1, 2], is_coalesced=True, check_invariants=False)
+    for state, options, error, message in [
+        (argparse.Namespace(__version__=1), {}, archiver.UntrustedError, "trusted=True"),
+        (unsorted, {}, archiver.ArchiveError, "trusted=True"),
+        (np.ones(3), {"progress": lambda done: None}, TypeError, "argument"),
+        (Opener(), {"trusted": True}, archiver.ArchiveNotFoundError, "elsewhere"),
+    ]:
+        checkpoints.save(2, state)
+        for call in (checkpoints.restore, lambda **options: checkpoints.load(2, **options)):
+            with pytest.raises(error, match=message):
+                call(**options)
+
+
+def test_a_step_that_lost_its_manifest_is_damaged_and_can_be_saved_again(root):
+    checkpoints = archiver.Checkpoints(root)
+    checkpoints.save(2, 2)
+    (root / "step-00000002/manifest.json").unlink()
+    with pytest.raises(archiver.CorruptArchiveError, match="no checkpoint is whole"):
+        checkpoints.restore()
+    for step in (1, 2):
+        checkpoints.save(step, step)
+    (root / "step-00000002/manifest.json").unlink()
+    with pytest.warns(UserWarning, match="step 2 is damaged, so step 1"):
+        assert checkpoints.restore() == (1, 1)
+    checkpoints.save(3, 3)
+    assert sorted(path.name[-1] for path in root.iterdir()) == ["1", "3"]
+
+
+def test_retention_does_not_follow_a_link(root, tmp_path):
+    archiver.dump("seed", tmp_path / "earlier")
+    root.mkdir()
+    (root / "step-00000000").symlink_to(tmp_path / "earlier")
+    checkpoints = archiver.Checkpoints(root, Latest(1))
+    assert checkpoints.restore() == (0, "seed")
+    checkpoints.save(1, 1)
+    assert (checkpoints.steps(), archiver.load(tmp_path / "earlier")) == ([1], "seed")
+
+
+def test_retention_sees_a_step_that_another_process_saved_again(root):
+    checkpoints = archiver.Checkpoints(root, [Latest(1), Best(1, "loss")])
+    checkpoints.save(2, 2, metrics={"loss": 0.5})
+    checkpoints.save(3, 3, metrics={"loss": 0.7})
+    archiver.Checkpoints(root).save(2, 2, metrics={"loss": 9})
+    checkpoints.save(4, 4, metrics={"loss": 8})
+    assert checkpoints.best("loss") == 3
+
+
+def test_a_policy_for_an_unknown_metric_warns(root):
+    checkpoints = archiver.Checkpoints(root, Best(1, "los"))
+    checkpoints.save(1, 1, metrics={"loss": 1})
+    with pytest.warns(UserWarning, match=r"only the metrics \['loss'\]"):
+        checkpoints.save(2, 2, metrics={"loss": 2})

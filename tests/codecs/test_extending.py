@@ -114,3 +114,11 @@ def test_a_codec_from_an_entry_point(tmp_path):
     """
     assert python(script, cwd=tmp_path).stdout == "1 ['grids.Grid'] 6\n"
     assert '"grids":["grids","1.5"]' in (tmp_path / "a" / "manifest.json").read_text()
+
+
+def test_a_failure_elsewhere_does_not_save_the_folder_again():
+    saves = []
+    archiver.register(Saved, save=lambda *args: saves.append(Saved.save(*args)), load=Saved.load)
+    with pytest.raises(archiver.UnpicklableError, match=r"generator at \[1\]"):
+        archiver.dumps([Saved({"a": b"1"}), (n for n in ())])
+    assert len(saves) == 1

@@ -128,3 +128,8 @@ def test_generators_go_on_where_they_were(name, save):
     loaded = archiver.loads(save(generators))
     for before, after in zip(generators, loaded):
         same(before.standard_normal(700), after.standard_normal(700))
+
+
+def test_one_masked_record():
+    record = np.ma.array(np.ones(2, "i4,f8"), mask=[(0, 1), (1, 0)])[0]
+    assert round_trip(record, trusted=[np.ma.mvoid]).tolist() == (1, None)

@@ -201,3 +201,45 @@ if torch.cuda.is_available():
         assert all(map(torch.equal, loaded, state))
         assert loaded[0].data_ptr() == loaded[1].data_ptr()
         assert torch.equal(archiver.load(path, device="cpu")[2], state[2].cpu())
+
+
+class Changes:
+    def __init__(self, change):
+        self.change = change
+
+    def __reduce__(self):
+        self.change()
+        return int, ()
+
+
+def test_a_tensor_that_is_given_other_data_during_the_walk():
+    tensor = torch.ones(3 * MIB)
+    swapped, _ = round_trip([tensor, Changes(lambda: setattr(tensor, "data", tensor.half()))])
+    same(torch.ones(3 * MIB), swapped)
+    with pytest.raises(archiver.UnpicklableError):
+        archiver.dumps([tensor, Changes(lambda: tensor.untyped_storage().resize_(0))])
+
+
+def test_gradients_of_another_dtype_or_shape():
+    mixed, stale = nn.Parameter(torch.ones(2).bfloat16()), nn.Parameter(torch.ones(2))
+    mixed.grad_dtype = torch.float32
+    (mixed.sum() + stale.sum()).backward()
+    stale.data = torch.ones(3)
+    with pytest.warns(UserWarning, match="no longer fits"):
+        mixed, stale = round_trip([mixed, stale])
+    assert (mixed.grad_dtype, mixed.grad.dtype, stale.grad) == (torch.float32, torch.float32, None)
+
+
+def test_sparse_tensors_that_break_torchs_rules():
+    repeated = torch.sparse_csr_tensor([0, 3], [0, 0, 0], [1.0, 2, 3], (1, 1))
+    same(repeated, round_trip(repeated))
+    unsorted = torch.sparse_coo_tensor([[1, 0]], [1.0, 2], (2,), is_coalesced=True)
+    with pytest.raises(archiver.ArchiveError, match="trusted=True"):
+        round_trip(unsorted)
+    same(unsorted, round_trip(unsorted, trusted=True))
+
+
+def test_a_wrapper_subclass_loads_with_its_names_trusted():
+    tensor = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
+    names = [type(tensor), torch._utils._rebuild_wrapper_subclass]
+    assert round_trip(tensor, trusted=names).get_mask().tolist() == [True, False]

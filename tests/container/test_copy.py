@@ -28,6 +28,7 @@ def test_compression_beats_plain_zstd_on_weights_and_never_grows_a_chunk(path):
     noise, few_values, normal = (stored for _, stored in sizes(path))
     assert noise == MIB
     assert few_values <= len(zstandard.compress(prices.tobytes(), 1))
+    assert normal < 0.69 * weights.nbytes
     assert normal < 0.9 * len(zstandard.compress(weights.view(torch.uint8).numpy().tobytes(), 1))
 
 

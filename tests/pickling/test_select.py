@@ -154,3 +154,31 @@ def test_an_outline_imports_nothing_and_reads_no_store(tmp_path):
         assert not {"torch", "numpy", "tests"} & set(sys.modules)
     """
     assert "'wte.weight': torch.Tensor float32 [2, 3] 24 B" in python(script, tmp_path / "a").stdout
+
+
+class Tagged(tuple):
+    def __new__(cls, tag, *items):
+        return super().__new__(cls, items)
+
+    def __getnewargs__(self):
+        return "tag", *self
+
+
+class NotedBatch(Batch):
+    pass
+
+
+def test_a_constructors_arguments_are_not_taken_for_items():
+    with pytest.raises(archiver.ArchiveError, match="load this value whole"):
+        round_trip(Tagged("tag", 1, 2), select=0)
+    noted = NotedBatch(1, 2)
+    noted.note = "kept"
+    assert round_trip([torch.Size([4, 5]), noted], select=(0, 1)) == 5
+    assert round_trip(noted, select="labels") == 2
+    for trusted in (True, [NotedBatch]):
+        same(noted, round_trip(noted, trusted=trusted))
+
+
+def test_a_tuple_that_is_a_key_gets_a_hint():
+    with pytest.raises(archiver.ArchiveError, match=r"select=\(\(1, 2\),\)"):
+        round_trip(STATE, select=(1, 2))

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import archiver
+from archiver import kinds
 from archiver.codecs import registry, table
 from tests.helpers import forge_stream, forged_manifest, round_trip
 
@@ -162,6 +163,21 @@ def sparse_with(columns):
     return Reduces(torch._utils._rebuild_sparse_tensor, (torch.sparse_csr, parts))
 
 
+def mask_that_is_another_array():
+    """Setting a masked array's state frees its mask's data, which a view would then outlive."""
+    victim, masked = np.ones(1000), Reduces()
+    swap = Reduces(kinds.numpy_attributes, (masked, {"_mask": victim}))
+    state = (1, (1,), np.dtype("u1"), False, b"x", b"\0", swap)
+    masked.reduced = (np.ma.core._mareconstruct, (np.ma.MaskedArray, np.ndarray, (0,), "b"), state)
+    return masked
+
+
+def generator_past_its_state():
+    state = torch.Generator().get_state()
+    state[8:12].view(torch.int32)[0] = state[16:24].view(torch.int64)[0] = 624
+    return Reduces(kinds.torch_generator, ("cpu", state))
+
+
 FIELD_OUTSIDE = (3, "|", None, ("a",), {"a": (np.dtype("f8"), 1 << 20)}, 8, 1, 16)
 
 
@@ -181,7 +197,9 @@ FIELD_OUTSIDE = (3, "|", None, ("a",), {"a": (np.dtype("f8"), 1 << 20)}, 8, 1, 1
         lambda: Reduces(*torch.zeros(4).__reduce_ex__(2), (torch.zeros(1), 0, (9,), (1,))),
         lambda: sparse_with([0, 3]),
         lambda: sparse_with([99, 0]),
-        lambda: Reduces(collections.OrderedDict, (), {"__array_interface__": {"data": (8, 0)}}),
+        mask_that_is_another_array,
+        lambda: Reduces(kinds.method, (np.ndarray, 10**12)),
+        generator_past_its_state,
         lambda: Reduces(set, (range(10**12),)),
         lambda: Reduces(bytearray, (10**12,)),
         lambda: Reduces(fractions.Fraction, ("1e999999999",)),
@@ -236,3 +254,42 @@ def test_a_failed_import_or_rebuild_names_both_versions(tmp_path, trusted):
         forge_stream(path, stream)
         with pytest.raises(archiver.ArchiveError, match=message):
             archiver.load(path, trusted=trusted)
+
+
+def test_an_attribute_that_libraries_obey_needs_trust():
+    value = Reduces(collections.OrderedDict, (), {"__array_interface__": {"data": (8, 0)}})
+    with pytest.raises(archiver.UntrustedError, match="__array_interface__"):
+        round_trip(value)
+    assert "__array_interface__" in vars(round_trip(value, trusted=True))
+
+
+def test_a_reducer_may_return_plain_data():
+    values = [Reduces(dict, ({"a": 1},)), Reduces(list, ((1,),)), Reduces(str, ("text",))]
+    assert round_trip(values) == [{"a": 1}, [1], "text"]
+
+
+class Factory:
+    @classmethod
+    def make(cls):
+        return cls
+
+    def name(self):
+        return "made"
+
+
+def test_methods_go_by_name():
+    assert round_trip(Factory().name, trusted=[Factory, Factory.name])() == "made"
+    assert round_trip(Factory.make, trusted=[Factory, getattr])() is Factory
+
+
+@pytest.mark.parametrize("trusted", [(), True])
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_plain_file_of_several_pickles(protocol, trusted):
+    first, second, separate, shared = ["first"], ["second"], io.BytesIO(), io.BytesIO()
+    pickler, values = pickle.Pickler(shared, protocol), [[first, first], [second, second, first]]
+    for value in values:
+        pickle.dump(value, separate, protocol)
+        pickler.dump(value)
+    for file in (separate, shared):
+        with archiver.Unpickler(io.BytesIO(file.getvalue()), trusted=trusted) as unpickler:
+            assert list(unpickler) == values

@@ -73,6 +73,8 @@ def _check_state(array: Any, state: Any) -> None:
 def _array_state(loader: Loader, array: Any, state: Any) -> Any:
     if type(array).__setstate__ in (np.ndarray.__setstate__, np.ma.MaskedArray.__setstate__):
         _check_state(array, state)  # Any other class is one that the caller has trusted.
+    if isinstance(array, np.ma.MaskedArray):  # Its mask's state is set too, so none may share it.
+        vars(array)["_mask"] = np.zeros(0, bool)
     array.__setstate__(state)
     return array
 
@@ -80,7 +82,7 @@ def _array_state(loader: Loader, array: Any, state: Any) -> Any:
 def _masked(loader: Loader, cls: Any, base: Any, shape: Any, typecode: Any) -> Any:
     require(issubclass(array_class(cls), np.ma.MaskedArray), "not a class of masked arrays")
     array = _blank(loader, cls)
-    array._mask, array._baseclass = np.zeros(0, bool), array_class(base)
+    array._baseclass = array_class(base)
     return array
 
 

@@ -67,7 +67,7 @@ def build_masked(loader: Loader, cls: Any, plain: Any, mask: Any, fill: Any) -> 
     require(issubclass(array_class(cls), np.ma.MaskedArray), "not a class of masked arrays")
     array = expect(plain, np.ndarray).view(cls)
     if mask is not None:
-        expect(mask, np.ndarray, np.bool_)
+        expect(mask, np.ndarray, np.bool_, np.void)
         fits = mask.shape == plain.shape and mask.dtype == np.ma.make_mask_descr(plain.dtype)
         require(fits, "the mask does not fit its array")
         array._mask = mask
@@ -77,6 +77,8 @@ def build_masked(loader: Loader, cls: Any, plain: Any, mask: Any, fill: Any) -> 
 
 def _set_attributes(loader: Loader, array: Any, state: Any) -> None:
     require(isinstance(array, np.ndarray) and array is not np.ma.masked, "not an array")
+    is_masked = isinstance(array, np.ma.MaskedArray)
+    require(not is_masked or _MASKED_INTERNALS.isdisjoint(state), "a mask is no attribute")
     slots = _slots(type(array))
     for name in slots:
         if name in expect(state, dict):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from typing import Any
 
@@ -84,26 +85,33 @@ def _dense(tensor: Any) -> torch.Tensor:
     return tensor
 
 
-def sparse(layout: Any, shape: Any, parts: Any, coalesced: Any) -> torch.Tensor:
-    """Return a sparse tensor whose indices are all in range: torch's kernels rely on that."""
+def sparse(loader: Loader, layout: Any, shape: Any, parts: Any, coalesced: Any) -> torch.Tensor:
+    """Return a sparse tensor whose indices are all in range: torch's kernels rely on that.
+
+    A caller who trusts everything gets it as it was saved.
+    """
     *indices, values = map(_dense, parts)
     options = {"size": shape, "device": values.device, "dtype": values.dtype}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse .* (beta state|invariant checks)")
         if layout is torch.sparse_coo:
             return torch.sparse_coo_tensor(
-                *indices, values, **options, check_invariants=True, is_coalesced=bool(coalesced)
+                *indices,
+                values,
+                **options,
+                check_invariants=loader.restricted,
+                is_coalesced=bool(coalesced),
             )
         require(layout in _BY_ROW + _BY_COLUMN, "not a sparse layout")
         options["layout"] = layout
         try:
             return torch.sparse_compressed_tensor(
-                *indices, values, **options, check_invariants=True
+                *indices, values, **options, check_invariants=loader.restricted
             )
         except RuntimeError as error:
-            if "sorted and distinct" not in str(error):
+            if not re.search(r"sorted and distinct|\[\.\.\., :-1\] <= n", str(error)):
                 raise
-        # torch computes with unsorted indices, and SciPy hands them out.
+        # torch computes with unsorted and repeated indices, and SciPy hands them out.
         tensor = torch.sparse_compressed_tensor(*indices, values, **options, check_invariants=False)
     _check_ranges(tensor, *indices)
     return tensor
@@ -122,7 +130,7 @@ def _check_ranges(tensor: torch.Tensor, starts: torch.Tensor, positions: torch.T
 
 def _build_sparse(loader: Loader, number: Any, *parts: Any) -> torch.Tensor:
     view = loader.view(number)
-    return sparse(constant(view["layout"]), view["shape"], parts, view.get("coalesced"))
+    return sparse(loader, constant(view["layout"]), view["shape"], parts, view.get("coalesced"))
 
 
 def quantized(dtype: Any, shape: Any, raw: Any, scale: Any, zero: Any, axis: Any = None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -24,6 +24,15 @@ NUMBER_WIDTHS = {dtype: size if size > 1 else 0 for dtype, size in _SIZES.items(
 """The `width` of a `Piece` of each dtype."""
 
 
+class _Held(NamedTuple):
+    """What a tensor was when the walk met it. A later `__getstate__` may give it other data."""
+
+    storage: torch.UntypedStorage
+    end: int
+    width: int
+    is_contiguous: bool
+
+
 class Storages:
     """Collects the tensors of one dump by their storage."""
 
@@ -33,9 +42,11 @@ class Storages:
     def add(self, tensor: torch.Tensor, record: dict[str, Any]) -> None:
         storage, width, address = tensor.untyped_storage(), tensor.itemsize, tensor.data_ptr()
         start, strides = storage.data_ptr(), [step * width for step in tensor.stride()]
-        view = View(address, record["shape"], strides, width, width, record, tensor, None, start)
-        end = address + tensor.nbytes if tensor.is_contiguous() else view.bounds()[1]
-        if not start or end > start + storage.nbytes():
+        shape, is_contiguous = record["shape"], tensor.is_contiguous()
+        span = tensor.nbytes if is_contiguous else width + sum(map(_reach, shape, strides))
+        held = _Held(storage, address + span, NUMBER_WIDTHS[tensor.dtype], is_contiguous)
+        view = View(address, shape, strides, width, width, record, held, None, start)
+        if not start or held.end > start + storage.nbytes():
             raise ValueError("its storage has been freed or shrunk")
         record["itemsize"] = width
         device = "cpu" if tensor.is_cpu else str(tensor.device)
@@ -45,20 +56,26 @@ class Storages:
         for device in {device for device, _ in self._groups} - {"cpu"}:
             # The copies run on other threads, whose streams do not wait for the caller's.
             synchronize(torch.device(device))
-        for (device, _), views in self._groups.items():
-            view, tensor = views[0], views[0].owner
+        for (device, start), views in self._groups.items():
+            for view in views:
+                storage, end, width, is_contiguous = view.owner
+                if storage.data_ptr() != start or end > start + storage.nbytes():
+                    raise ValueError("a tensor's storage was resized while it was being saved")
             memory: Memory = HostMemory(views) if device == "cpu" else DeviceMemory(views)
             meta = {} if device == "cpu" else {"device": device}
-            width = NUMBER_WIDTHS[tensor.dtype]
-            if len(views) == 1 and tensor.is_contiguous():
+            if len(views) == 1 and is_contiguous:
                 view.record["offset"], view.record["strides"] = 0, view.strides
-                size = tensor.nbytes
+                size = end - view.address
                 plan = strided.plan_contiguous("torch", meta, view.address, size, memory, width)
             else:
                 plan = strided.plan_store("torch", meta, views, memory, width)
             number = saver.add_store(plan)
             for view in views:
                 view.record["store"] = number
+
+
+def _reach(count: int, stride: int) -> int:
+    return (count - 1) * stride
 
 
 def synchronize(device: torch.device) -> None:
@@ -81,7 +98,7 @@ def host_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, memoryvi
 
 class DeviceMemory:
     def __init__(self, views: list[View]) -> None:
-        storage = max((view.owner.untyped_storage() for view in views), key=lambda s: s.nbytes())
+        storage = max((view.owner.storage for view in views), key=lambda s: s.nbytes())
         self._bytes, self._start = as_bytes(storage), storage.data_ptr()
 
     def read(self, address: int, size: int) -> partial[Buffer]:

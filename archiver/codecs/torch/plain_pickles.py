@@ -6,6 +6,8 @@ import io
 import math
 import pickletools
 from collections.abc import Callable
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -105,7 +107,7 @@ def _quantized(
 def _sparse(loader: Loader, layout: Any, data: Any) -> torch.Tensor:
     count = 2 if layout is torch.sparse_coo else 3
     shape, *coalesced = expect(data, tuple)[count:]
-    return layouts.sparse(layout, shape, data[:count], coalesced and coalesced[0])
+    return layouts.sparse(loader, layout, shape, data[:count], coalesced and coalesced[0])
 
 
 def _meta(loader: Loader, dtype: Any, shape: Any, steps: Any, requires_grad: Any) -> torch.Tensor:
@@ -125,9 +127,11 @@ def _parameter(loader: Loader, data: Any, requires_grad: Any, hooks: Any, state:
 
 
 def _from_type(loader: Loader, rebuild: Any, cls: Any, args: Any, state: Any) -> torch.Tensor:
-    tensor = expect(rebuild, _Rebuilder).function(loader, *expect(args, tuple))
+    # No function is on the allow-list, so one that gets here has been trusted.
+    is_ours = type(expect(rebuild, _Rebuilder, FunctionType)) is _Rebuilder
+    tensor = (partial(rebuild.function, loader) if is_ours else rebuild)(*expect(args, tuple))
     requires_grad = tensor.requires_grad
-    if cls is not torch.Tensor:
+    if cls is not type(tensor):
         tensor = tensors.build_subclass(loader, cls, tensor)
     key = "own" if tensors.has_own_state(type(tensor)) else "attributes"
     tensors.set_state(loader, tensor, {"requires_grad": requires_grad, key: state or {}})

@@ -62,8 +62,8 @@ def _with_state(tensor: torch.Tensor, kind: Any, args: tuple[Any, ...]) -> Any:
         state["requires_grad"] = True
         if tensor._backward_hooks:
             warnings.warn("the backward hooks of a tensor are not saved", stacklevel=2)
-    if tensor.is_leaf and tensor.grad is not None:
-        state["grad"] = tensor.grad
+    if tensor.requires_grad or type(tensor) is not torch.Tensor or tensor.grad is not None:
+        state.update(_gradient(tensor))
     if kind is kinds.torch_subclass and has_own_state(cls):
         state["own"] = torch._utils._get_obj_state(tensor)
     elif kind is kinds.torch_subclass and (names := copyreg._slotnames(cls)):  # type: ignore[attr-defined]
@@ -71,6 +71,20 @@ def _with_state(tensor: torch.Tensor, kind: Any, args: tuple[Any, ...]) -> Any:
     if vars(tensor) and "own" not in state:
         state["attributes"] = layouts.own_attributes(tensor)
     return (kind, args, state, None, None, kinds.torch_attributes) if state else (kind, args)
+
+
+def _gradient(tensor: torch.Tensor) -> dict[str, Any]:
+    if not tensor.is_leaf:
+        return {}
+    dtype, grad = getattr(tensor, "grad_dtype", tensor.dtype), tensor.grad
+    state: dict[str, Any] = {} if dtype is tensor.dtype else {"grad_dtype": dtype}
+    if grad is None:
+        return state
+    fits = grad.is_nested or (grad.shape, grad.device) == (tensor.shape, tensor.device)
+    if fits and dtype in (None, grad.dtype):
+        return {**state, "grad": grad}
+    warnings.warn("a gradient that no longer fits its tensor is not saved", stacklevel=2)
+    return state
 
 
 def has_own_state(cls: type) -> bool:
@@ -143,6 +157,8 @@ def set_state(loader: Loader, tensor: Any, state: Any) -> None:
     require(isinstance(tensor, torch.Tensor), "not a tensor")
     if expect(state, dict).get("requires_grad"):
         tensor.requires_grad = True
+    if "grad_dtype" in state:
+        tensor.grad_dtype = state["grad_dtype"]
     if "grad" in state:
         tensor.grad = state["grad"]
     if "attributes" in state:

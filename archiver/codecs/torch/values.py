@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from archiver.codecs.saver import Saver
 from archiver.container.manifest import require
 from archiver.errors import RebuildError, UsageError, printable
 
+_TWISTER_WORDS = 624
 _CONSTANT_TYPES = (torch.dtype, torch.layout, torch.qscheme, torch.memory_format)
 
 NAMES = {
@@ -75,7 +77,11 @@ def _generator(loader: Loader, saved: Any, state: Any) -> torch.Generator:
             f"{loader.url}: a torch.Generator from {printable(saved)} has no equal on {device}. "
             "Select the parts that you need, or load it where that device is."
         )
-    return torch.Generator(device).set_state(expect(state, torch.Tensor).contiguous())
+    generator = torch.Generator(device).set_state(expect(state, torch.Tensor).contiguous())
+    if device.type == "cpu":  # torch checks each counter, but not that they agree.
+        left, position = struct.unpack("=8xi4xQ", bytes(generator.get_state()[:24].tolist()))
+        require(left + position <= _TWISTER_WORDS + 1, "bad generator state")
+    return generator
 
 
 def _size(loader: Loader, sizes: Any) -> torch.Size:
