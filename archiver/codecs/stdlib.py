@@ -53,7 +53,8 @@ def _reduce_tuple(value: tuple[Any, ...], saver: Saver) -> Any:
     if type(fields) is not tuple or type(value) in copyreg.dispatch_table:
         return NotImplemented
     reduced: Any = value.__reduce_ex__(4)
-    make, args, state, *rest = [*reduced, None]
+    make, args, *rest = reduced
+    state = rest.pop(0) if rest else None
     plain = make is copyreg.__newobj__ and len(args) == len(value) + 1  # type: ignore[attr-defined]
     plain = plain and not any(rest) and not hasattr(value, "__setstate__")
     if (
