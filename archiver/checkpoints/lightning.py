@@ -19,7 +19,7 @@ try:
     from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
 except ModuleNotFoundError as error:
     raise MissingLibraryError(
-        f"{__name__} needs Lightning ({error}). Install lightning."
+        f"{__name__} needs Lightning ({error}). Install object-archiver[lightning]."
     ) from error
 
 __all__ = ["ArchiverIO", "load_module"]
