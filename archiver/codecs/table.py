@@ -254,6 +254,13 @@ ALLOWED: dict[str, str] = {
 """Every name that loads with no trust, and the codec module that has its rule."""
 
 
+MOVED = {
+    f"numpy.{name}"
+    for name in ["bool", "bool_", "long", "ulong", "chararray", "char.chararray", "rec.recarray"]
+}
+"""Classes that only some versions of their library have under that name."""
+
+
 def torch_itemsize(dtype: str) -> int:
     """Return the bytes in one item of a torch dtype, which its name tells."""
     bits = re.search(r"\d+", dtype)

@@ -25,8 +25,9 @@ class DirectUnpickler(pickle.Unpickler):
             raise RawDataAhead
         self._trust.check([dotted], self._loader.url)
         if rule := self._trust.rule(dotted):
-            assert rule.build is not None
-            return partial(rule.build, self._loader) if module == kinds.__name__ else rule.value
+            if rule.build and module == kinds.__name__:
+                return partial(rule.build, self._loader)
+            return rule.value
         if self._trust.renamed(dotted) == dotted:
             try:
                 return super().find_class(module, name)  # It knows Python 2's names too.

@@ -87,7 +87,7 @@ class Trust:
         if name not in table.ALLOWED:
             return None
         # A concrete path from another system cannot be made here, however much it is trusted.
-        always = name.startswith((kinds.PREFIX, "pathlib."))
+        always = name.startswith((kinds.PREFIX, "pathlib.")) or name in table.MOVED
         return registry.rule(name) if always or not self.everything else None
 
     def missing(self, names: Iterable[str]) -> list[str]:

@@ -50,7 +50,9 @@ def _tables(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa
     """Join batches until they fill a partition."""
     held: list[pa.RecordBatch] = []
     size, limit = 0, writing.partition_bytes(len(schema))
+    coded = [column for column, kind in enumerate(schema.types) if writing.has_dictionary(kind)]
     for batch in batches:
+        size += sum(_new_dictionaries(batch[c], held[-1][c] if held else None) for c in coded)
         held.append(batch)
         size += sum(encoding.weight(array) + _ARRAY_OVERHEAD_BYTES for array in batch.columns)
         del batch
@@ -58,6 +60,14 @@ def _tables(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa
             yield pa.Table.from_batches(held, schema)
             held, size = [], 0
     yield pa.Table.from_batches(held, schema)
+
+
+def _new_dictionaries(array: pa.Array, before: pa.Array | None) -> int:
+    """Return the size of the dictionaries that an array does not share with the one before it."""
+    if before is None:
+        return 0
+    pairs = zip(encoding.dictionaries(array), encoding.dictionaries(before))
+    return sum(encoding.weight(a) for a, b in pairs if not encoding.same_memory(a, b))
 
 
 REDUCERS = {pa.RecordBatchReader: _reduce_reader}

@@ -71,7 +71,10 @@ def _reduce_array(array: pa.Array | pa.ChunkedArray, saver: Saver) -> Any:
 
 def read_frame(fetch: Fetch, view: dict[str, Any]) -> _Loaded:
     schema = fetch.frame.schema
-    columns = [fetch.arrays(column, kind) for column, kind in enumerate(schema.types)]
+    read = (
+        fetch.joined if view["type"] in ("pyarrow.Array", "pyarrow.RecordBatch") else fetch.arrays
+    )
+    columns = [read(column, kind) for column, kind in enumerate(schema.types)]
     return _Loaded(schema, fetch.frame.rows, columns)
 
 
@@ -84,11 +87,14 @@ def retyped(chunks: list[pa.Array], stored: pa.DataType, kind: Any) -> pa.Chunke
     return pa.chunked_array([chunk.view(kind) for chunk in chunks], kind)
 
 
+def _loaded(loader: Loader, number: Any) -> _Loaded:
+    return expect(loader.fetched(loader.view(number), writing.KIND), _Loaded)
+
+
 def _build_table(loader: Loader, number: Any, classes: Any = None) -> pa.Table:
-    schema, rows, cells = expect(loader.fetched(loader.view(number), writing.KIND), _Loaded)
+    schema, _, cells = _loaded(loader, number)
     if not cells:
-        batch = rows_without_columns(rows).replace_schema_metadata(schema.metadata)
-        return pa.Table.from_batches([batch])
+        return pa.Table.from_batches([_build_batch(loader, number)])
     classes, columns = expect(classes or {}, dict), []
     for column, (chunks, kind) in enumerate(zip(cells, schema.types)):
         columns.append(retyped(chunks, kind, classes.get(column, kind)))
@@ -97,10 +103,15 @@ def _build_table(loader: Loader, number: Any, classes: Any = None) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def _build_batch(loader: Loader, *args: Any) -> pa.RecordBatch:
-    table = _build_table(loader, *args)
-    if not table.num_columns:
-        return rows_without_columns(table.num_rows).replace_schema_metadata(table.schema.metadata)
+def _build_batch(loader: Loader, number: Any, classes: Any = None) -> pa.RecordBatch:
+    schema, rows, cells = _loaded(loader, number)
+    if not cells:
+        return rows_without_columns(rows).replace_schema_metadata(schema.metadata)
+    for chunks, kind in zip(
+        cells, schema.types
+    ):  # In place, so that one column at most is doubled.
+        chunks[:] = [one_array(pa.chunked_array(chunks, kind))]
+    table = _build_table(loader, number, classes)
     return pa.RecordBatch.from_arrays([*map(one_array, table.columns)], schema=table.schema)
 
 

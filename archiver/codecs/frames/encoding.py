@@ -203,7 +203,7 @@ def same_dictionary(first: pa.Array, second: pa.Array) -> bool:
     """Compare bits: to `equals`, 0.0 is -0.0, and NaN is not itself."""
     if first.type != second.type or len(first) != len(second):
         return False
-    if _memory_of(first) == _memory_of(second):
+    if same_memory(first, second):
         return True
     if first.type.num_fields or layout_of(first.type) in (Layout.DICTIONARY, Layout.EXTENSION):
         return False
@@ -211,6 +211,10 @@ def same_dictionary(first: pa.Array, second: pa.Array) -> bool:
         bits = pa.binary(first.type.byte_width)
         first, second = first.view(bits), second.view(bits)
     return first.equals(second)
+
+
+def same_memory(first: pa.Array, second: pa.Array) -> bool:
+    return len(first) == len(second) and _memory_of(first) == _memory_of(second)
 
 
 def _memory_of(array: pa.Array) -> list[Any]:

@@ -56,6 +56,11 @@ def layout_of(kind: pa.DataType) -> Layout:
     return _BY_ID.get(kind.id, Layout.FIXED)
 
 
+def is_plain_number(kind: pa.DataType) -> bool:
+    """Whether any bytes of the right size are a valid value of a type."""
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_timestamp(kind)
+
+
 def offset_dtype(kind: pa.DataType) -> np.dtype[Any]:
     return np.dtype(np.int64 if kind.id in _LARGE_IDS else np.int32)
 

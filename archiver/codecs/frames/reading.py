@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -18,7 +19,7 @@ from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.writing import KIND
 from archiver.codecs.loader import Loader, Loading
 from archiver.container.manifest import require
-from archiver.container.stores import Store
+from archiver.container.stores import ALIGNMENT, Read, Store
 
 
 class FrameStore:
@@ -49,14 +50,16 @@ Dictionaries = dict[int, pa.Array]
 
 
 class Fetch:
-    """One batch of cells. Ask for them all, and then serve `gather.reads()`."""
+    """One batch of cells. Ask for them all, and then serve `reads()`."""
 
     def __init__(self, frame: FrameStore, known: Dictionaries | None = None) -> None:
         """`known` are dictionaries that an earlier batch has read."""
         self.frame = frame
-        self.gather = Gather(frame.chunks, frame.chunk_starts)
+        self._gather = Gather(frame.chunks, frame.chunk_starts)
         self.dictionaries: Dictionaries = {}
         self._known = known or {}
+        self._kept: defaultdict[int, list[Span]] = defaultdict(list)
+        """The spans that need memory: by column, or below zero by dictionary."""
         self._dictionary_types: dict[int, pa.DataType] = {}
         self._waiting: dict[int, list[Callable[[], None]]] = {}
         """By a dictionary that has not arrived, the cells that need it."""
@@ -79,7 +82,7 @@ class Fetch:
         node = decoding.parse(kind, self.frame.cells[partition][column])
         rows = self.frame.rows_of(partition)
         require(node.length == rows.stop - rows.start, "a column has the wrong length")
-        self._want(node._replace(marked=marked), use, transient)
+        self._want(node._replace(marked=marked), use, None if transient else self._kept[column])
 
     def arrays(self, column: int, kind: pa.DataType) -> list[Any]:
         """Return a list that will hold a column's cell of each partition."""
@@ -88,12 +91,23 @@ class Fetch:
             self.array(partition, column, kind, partial(found.__setitem__, partition))
         return found
 
+    def joined(self, column: int, kind: pa.DataType) -> list[Any]:
+        """Like `arrays`, but as one array where that takes no copy: for numbers with no nulls."""
+        frame = self.frame
+        if not layouts.is_plain_number(kind) or any(cells[column][2] for cells in frame.cells):
+            return self.arrays(column, kind)
+        size = frame.rows * kind.byte_width
+        require(size <= frame.chunk_starts[-1], "a column does not fit in its store")
+        memory = allocate(size)
+        self.values(column, kind.byte_width, memory)
+        return [pa.Array.from_buffers(kind, frame.rows, [None, pa.py_buffer(memory)], 0)]
+
     def values(self, column: int, itemsize: int, memory: memoryview, at: int = 0) -> None:
         """Have a column of a fixed width read straight into memory, without its nulls."""
         for partition in self.frame.partitions:
             rows, position, bitmap, size = self._flat(partition, column)
             require(size == rows * itemsize, "a column has the wrong length")
-            self.gather.copy(position + bitmap, size, memory, at)
+            self._gather.copy(position + bitmap, size, memory, at)
             at += size
 
     def bits(self, column: int, out: Any) -> None:
@@ -109,6 +123,16 @@ class Fetch:
             if bitmap:
                 self._unpack(Span(position, bitmap), out[self.frame.rows_of(partition)], True)
 
+    def reads(self) -> Iterator[Read]:
+        # One block for each column: the allocator would round each of its buffers up by some 10%.
+        while self._kept:
+            _, spans = self._kept.popitem()
+            places = [0, *accumulate(span.size + -span.size % ALIGNMENT for span in spans)]
+            memory = allocate(places[-1])
+            for span, at in zip(spans, places):
+                span.memory, span.at = memory, at
+        return self._gather.reads()
+
     def _flat(self, partition: int, column: int) -> tuple[int, int, int, int]:
         """Return a flat cell's rows, its position, and the sizes of its two buffers."""
         position, rows, bitmap, size = self.frame.cells[partition][column][:4]
@@ -122,9 +146,11 @@ class Fetch:
             np.not_equal(layouts.unpack_bits(span.release(), 0, len(out)), invert, out=out)
 
         require(span.size == (len(out) + 7) // 8, "a column has the wrong length")
-        self.gather.add([span], unpack)
+        self._gather.add([span], unpack)
 
-    def _want(self, node: decoding.Node, use: Callable[[pa.Array], object], lazy: bool) -> None:
+    def _want(
+        self, node: decoding.Node, use: Callable[[pa.Array], object], kept: list[Span] | None
+    ) -> None:
         nodes = list(node.walk())
         coded = {each.dictionary: each for each in nodes if each.dictionary is not None}
         steps = iter(range(len(coded), -1, -1))  # Any thread may take the next, in one step.
@@ -136,14 +162,15 @@ class Fetch:
         for each in nodes:
             if each.dictionary is not None:
                 self._want_dictionary(each.dictionary, each.kind.value_type)
-            for span in () if lazy or layout_of(each.kind) is Layout.VIEW else each.spans:
-                span.memory = allocate(span.size) if span.size else None
         for number in coded:
             if number in self.dictionaries:
                 advance()
             else:
                 self._waiting[number].append(advance)
-        self.gather.add([span for each in nodes for span in each.spans], advance)
+        self._gather.add([span for each in nodes for span in each.spans], advance)
+        for each in nodes:
+            if kept is not None and layout_of(each.kind) is not Layout.VIEW:
+                kept += [span for span in each.spans if span.size]
 
     def _want_dictionary(self, number: int, kind: pa.DataType) -> None:
         def arrive(values: pa.Array) -> None:
@@ -157,7 +184,9 @@ class Fetch:
             self._waiting[number] = []
             if known is None:
                 self._want(
-                    decoding.parse(kind, self.frame.meta["dictionaries"][number]), arrive, False
+                    decoding.parse(kind, self.frame.meta["dictionaries"][number]),
+                    arrive,
+                    self._kept[-1 - number],
                 )
             else:
                 arrive(known)
@@ -168,7 +197,7 @@ def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
     require(all(view is views[0] for view in views), "a frame store has two views")
     fetch = Fetch(FrameStore(store))
     value = registry.frame_reader(views[0]["library"])(fetch, views[0])
-    return Loading(value, fetch.gather.reads())
+    return Loading(value, fetch.reads())
 
 
 STORES = {KIND: _open}

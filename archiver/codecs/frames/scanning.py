@@ -32,16 +32,23 @@ def batches(
             for column, kind in kinds.items():
                 keep = partial(cells.__setitem__, (partition, column))
                 fetch.array(partition, column, kind, keep, marked=column in marked)
-        read(fetch.gather.reads())
+        read(fetch.reads())
         known = fetch.dictionaries
         for partition in group:
             arrays = {column: cells.pop((partition, column)) for column in kinds}
             wanted = _within(rows, frame.rows_of(partition))
             if columns:
-                batch = pa.RecordBatch.from_arrays([arrays[c] for c in columns], schema=schema)
-                yield batch[wanted.start : wanted.stop : wanted.step]
+                taken = [_take(arrays[column], wanted) for column in columns]
+                yield pa.RecordBatch.from_arrays(taken, schema=schema)
             else:
                 yield rows_without_columns(len(wanted))
+
+
+def _take(array: pa.Array, rows: range) -> pa.Array:
+    try:
+        return array[rows.start : rows.stop : rows.step]
+    except pa.ArrowNotImplementedError:  # Arrow cannot step through views and runs.
+        return pa.concat_arrays([array.slice(row, 1) for row in rows])
 
 
 def rows_without_columns(count: int) -> pa.RecordBatch:

@@ -29,7 +29,6 @@ _JOINED_BYTES = 256 << 10
 _WIDE_COLUMNS = 256
 """Past this many columns, small cells share chunks. Below it, a scan reads no other column."""
 _RECENT_DICTIONARIES = 4
-_UNCHECKED = (pa.types.is_integer, pa.types.is_floating, pa.types.is_timestamp)
 
 
 class Column(NamedTuple):
@@ -83,7 +82,7 @@ def has_dictionary(kind: pa.DataType) -> bool:
 
 def check(name: str, values: pa.Array | pa.ChunkedArray) -> None:
     """Refuse now what a load would refuse later."""
-    if any(test(values.type) for test in _UNCHECKED):
+    if layouts.is_plain_number(values.type):
         return
     try:
         for chunk in values.iterchunks() if isinstance(values, pa.ChunkedArray) else [values]:

@@ -59,16 +59,18 @@ def test_rows_are_those_of_a_python_slice(archive, start, stop, step, columns):
     assert [c.to_pylist() for c in found.columns] == [TABLE[c].to_pylist()[rows] for c in columns]
 
 
-def test_every_layout_can_be_scanned(tmp_path, short_partitions):
+@pytest.mark.parametrize("step", [1, 7])
+def test_every_layout_can_be_scanned(tmp_path, short_partitions, step):
     rng = np.random.default_rng(0)
     table = pa.table({str(n): random_array(rng, 250) for n in range(60)})
     archiver.dump(table, tmp_path / "a")
 
     with archiver.open(tmp_path / "a") as archive:
-        found = archive.scan(rows=slice(33, 222)).read_all()
+        found = archive.scan(rows=slice(33, 222, step)).read_all()
 
-    for expected, column in zip(table[33:222].columns, found.columns, strict=True):
-        assert_same_values(expected, column)
+    for expected, column in zip(table.columns, found.columns, strict=True):
+        rows = pa.chunked_array([expected.chunk(0)[n : n + 1] for n in range(33, 222, step)])
+        assert_same_values(rows, column)
 
 
 def test_key_may_be_an_object(archive):

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import archiver
-from tests.helpers import python, round_trip
+from tests.helpers import MIB, python, round_trip
 
 TABLE = pa.table({"n": np.arange(1000), "s": [f"row {n}" for n in range(1000)]})
 
@@ -39,6 +39,61 @@ def test_dataset_is_saved_by_value(tmp_path):
     shutil.rmtree(tmp_path / "source")
 
     assert archiver.load(tmp_path / "a") == [TABLE, TABLE[600:], TABLE.select(["s"]), TABLE]
+
+
+def test_parquet_dataset_loads_as_arrow_would_scan_it(tmp_path):
+    table = TABLE.append_column("day", pa.array([1, 2, None, 4] * 250, pa.int32()))
+    table = table.append_column("kind", pa.array(["a", "b"] * 500).dictionary_encode())
+    table = table.append_column("at", pa.array(range(1000), pa.timestamp("s", "Asia/Tokyo")))
+    table = table.append_column("tags", pa.array([[{"a": 1}], None] * 500))
+    pq.write_to_dataset(table, tmp_path, ["day"], row_group_size=100)
+    plain = ds.dataset(tmp_path, partitioning="hive")
+    changed = pa.schema([("day", pa.int32()), ("n", pa.float64()), ("new", pa.bool_())])
+    coded = ds.ParquetFileFormat(dictionary_columns=["s"])
+    some_groups = [next(plain.get_fragments()).subset(row_group_ids=[1])]
+    datasets = [
+        plain,
+        plain.replace_schema(pa.schema([plain.schema.field(name) for name in ("s", "day", "n")])),
+        plain.replace_schema(pa.schema([plain.schema.field("day")])),
+        ds.dataset(tmp_path, changed, partitioning="hive"),
+        ds.dataset(tmp_path, format=coded),
+        ds.dataset(tmp_path, partitioning=ds.HivePartitioning.discover(infer_dictionary=True)),
+        ds.FileSystemDataset(some_groups, plain.schema, plain.format, plain.filesystem),
+    ]
+
+    for dataset, loaded in zip(datasets, round_trip(datasets), strict=True):
+        assert loaded.schema == dataset.schema
+        assert loaded.to_pydict() == dataset.to_table().to_pydict()
+
+
+def test_row_group_larger_than_the_budget_is_dumped_within_it(tmp_path):
+    column = pa.chunked_array([np.zeros(1 << 19, np.int64)] * 2)
+    pq.write_table(pa.table({f"c{n}": column for n in range(48)}), tmp_path / "wide.parquet")
+    script = """
+        import sys, pyarrow as pa, pyarrow.dataset as ds
+        import archiver
+
+        archiver.dump(ds.dataset(sys.argv[1]), sys.argv[2], compression="zstd", durable=False)
+        print(pa.default_memory_pool().max_memory() >> 20)
+    """
+    assert int(python(script, tmp_path / "wide.parquet", tmp_path / "a").stdout) < 200
+
+
+def test_dictionaries_count_against_the_budget(tmp_path):
+    before, most = pa.total_allocated_bytes(), 0
+
+    def batches():
+        nonlocal most
+        for number in range(80):
+            most = max(most, pa.total_allocated_bytes() - before)
+            values = pa.repeat(number, 1 << 19)
+            yield pa.record_batch({"a": pa.DictionaryArray.from_arrays([0], values)})
+
+    schema = next(batches()).schema
+    reader = pa.RecordBatchReader.from_batches(schema, batches())
+    archiver.dump(reader, tmp_path / "a", compression="zstd", durable=False)
+
+    assert most < 200 * MIB
 
 
 def test_source_that_fails_leaves_the_old_archive(path):
