@@ -206,10 +206,9 @@ def _cp(
     force: Force = False,
 ) -> None:
     """Copy an archive: verified, and all or nothing."""
-    from archiver.foreign.output import refuse_existing
+    from archiver.foreign.output import unused
 
-    if not force:
-        refuse_existing(target)
+    target = target if force else unused(target)
     options: dict[str, Any] = {"format": container, "progress": terminal.shows_progress()}
     if compression is not None:
         options["compression"] = None if compression == "none" else compression
@@ -256,10 +255,9 @@ def _import(
     several become a dict by file stem.
     """
     from archiver.foreign.importing import TextOptions, import_files
-    from archiver.foreign.output import refuse_existing
+    from archiver.foreign.output import unused
 
-    if not force:
-        refuse_existing(target)
+    target = target if force else unused(target)
     options = TextOptions(
         format=text_format,
         encoding=encoding,
@@ -299,10 +297,9 @@ def _export(
     The suffix chooses it: .safetensors, .npz, .npy, .parquet, .feather, .csv or .tsv.
     """
     from archiver.foreign import exporting
-    from archiver.foreign.output import refuse_existing
+    from archiver.foreign.output import unused
 
-    if not force:
-        refuse_existing(output)
+    output = output if force else unused(output)
     with _open(path) as contents:
         value = values.find(contents, keys or (), dump, _trusted(trust, trust_all))
         exporting.write(value, output, raw=raw, progress=terminal.shows_progress())

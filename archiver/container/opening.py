@@ -55,6 +55,10 @@ def check_format(format: Format | None) -> None:
         raise UsageError(f"format={format!r} is unknown. Use 'directory' or 'zip'.")
 
 
+class NewPath(str):
+    """A path whose write fails if a file or an archive is there, however late that came."""
+
+
 def open_target(
     path: Any,
     format: Format | None,
@@ -83,7 +87,7 @@ def open_target(
         elif format is None:
             format = "zip" if location.path.lower().endswith(_ZIP_SUFFIXES) else "directory"
         container = ZipFileTarget if format == "zip" else DirectoryTarget
-        return container(location, create_only)
+        return container(location, create_only or isinstance(path, NewPath))
 
 
 def _stream_target(file: IO[bytes], format: Format | None, *, owned: bool = False) -> Target:

@@ -15,11 +15,11 @@ from archiver.errors import ArchiveError, UsageError, printable
 from archiver.foreign import numpy_files, safetensors_files
 from archiver.foreign.notes import counted, note
 from archiver.foreign.output import replacing
+from archiver.inspection import tables
 from archiver.inspection.numbers import WIDENED
 from archiver.inspection.values import Value
 from archiver.pickling.places import key_label
 from archiver.storage import locate
-from archiver.storage.base import Location
 
 _ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
 _TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
@@ -36,9 +36,9 @@ def write(obj: Any, path: Any, *, raw: bool = False, progress: Progress = False)
     root = _Stored(obj) if isinstance(obj, Value) else _Live(obj, f"{location.url}: ")
     with closing(Meter(progress, "Exporting")) as meter:
         if suffix in _TABLE_SUFFIXES:
-            _write_table(root, location, suffix, raw, meter)
+            _write_table(root, path, suffix, raw, meter)
         else:
-            _write_arrays(root, location, suffix, meter)
+            _write_arrays(root, path, suffix, meter)
 
 
 class _Live:
@@ -65,12 +65,12 @@ class _Live:
         pairs = obj.items() if isinstance(obj, Mapping) else enumerate(obj)
         return [(str(k), _Live(each, self._start, self._place + key_label(k))) for k, each in pairs]
 
-    def table(self) -> Any:
+    def table(self, *, as_text: bool) -> Any:
         import pyarrow as pa
 
         pandas, obj = sys.modules.get("pandas"), self._obj
         if pandas and isinstance(obj, pandas.DataFrame | pandas.Series):
-            return pa.Table.from_pandas(pandas.DataFrame(obj)).to_reader()
+            return tables.from_pandas(obj, as_text=as_text).to_reader()
         is_table = hasattr(obj, "__arrow_c_stream__")
         return pa.RecordBatchReader.from_stream(obj) if is_table else None
 
@@ -81,7 +81,12 @@ class _Stored:
     def __init__(self, value: Value) -> None:
         self._value, self.where, self.type = value, value.where, value.type
         self.metadata = value.contents.metadata
-        self.array, self.table = value.array, value.table
+        self.array = value.array
+
+    def table(self, *, as_text: bool) -> Any:
+        if self._value.needs_pandas:
+            return tables.from_pandas(self._value.build(), as_text=as_text).to_reader()
+        return self._value.table()
 
     @property
     def nbytes(self) -> int:
@@ -128,8 +133,8 @@ def _flat(item: Any, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str
 _SCALARS = (int, float, complex, str, np.generic)
 
 
-def _write_arrays(root: Any, location: Location, suffix: str, meter: Meter) -> None:
-    url = location.url
+def _write_arrays(root: Any, path: Any, suffix: str, meter: Meter) -> None:
+    url = locate(path).url
     arrays: dict[str, Unloaded] = {}
     if suffix == ".npy" and root.members() is not None:
         raise UsageError(
@@ -143,7 +148,7 @@ def _write_arrays(root: Any, location: Location, suffix: str, meter: Meter) -> N
                 "Export them to separate files."
             )
     meter.expect(sum(array.nbytes for array in arrays.values()))
-    with replacing(location) as file:
+    with replacing(path) as file:
         if suffix == ".safetensors":
             safetensors_files.write(arrays, root.metadata, file, meter)
         elif suffix == ".npz":
@@ -156,7 +161,7 @@ def _write_arrays(root: Any, location: Location, suffix: str, meter: Meter) -> N
         note(url, f"NumPy has no {widened[0]}, so {count} went out as float32, with equal values.")
 
 
-def _write_table(root: Any, location: Location, suffix: str, raw: bool, meter: Meter) -> None:
+def _write_table(root: Any, path: Any, suffix: str, raw: bool, meter: Meter) -> None:
     import pyarrow as pa
 
     from archiver.foreign import arrow_files, csv_export
@@ -167,21 +172,21 @@ def _write_table(root: Any, location: Location, suffix: str, raw: bool, meter: M
             meter.advance(batch.nbytes)
 
     try:
-        if (table := root.table()) is None:
+        if (table := root.table(as_text=suffix in (".csv", ".tsv"))) is None:
             raise UsageError(
                 f"{root.where} is a {printable(root.type)}, and {suffix} holds one table. Export "
                 "an entry that is a table; arrays go to .safetensors, .npz or .npy."
             )
         meter.expect(root.nbytes)
         batches = pa.RecordBatchReader.from_batches(table.schema, metered())
-        with replacing(location) as file:
+        with replacing(path) as file:
             if suffix == ".parquet":
                 arrow_files.write_parquet(batches, file)
             elif suffix in (".feather", ".arrow"):
                 arrow_files.write_feather(batches, file)
             else:
                 csv_export.write(batches, file, "," if suffix == ".csv" else "\t", raw=raw)
-    except (pa.ArrowException, ValueError) as error:
+    except (pa.ArrowException, ValueError, OverflowError) as error:
         if isinstance(error, ArchiveError | MemoryError):
             raise
         raise UsageError(

@@ -8,11 +8,12 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from archiver.container.directory import read_manifest
+from archiver.container.opening import NewPath
 from archiver.container.write_ids import STAGED, Claim, sweep
 from archiver.container.zip_writer import staging_root
 from archiver.errors import PathInUseError, storage_errors
 from archiver.storage import is_device, locate
-from archiver.storage.base import Location, Sink, split
+from archiver.storage.base import Sink, split
 
 _BUFFER_BYTES = 1 << 20
 
@@ -36,19 +37,20 @@ class _SinkFile(io.RawIOBase):
         return len(kept)
 
 
-def refuse_existing(path: str) -> None:
+def unused(path: str) -> NewPath:
     """Raise if a file or an archive is at the path. A dump refuses any other full folder itself."""
     location = locate(path)
     with storage_errors(location.url, "look at the target"):
         kind = None if is_device(location) else location.storage.kind(location.path)
         if kind == "file" or (kind == "folder" and read_manifest(location)):
             raise PathInUseError(f"{location.url} exists. Pass --force to replace it.")
+    return NewPath(path)
 
 
 @contextmanager
-def replacing(location: Location) -> Iterator[IO[bytes]]:
+def replacing(target: Any) -> Iterator[IO[bytes]]:
     """It is staged where a zip archive would be, so `archiver gc` finds what a crash leaves."""
-    storage, path = location
+    storage, path = location = locate(target)
     with storage_errors(location.url, "write the file"):
         if is_device(location):
             with open(path, "wb") as device:
@@ -62,7 +64,8 @@ def replacing(location: Location) -> Iterator[IO[bytes]]:
                 claim.take()
                 storage.prepare_replace(path, claim.folder)
                 sweep(staging, lambda _: False)
-            sink = storage.replace(path, f"{claim.folder}/{STAGED}")
+            staged = f"{claim.folder}/{STAGED}"
+            sink = storage.replace(path, staged, create_only=isinstance(target, NewPath))
             raw = _SinkFile(sink, location.url)
             with io.BufferedWriter(raw, _BUFFER_BYTES) as file:
                 try:

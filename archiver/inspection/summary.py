@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import pprint
+import warnings
 from contextlib import closing
 from typing import Any
 
 from archiver.container.progress import Meter, Progress
+from archiver.errors import MissingLibraryError, UntrustedError
 from archiver.inspection import numbers, tables, tree
 from archiver.inspection.values import Value
 from archiver.pickling.graph import ATOMS
@@ -17,6 +19,20 @@ _TREE_DEPTH = 2
 def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str, Any]:
     """Return `tree.describe`, with "rows", "first", "repr" or "members" as fits the value."""
     found = tree.describe(value)
+    if value.needs_pandas:
+        try:
+            frame = value.build()
+            head = tables.from_pandas(frame, as_text=True, rows=rows).to_reader()
+            return found | {"shape": frame.shape} | tables.first_rows(head)
+        except (MissingLibraryError, UntrustedError) as error:
+            if value.store() is None:
+                raise
+            need = "trust" if isinstance(error, UntrustedError) else "pandas"
+            warnings.warn(
+                f"{value.where}: without {need}, any periods show as counts from 1970, and columns "
+                "of objects not at all.",
+                stacklevel=2,
+            )
     if (reader := value.table(rows)) is not None:
         return found | tables.first_rows(reader)
     if (array := value.array()) is not None:
@@ -31,7 +47,7 @@ def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str,
     if type(value.node) not in ATOMS and "text" in found and not value.members():
         return found | {"repr": found["text"]}
     obj = value.build()
-    found["repr"] = pprint.pformat(obj, width=100, compact=True, sort_dicts=False)
+    found["repr"] = pprint.pformat(obj, width=100, compact=True, sort_dicts=False).expandtabs()
     return found | ({"value": obj} if _is_json(obj, tree.MAX_DEPTH) else {})
 
 

@@ -10,6 +10,28 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
+def from_pandas(obj: Any, *, as_text: bool, rows: int | None = None) -> pa.Table:
+    """Convert a DataFrame or a Series. `as_text` spells out what Arrow has no plain type for."""
+    import pandas as pd
+    import pyarrow as pa
+
+    frame = pd.DataFrame(obj).iloc[:rows]
+    if not as_text:
+        return pa.Table.from_pandas(frame)
+    columns = [(str(name), column) for name, column in frame.items()]
+    index = frame.index
+    for level, name in enumerate(() if isinstance(index, pd.RangeIndex) else index.names):
+        columns.append((str(name or "index"), index.get_level_values(level).to_series()))
+
+    def converted(column: Any) -> Any:
+        if column.dtype != object and not isinstance(column.dtype, pd.PeriodDtype):
+            return pa.array(column)
+        texts = [None if missing else str(cell) for cell, missing in zip(column, column.isna())]
+        return pa.array(texts, pa.string())
+
+    return pa.table([converted(column) for _, column in columns], [name for name, _ in columns])
+
+
 def first_rows(reader: pa.RecordBatchReader) -> dict[str, Any]:
     table = reader.read_all()
     columns = [cells(column) for column in table.columns]

@@ -25,11 +25,12 @@ def describe(value: Value) -> dict[str, Any]:
         found["length"] = len(node)
         if type(node) is str:
             found["value"] = node
+    columns = value.columns if value.dtype is None else None  # A Series is its one column.
     details = {
         "dtype": value.dtype,
         "shape": value.shape,
         "layout": str(value.own_view().get("layout", "strided")).replace("strided", "") or None,
-        "columns": [{"name": name, "type": kind} for name, kind in value.columns or ()] or None,
+        "columns": [{"name": name, "type": kind} for name, kind in columns or ()] or None,
         "nbytes": value.nbytes or None,
         "text": value.short_text(),
     }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import struct
+import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -18,7 +20,7 @@ from archiver.container.stores import Read, Store
 from archiver.errors import SelectionError, printable
 from archiver.pickling import selection
 from archiver.pickling.contents import Contents
-from archiver.pickling.graph import ATOMS, Call, Symbol, references
+from archiver.pickling.graph import ATOMS, Call, Symbol, reachable, references
 from archiver.pickling.loading import Loading, LoadOptions
 from archiver.pickling.outline import Outline
 from archiver.pickling.trust import Trusted
@@ -252,6 +254,18 @@ class Value(Outline):
         except DamagedChunksError as error:
             raise self.contents.damage_error([error.cause], error.chunks) from None
 
+    @property
+    def needs_pandas(self) -> bool:
+        """Whether it is a frame whose rows `table` would not give whole, or as what they mean."""
+        if (store := self.store()) is None:  # As pandas itself pickles it.
+            is_frame = re.fullmatch(r"pandas\.([\w.]+\.)?(DataFrame|Series)", self.type)
+            return bool(is_frame) and not self.own_view()
+        if store.kind != "frame" or self.own_view().get("library") != "pandas":
+            return False
+        calls = (node for node in reachable(self._node) if type(node) is Call)
+        dtypes = [node.args[:1] for node in calls if node.name == f"{kinds.PREFIX}pandas_dtype"]
+        return bool(store.meta.get("objects")) or ("period",) in dtypes
+
     def table(self, first: int | None = None) -> pa.RecordBatchReader | None:
         """Return the rows of a frame, a table or a column, whichever library saved it."""
         if self._manifest is None and (batches := self.own_view().get("batches")):
@@ -260,7 +274,10 @@ class Value(Outline):
             return None
         from archiver.pickling.scanning import scan_node
 
-        return scan_node(self.contents, self._node, self.where, None, slice(first))
+        with warnings.catch_warnings():
+            if self.needs_pandas:  # Whoever asks has said what is left out.
+                warnings.simplefilter("ignore")
+            return scan_node(self.contents, self._node, self.where, None, slice(first))
 
 
 def _kind(node: Call) -> str:

@@ -8,6 +8,7 @@ import time
 
 import joblib
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -163,6 +164,35 @@ def test_exported_cells_do_not_run_as_formulas(cli):
     assert "--force" in cli.error("export", "a", "-o", "out.csv", "--raw")
     cli("export", "a", "-o", "out.csv", "--raw", "--force")
     assert (cli.folder / "out.csv").read_text() == '"=name","n"\n"=1+1",-1\n"ok",2\n'
+
+
+def test_a_frame_is_shown_and_exported_with_or_without_pandas(cli):
+    plain = pd.DataFrame({"n": [1, 2]}, pd.Index(["a", "b"], name="key"))
+    odd = pd.DataFrame({"o": [{"a": 1}, None]}, pd.period_range("2024-01", periods=2, freq="M"))
+    archiver.dump({"plain": plain, "odd": odd}, "a")
+    with_pandas = {"PYTHONPATH": str(ROOT)}
+
+    assert cli.json("show", "a", "plain")["rows"] == [[1, "a"], [2, "b"]]
+    cli("export", "a", "plain", "-o", "plain.feather")
+    assert "without pandas" in cli("show", "a", "odd").stderr
+    assert "pandas" in cli.error("export", "a", "odd", "-o", "odd.csv")
+    cli("export", "a", "odd", "-o", "odd.csv", env=with_pandas)
+
+    assert pd.read_feather("plain.feather").to_dict("list") == {"n": [1, 2], "key": ["a", "b"]}
+    rows = (cli.folder / "odd.csv").read_text().splitlines()
+    assert rows[1:] == ['"{\'a\': 1}","2024-01"', ',"2024-02"']
+
+
+def test_a_target_that_appears_meanwhile_is_not_replaced(cli):
+    os.mkfifo("slow.csv")
+    process = cli.start("import", "slow.csv", "a")
+
+    with open("slow.csv", "w") as pipe:  # The command has looked at its target by now.
+        archiver.dump("theirs", "a")
+        pipe.write("a,b\n1,2\n")
+
+    assert "already there" in process.communicate()[1] and process.returncode == 2
+    assert archiver.load("a") == "theirs"
 
 
 @pytest.mark.parametrize("backend", ["s3", "hdfs"], indirect=True)
