@@ -109,7 +109,7 @@ def listing(folder: Path, rounds: int) -> Iterator[Row]:
     }
     commands["python"] = [sys.executable, "-c", "pass"]
     commands["imports"] = [sys.executable, "-c", "import typer, rich.console"]
-    times = _times(folder, commands, 4 * rounds + 1)
+    times = _times(folder, commands, rounds)
     allowed = 8 * times["python"] + (times["imports"] - times["python"])
     for command in ("ls", "info"):
         row = partial(Row, "10 GiB, 64 tensors", f"`{command}`", times[f"{command} large"])
@@ -151,9 +151,9 @@ def arrays(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 def tables(folder: Path, rounds: int) -> Iterator[Row]:
-    steps = "import x.parquet a", "export a -o y.feather", "import y.feather b"
-    yield from _convert(folder, _write_table, "x.parquet", 10 * GIB, *steps)
-    yield from _convert(folder, _write_table, "x.csv", 2 * GIB, "import x.csv a")
+    yield from _convert(folder, _write_table, "x.parquet", 10 * GIB, "import x.parquet a")
+    steps = "import x.csv a", "export a -o y.feather", "import y.feather b"
+    yield from _convert(folder, _write_table, "x.csv", GIB, *steps)
 
 
 if __name__ == "__main__":
