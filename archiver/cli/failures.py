@@ -23,7 +23,6 @@ _MOST_NAMES_SHOWN = 8
 _IN_THE_SHELL = {
     "select= still reaches the rest": "`archiver verify` lists the rest",
     "select= the": "name the key of the",
-    "Load it and dump it": "Import it",
     "load and dump, or ": "",
     "compression=": "--compression ",
     "Use None, 'zstd'": "Use 'none', 'zstd'",

@@ -188,8 +188,8 @@ class Column:
         if is_doubtful and (delimiter == ";" or "," in self._example):
             raise UsageError(
                 f"{url}: in the column {self._shown}, {self._example} could be a fraction or a "
-                "whole number in groups of three. Name the decimal mark with --decimal . or "
-                "--decimal , or keep the column as it is with --text."
+                "whole number in groups of three. Name the decimal mark with --decimal '.' or "
+                "--decimal ',', or keep the column as it is with --text."
             )
         return self._numbers(mark or ("," if delimiter == ";" else "."))
 
