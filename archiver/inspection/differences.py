@@ -12,7 +12,15 @@ from archiver.container.stores import CHUNK_BYTES
 from archiver.inspection import tables, tree
 from archiver.inspection.values import Member, Value, dumps_of
 from archiver.pickling.contents import Contents
-from archiver.pickling.graph import ATOMS, Call, Supplied, Symbol, persistent_id, references
+from archiver.pickling.graph import (
+    ATOMS,
+    Call,
+    Supplied,
+    Symbol,
+    is_flat,
+    persistent_id,
+    references,
+)
 
 Change = dict[str, Any]
 """Has "change" (added, removed or changed) and "place", and "old" and "new" where they exist."""
@@ -185,9 +193,18 @@ def _paired(old: Value, new: Value) -> Iterator[tuple[Value | None, Value | None
         other = after.get(key)
         if other is None:
             yield old.child(member), None
-        elif type(member.node) not in ATOMS or not _same_atom(member.node, other.node):
+        elif not _plainly_same(member.node, other.node):
             yield old.child(member), new.child(other)
     yield from ((None, new.child(member)) for key, member in after.items() if key not in before)
+
+
+def _plainly_same(a: Any, b: Any) -> bool:
+    """A quick test for atoms, and for lists and dicts of them. False leaves the question open."""
+    if type(a) is dict and type(b) is dict:
+        a, b = [*a, *a.values()], [*b, *b.values()]
+    if type(a) in (list, tuple) and type(a) is type(b):
+        return len(a) == len(b) and is_flat(a) and all(map(_same_atom, a, b))
+    return type(a) in ATOMS and _same_atom(a, b)
 
 
 def _same_atom(a: Any, b: Any) -> bool:

@@ -44,7 +44,7 @@ def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str,
         return tree.tree_of(value, _TREE_DEPTH, fold=True)  # Too large to print, and to load.
     if found["type"] in ("bytes", "bytearray") and (source := value.source()):
         return found | {"repr": f"{bytes(source.read(0, min(source.size(), 256)))!r}..."}
-    if type(value.node) not in ATOMS and "text" in found and not value.members():
+    if type(value.node) not in (bytes, bytearray) and "text" in found and not value.members():
         return found | {"repr": found["text"]}
     obj = value.build()
     found["repr"] = pprint.pformat(obj, width=100, compact=True, sort_dicts=False).expandtabs()
