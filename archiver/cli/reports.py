@@ -9,6 +9,7 @@ from typing import Any
 
 from archiver.cli.terminal import Line, Span, aligned, glyphs
 from archiver.errors import printable
+from archiver.foreign.notes import counted
 from archiver.pickling.outline import format_size
 
 Report = dict[str, Any]
@@ -17,10 +18,6 @@ _MOST_COLUMNS = 12
 _MOST_PLACES = 20
 _CELL_WIDTH = 32
 _BAR_WIDTH = 40
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _place(place: str) -> str:
@@ -42,7 +39,7 @@ def _what(entry: Report) -> list[Span]:
     if "shape" in entry:
         words.append(printable(f" {list(entry['shape'])}"))
     elif "length" in entry:
-        words.append(f" ({_counted(entry['length'], 'item')})")
+        words.append(f" ({counted(entry['length'], 'item')})")
     if "layout" in entry:
         words.append(f" {printable(entry['layout'], 20)}")
     return words
@@ -105,7 +102,7 @@ def facts(report: Report) -> list[Line]:
         sizes = format_size(report["nbytes"]), format_size(report["stored_nbytes"])
         add(
             "size",
-            f"{sizes[0]} in {_counted(report['stores'], 'store')}; {sizes[1]} stored{packed}",
+            f"{sizes[0]} in {counted(report['stores'], 'store')}; {sizes[1]} stored{packed}",
         )
         add("digests", report["digests"])
         add("signers", *report["signers"] or ["none"])
@@ -166,7 +163,7 @@ def _table(report: Report) -> Iterator[Line]:
     names: list[Line] = [[(printable(name, _CELL_WIDTH), "bold")] for name in header]
     yield from aligned([names, *cells], right=numeric, widest=4 * _CELL_WIDTH)
     counts = (report.get("shape") or [0])[0] - len(rows), len(report["header"]) - len(header)
-    more = [_counted(n, f"more {noun}") for n, noun in zip(counts, ("row", "column")) if n > 0]
+    more = [counted(n, f"more {noun}") for n, noun in zip(counts, ("row", "column")) if n > 0]
     if more:
         yield [(f"{glyphs('…', '...')} {' and '.join(more)}", "dim")]
 
@@ -211,7 +208,7 @@ def _some(
 
 def damage(report: Report) -> Iterator[Line]:
     if report["ok"]:
-        checked = f"{_counted(report['chunks'], 'chunk')}, {format_size(report['nbytes'])}"
+        checked = f"{counted(report['chunks'], 'chunk')}, {format_size(report['nbytes'])}"
         yield [("ok", "green"), f"  {report['path']}: every digest holds ({checked})"]
         return
     yield [("damaged", "bold red"), f"  {report['path']}"]
@@ -241,7 +238,7 @@ def _change(change: Report) -> Line:
         return _what(change.get("old") or change["new"])
     old, new = change["old"], change["new"]
     if "differing" in change:
-        text = f"{change['differing']:,} of {_counted(change['items'], 'item')} changed"
+        text = f"{change['differing']:,} of {counted(change['items'], 'item')} changed"
         if change["largest_difference"] is not None:
             text += f", by at most {_number(change['largest_difference'])}"
         return [
@@ -264,8 +261,8 @@ def _change(change: Report) -> Line:
 def _age(seconds: float) -> str:
     for unit, noun in ((86400, "day"), (3600, "hour"), (60, "minute")):
         if seconds >= unit:
-            return _counted(int(seconds // unit), noun)
-    return _counted(max(int(seconds), 0), "second")
+            return counted(int(seconds // unit), noun)
+    return counted(max(int(seconds), 0), "second")
 
 
 def garbage(report: Report) -> Iterator[Line]:
@@ -279,4 +276,4 @@ def garbage(report: Report) -> Iterator[Line]:
     yield from aligned(rows, right=[1, 2])
     gone = [each["nbytes"] or 0 for each in report["leftovers"] if not each["kept_because"]]
     total = f", {format_size(sum(gone))}" if sum(gone) else ""
-    yield [f"{verb} {_counted(len(gone), 'leftover')}{total}" if gone else "nothing to remove"]
+    yield [f"{verb} {counted(len(gone), 'leftover')}{total}" if gone else "nothing to remove"]
