@@ -39,8 +39,11 @@ def collect(path: Any, older_than_seconds: float, *, dry_run: bool = False) -> l
     with storage_errors(location.url, "remove leftovers"):
         staging = staging_root(location)
         is_directory = _committed(location) is not None
+        if not is_directory and write_ids_in(location):
+            _refuse_if_once_committed(location)
         found = list(collect_writes(location, older_than_seconds, dry_run))
-        found += collect_writes(staging, older_than_seconds, dry_run)
+        if location.storage.stages:  # Beside a bucket there is no folder to look in.
+            found += collect_writes(staging, older_than_seconds, dry_run)
         found += _uploads(location, older_than_seconds, dry_run)
         if found and not dry_run:
             location.storage.remove_folder(staging.path)
@@ -50,6 +53,15 @@ def collect(path: Any, older_than_seconds: float, *, dry_run: bool = False) -> l
                 "left. Name the archive itself, not a folder above it."
             )
         return found
+
+
+def _refuse_if_once_committed(root: Location) -> None:
+    """The version file follows a commit. Beside it, parts with no manifest are an archive's."""
+    if manifest.VERSION_NAME in root.storage.entries(root.path) and _committed(root) is None:
+        raise ArchiveNotFoundError(
+            f"{root.url}: this archive's {manifest.NAME} is missing, so nothing was removed. "
+            "Restore that file, or remove the folder yourself."
+        )
 
 
 def _committed(root: Location) -> str | None:

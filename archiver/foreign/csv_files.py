@@ -7,6 +7,7 @@ slower, but takes odd rows one by one and knows their lines.
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -47,7 +48,7 @@ def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa
         survey = _Survey(cut(), names, options)
     except pa.ArrowInvalid:
         survey = _Survey((cut := careful)(), names, options)
-    if survey.has_line_breaks and cut is not careful:
+    if cut is not careful and (survey.has_line_breaks or _has_inner_quote(path, layout)):
         for _ in careful():  # Arrow lets a stray quote swallow the rows after it.
             pass
     if survey.blank_rows:
@@ -66,6 +67,19 @@ def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa
             yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def _has_inner_quote(path: str, layout: Layout) -> bool:
+    """Whether a quote stands inside a cell. Arrow reads `"Hi" she said` as `Hi she said`."""
+    other = b'[^"\r\n%s]' % re.escape(layout.delimiter.encode())
+    pattern, last = re.compile(b'"(?<=%s")%s' % (other, other)), b""
+    with open(path, "rb") as file:
+        file.seek(layout.bytes_before)
+        while block := file.read(_BLOCK_BYTES):
+            if pattern.search(last + block):
+                return True
+            last = block[-2:]
+    return False
 
 
 class _Survey:

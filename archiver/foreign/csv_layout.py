@@ -114,9 +114,15 @@ def _header(rows: list[_Row], url: str) -> _Row:
     """A title is narrower than the table, and a header holds names, not numbers."""
     usual = _usual([row.used for row in rows])
     found = next(row for row in rows if row.used >= usual)
-    if _holds_names(found):
-        return found
     above = rows[: rows.index(found)]
+    if _holds_names(found):
+        touches = above and above[-1].last_line + 1 == found.first_line
+        if touches and above[-1].used == usual - 1 > 1 and _holds_names(above[-1]):
+            raise UsageError(
+                f"{url}: line {found.first_line} could be the header, or data below a header "
+                "that lacks one name. Give the header's line with --header."
+            )
+        return found
     if above and len(above[-1].cells) >= usual and _holds_names(above[-1]):
         return above[-1]  # Its last columns have no names.
     start = printable(repr(found.cells[:4])[1:-1], 80)

@@ -148,6 +148,9 @@ class Column:
                 values = convert(cells)
             except pa.ArrowInvalid:  # Such as 31 February, or a number beyond 64 bits.
                 return matches
+            infinite = cells.filter(pc.is_inf(values)) if name.startswith("float") else cells[:0]
+            if pc.match_substring_regex(infinite, r"\d").true_count:  # Such as the code 12E345.
+                return matches
             extremes = pc.min_max(values).as_py().values() if name == "int" else ()
             is_exact = all(abs(number) <= _EXACT_IN_FLOAT for number in extremes)
             fitting |= {name, *(_IMPLIED.get(name, ()) if is_exact else ())}
@@ -184,8 +187,11 @@ class Column:
             return self._numbers(".")
         if proved := self.proved_mark():
             mark = mark if is_stated else proved
-        is_doubtful = mark is None and all(map(self._numbers, ".,"))
-        if is_doubtful and (delimiter == ";" or "," in self._example):
+        if mark is None:
+            is_doubtful = delimiter == ";" or "," in self._example
+        else:  # Between commas, another column's "1,2" may be a list, and proves nothing.
+            is_doubtful = mark == delimiter and not is_stated and "," not in self._example
+        if is_doubtful and all(map(self._numbers, ".,")):
             raise UsageError(
                 f"{url}: in the column {self._shown}, {self._example} could be a fraction or a "
                 "whole number in groups of three. Name the decimal mark with --decimal '.' or "

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from archiver import kinds
 from archiver.codecs.unloaded import Unloaded
 from archiver.container.progress import Meter, Progress
 from archiver.errors import ArchiveError, UsageError, printable
@@ -18,6 +19,7 @@ from archiver.foreign.output import replacing
 from archiver.inspection import tables
 from archiver.inspection.numbers import WIDENED
 from archiver.inspection.values import Value
+from archiver.pickling.graph import Call
 from archiver.pickling.places import key_label
 from archiver.storage import locate
 
@@ -25,6 +27,7 @@ _ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
 _TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
 SUFFIXES = _ARRAY_SUFFIXES + _TABLE_SUFFIXES
 _MAX_DEPTH = 100
+_PANDAS = (f"{kinds.PREFIX}pandas_frame", f"{kinds.PREFIX}pandas_series")
 
 
 def write(obj: Any, path: Any, *, raw: bool = False, progress: Progress = False) -> None:
@@ -86,7 +89,15 @@ class _Stored:
     def table(self, *, as_text: bool) -> Any:
         if self._value.needs_pandas:
             return tables.from_pandas(self._value.build(), as_text=as_text).to_reader()
-        return self._value.table()
+        table, node = self._value.table(), self._value.node
+        if table is None or type(node) is not Call or node.name not in _PANDAS:
+            return table
+        index = node.args[3]
+        if type(index) is Call and index.name == f"{kinds.PREFIX}pandas_range":
+            start, _, step, name = index.args
+            if (start, step, name) != (0, 1, None):
+                return _with_range(table, start, step, name)
+        return table
 
     @property
     def nbytes(self) -> int:
@@ -107,6 +118,22 @@ class _Stored:
             return None
         names = [m.key if type(m.key) is str else value.key_text(m) for m in found]
         return [(name, _Stored(value.child(member))) for name, member in zip(names, found)]
+
+
+def _with_range(table: Any, start: int, step: int, name: Any) -> Any:
+    """A RangeIndex is in no store, yet `set_index("year")` makes one of a user's column."""
+    import pyarrow as pa
+
+    is_free = type(name) is str and name not in table.schema.names
+    field = pa.field(name if is_free else "__index_level_0__", pa.int64())
+
+    def batches(first: int) -> Iterator[pa.RecordBatch]:
+        for batch in table:
+            labels = first + step * np.arange(batch.num_rows, dtype=np.int64)
+            yield batch.append_column(field, pa.array(labels))
+            first += step * batch.num_rows
+
+    return pa.RecordBatchReader.from_batches(table.schema.append(field), batches(start))
 
 
 def _flat(item: Any, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str, Unloaded]]:

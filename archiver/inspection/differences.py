@@ -109,8 +109,11 @@ class _Comparison:
         if (before := old.table()) is not None and (after := new.table()) is not None:
             if before.schema.names != after.schema.names:
                 return {}
-            columns = tables.changed_columns(before, after)
-            return {"columns": columns} if columns else None
+            if columns := tables.changed_columns(before, after):
+                return {"columns": columns}
+            are_ours = old.contents.manifest and new.contents.manifest
+            is_same = not are_ours or before.schema.equals(after.schema, check_metadata=True)
+            return None if is_same else {}
         a, b = old.array(), new.array()
         if a is None or b is None:
             return None if old.dtype == new.dtype else {}

@@ -16,11 +16,13 @@ def from_pandas(obj: Any, *, as_text: bool, rows: int | None = None) -> pa.Table
     import pyarrow as pa
 
     frame = pd.DataFrame(obj).iloc[:rows]
-    if not as_text:
-        return pa.Table.from_pandas(frame)
-    columns = [(str(name), column) for name, column in frame.items()]
     index = frame.index
-    for level, name in enumerate(() if isinstance(index, pd.RangeIndex) else index.names):
+    is_range = isinstance(index, pd.RangeIndex)
+    keeps_index = not is_range or (index.start, index.step, index.name) != (0, 1, None)
+    if not as_text:
+        return pa.Table.from_pandas(frame, preserve_index=keeps_index)
+    columns = [(str(name), column) for name, column in frame.items()]
+    for level, name in enumerate(index.names if keeps_index else ()):
         columns.append((str(name or "index"), index.get_level_values(level).to_series()))
 
     def converted(column: Any) -> Any:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
@@ -54,6 +55,11 @@ class _BadCredentialsError(AccessError):
     pass
 
 
+def _without_secrets(error: Exception) -> str:
+    """boto3 quotes an endpoint that it finds malformed, with its password."""
+    return printable(re.sub(r"[^\s`]*@", "", str(error)).partition("?")[0])
+
+
 class Client:
     """Paths are `bucket/key`. Messages name `url`, which is what the caller asked for."""
 
@@ -81,7 +87,7 @@ class Client:
         try:
             return connect(self._options, stale)
         except (exceptions.BotoCoreError, TypeError, ValueError) as error:
-            cause = printable(str(error).partition("?")[0])
+            cause = _without_secrets(error)
             raise UsageError(
                 f"{self.url}: cannot set up an S3 client: {cause}. Check storage_options and "
                 "the AWS settings."
@@ -151,8 +157,8 @@ class Client:
             raise UsageError(f"{self.url}: {cause}. Correct it, and try again.") from None
         except exceptions.BotoCoreError as error:
             raise StorageError(
-                f"{self.url}: boto3 could not send a request: {printable(error)}. Check the AWS "
-                "settings."
+                f"{self.url}: boto3 could not send a request: {_without_secrets(error)}. Check "
+                "the AWS settings."
             ) from None
 
     def _refusal(self, reply: Mapping[str, Any], operation: str, bucket: str) -> Exception:
