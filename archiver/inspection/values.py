@@ -20,7 +20,7 @@ from archiver.container.stores import Read, Store
 from archiver.errors import SelectionError, printable
 from archiver.pickling import selection
 from archiver.pickling.contents import Contents
-from archiver.pickling.graph import ATOMS, Call, Symbol, reachable, references
+from archiver.pickling.graph import ATOMS, Call, Supplied, Symbol, reachable, references
 from archiver.pickling.loading import Loading, LoadOptions
 from archiver.pickling.outline import Outline
 from archiver.pickling.trust import Trusted
@@ -288,7 +288,7 @@ def _is_small_and_standard(root: Any) -> bool:
     pending, count = [root], 0
     while pending:
         node, count = pending.pop(), count + 1
-        if count > _MOST_NODES_TO_BUILD * 2:
+        if count > _MOST_NODES_TO_BUILD * 2 or type(node) is Supplied:
             return False
         if type(node) is Symbol and table.ALLOWED.get(node.name or "") != "stdlib":
             return False

@@ -68,7 +68,11 @@ class OldArchive(PickleFile):
 
     @cached_property
     def _stream_bytes(self) -> bytes:
-        return self.files.read(self._stream_name) if self._stream_name else _BARE_STREAM
+        if not self._stream_name:
+            return _BARE_STREAM
+        if data := self.files.read(self._stream_name):
+            return data
+        raise self.files.damaged(self._stream_name, "is empty: its writer did not finish")
 
     def size(self) -> int:
         return sum(self.files.walk("").values())

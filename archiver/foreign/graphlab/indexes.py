@@ -67,6 +67,13 @@ class Table(NamedTuple):
     columns: dict[Label, Column]
     is_array: bool = False
 
+    def view(self) -> dict[str, Any]:
+        """Return what an outline shows. A dtype can depend on the values, so types are named."""
+        columns = [(field_name(label), c.type.name.lower()) for label, c in self.columns.items()]
+        if self.is_array:
+            return {"type": "pandas.Series", "shape": [self.rows], "dtype": columns[0][1]}
+        return {"type": "pandas.DataFrame", "shape": [self.rows, len(columns)], "columns": columns}
+
 
 def field_name(label: Label) -> str:
     """Return a column's name as text, which a name from Python 2 need not be."""
@@ -167,10 +174,12 @@ class Store:
             with suppress(*forgiven):
                 if frame in present:
                     groups += [name for name, _ in self._frame_index(frame)[1].values()]
-                for name in dict.fromkeys(groups):
+            for name in dict.fromkeys(groups):
+                with suppress(*forgiven):
                     self._group(name)
-                    yield from (*self._segments[name], name)
-                yield from (name for name in (frame, prefix) if name in present)
+                    yield from self._segments[name]
+                yield name
+            yield from (name for name in (frame, prefix) if name in present)
 
     def _frame_index(self, name: str) -> tuple[int, dict[Label, tuple[str, int]]]:
         with self.files.parsing(name):

@@ -11,7 +11,7 @@ from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule
 from archiver.container.old_format import STORE_INDEX
 from archiver.foreign.graphlab.files import stays_inside
-from archiver.foreign.graphlab.indexes import OBJECTS, Store, Table, field_name
+from archiver.foreign.graphlab.indexes import OBJECTS, Store, Table
 from archiver.foreign.graphlab.objects import Graph, SavedModel, set_tables
 from archiver.pickling.graph import Call, Supplied
 
@@ -74,12 +74,7 @@ def _describe_table(store: Store, table: Table) -> dict[str, Any]:
         return UnloadedTable(store.files, table, rows).reader()
 
     files = {run.file for column in table.columns.values() for run in column.runs if run.file}
-    view = {"nbytes": sum(map(store.files.size, files)), "batches": batches}
-    columns = [(field_name(label), c.type.name.lower()) for label, c in table.columns.items()]
-    if table.is_array:
-        return {**view, "type": "pandas.Series", "shape": [table.rows], "dtype": columns[0][1]}
-    shape = [table.rows, len(columns)]
-    return {**view, "type": "pandas.DataFrame", "shape": shape, "columns": columns}
+    return {**table.view(), "nbytes": sum(map(store.files.size, files)), "batches": batches}
 
 
 def _describe_model(store: Store) -> dict[str, Any]:

@@ -144,12 +144,10 @@ def restored(table: pa.Table, labels: list[Any] | None) -> Any:
 def _reduce(unloaded: UnloadedTable, saver: Saver) -> Any:
     _, (number,) = save_stream(unloaded, unloaded.schema, unloaded.batches, saver)
     view, table = saver.views[number], unloaded.table
-    if not table.is_array:
-        view["type"] = "pandas.DataFrame"
-        return kinds.graphlab_table, (number, list(table.columns))
-    del view["shape"][1]
-    view.update(type="pandas.Series", dtype=view["columns"][0][1])
-    return kinds.graphlab_table, (number,)
+    del view["columns"]
+    view.update(table.view())
+    view["shape"][0] = 0  # The rows are counted as they are written.
+    return kinds.graphlab_table, (number,) if table.is_array else (number, list(table.columns))
 
 
 REDUCERS = {UnloadedTable: _reduce}

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from archiver.foreign.graphlab import Graph, Image, SavedModel
+from archiver.foreign.importing import TextOptions, import_files
 
 FOLDER = Path(__file__).parent / "data"
 EXPECTED = json.loads((FOLDER / "expected.json").read_bytes())
@@ -34,6 +35,12 @@ def upload(name, backend):
     for inner, data in files_of(FOLDER / name).items():
         backend.write(f"{name}/{inner}", data)
     return backend.url(name)
+
+
+def imported(old, new, trusted=()):
+    """Do what `archiver import` does, in this process."""
+    import_files([str(old)], str(new), trusted=trusted, options=TextOptions(), as_numpy=False)
+    return new
 
 
 def canonical(tagged):

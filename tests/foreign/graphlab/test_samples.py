@@ -15,6 +15,7 @@ from archiver.foreign.graphlab import GLUnpickler, Graph, Image, SavedModel
 from tests.foreign.graphlab import samples
 from tests.foreign.graphlab.samples import EXPECTED, FOLDER, expected, tagged
 from tests.helpers import python, round_trip
+from tests.storage.test_http import site  # noqa: F401
 
 
 def all_dumps(path, **options):
@@ -30,12 +31,16 @@ def check(name, values):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_sample_loads_with_no_trust_and_survives_a_dump(name):
+def test_sample_loads_with_no_trust_and_survives_a_dump_and_an_import(name, tmp_path):
     values = all_dumps(FOLDER / name)
+    converted = all_dumps(samples.imported(FOLDER / name, tmp_path / "new"))
 
     check(name, values)
-    if "50" not in name and name != "tc64_assembled_multisegment":
-        check(name, round_trip(values))
+    for copy in (round_trip(values), converted):
+        if type(values[0]) is pd.DataFrame and len(values[0]) > 1000:  # Spares slow digests.
+            pd.testing.assert_frame_equal(copy[0], values[0], check_exact=True)
+        else:
+            check(name, copy)
 
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if "plain" in name or "dumps" in name])
@@ -51,6 +56,15 @@ def test_every_back_end_reads_each_layout(name, backend):
     url = samples.upload(name, backend)
 
     check(name, all_dumps(url, storage_options=backend.options))
+
+
+@pytest.mark.parametrize(
+    "name", ["sf21_several_dumps", "tc64_assembled_zip.zip", "sf21_bare_sframe"]
+)
+def test_web_server_that_lists_its_folders_serves_each_layout(name, site, tmp_path):  # noqa: F811
+    samples.copied(name, tmp_path)
+
+    check(name, all_dumps(f"{site.url}/{name}"))
 
 
 def test_zip_loads_from_a_file_object_and_from_bytes():
