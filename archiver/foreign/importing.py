@@ -67,6 +67,10 @@ def import_files(
     with ExitStack() as cleanup:
         importer = _Importer(trusted, options, cleanup, lazy=True, as_numpy=as_numpy)
         found = {stem: importer.open_group(stem, group) for stem, group in groups.items()}
+        if len(found) > 1:
+            found = {
+                stem: [*each] if type(each) is _Dumps else each for stem, each in found.items()
+            }
         obj, metadata = (found, None) if len(found) > 1 else (*found.values(), importer.metadata)
         if type(obj) is not _Dumps:
             api.dump(obj, target, metadata=metadata, **dump_options)
@@ -77,11 +81,7 @@ def import_files(
 
 
 class _Dumps(list[Any]):
-    """The objects of a file that holds several, with one memo."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Beside other files, they become a list."""
-        return list, (), None, iter(self)
+    """The objects of a file that holds several, with one memo. Beside others, they are a list."""
 
 
 def _name(location: Location) -> str:

@@ -87,7 +87,7 @@ class _Comparison:
         if old.shape is not None or old.columns is not None:
             if (details := self._data(old, new)) is not None:
                 self.changes.append(_change(old, new, **details))
-            elif not (old.contents.manifest and new.contents.manifest) and old.array():
+            elif not (old.contents.manifest and new.contents.manifest) and _has_data(old, new):
                 return  # Each format has its own way to spell the rest.
         else:
             yield from _paired(old, new)
@@ -137,6 +137,11 @@ class _Comparison:
             if (pair := (id(a), id(b))) in seen or (pair in self._met and not is_root):
                 continue
             seen.add(pair)
+            if _is_opaque(old.at(a)) or _is_opaque(new.at(b)):
+                both = old.at(a), new.at(b)
+                if both[0].type != both[1].type or both[0].build() != both[1].build():
+                    return False
+                continue
             is_foreign = type(a) is Call and type(a.callee) is Supplied
             if is_foreign and not _same_bytes(old.at(a), new.at(b)):
                 return False
@@ -160,6 +165,17 @@ class _Comparison:
             return not any(store and store.chunks for store in (before.store(), after.store()))
         was_compared = before.identity() == old.identity()
         return was_compared or self._data(before, after) is None
+
+
+def _has_data(old: Value, new: Value) -> bool:
+    """Whether `_data` compares all that there is to two values."""
+    return "batches" in old.own_view() or "batches" in new.own_view() or bool(old.array())
+
+
+def _is_opaque(value: Value) -> bool:
+    """Whether a foreign file keeps a value as neither an array nor a table."""
+    is_foreign = type(value.node) is Call and type(value.node.callee) is Supplied
+    return is_foreign and "shape" not in value.own_view()
 
 
 def _settings(value: Value) -> str:

@@ -212,6 +212,8 @@ class Value(Outline):
 
         inner = self.unwrapped()
         view = inner.own_view()
+        if "batches" in view:
+            return None
         if self._manifest is None and "shape" in view and "source" not in view:
             return Unloaded.of(self.build())  # A plain pickle holds the bytes itself.
         is_dense = type(inner.node) is Call and inner.node.name in _DENSE_KINDS

@@ -212,6 +212,10 @@ class Parser:
         """Free the memo now: symbols are classes, which only the cycle collector frees."""
         self._unpickler = None
 
+    def kind(self, name: str) -> Symbol:
+        """Return one of our kinds, for a foreign value that an archive would spell with it."""
+        return self._symbol(kinds.__name__, name)
+
     def _symbol(self, module: str, name: str) -> Symbol:
         if self._python2_names:
             module, name = _compat_pickle.NAME_MAPPING.get(

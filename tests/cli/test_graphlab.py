@@ -10,7 +10,7 @@ import archiver
 from archiver.foreign.graphlab import Image
 from tests.cli.test_converting import peak_mib
 from tests.foreign.graphlab import writer
-from tests.foreign.graphlab.samples import FOLDER, expected, tagged
+from tests.foreign.graphlab.samples import FOLDER, copied, expected, imported, tagged
 from tests.helpers import MIB
 
 
@@ -41,6 +41,25 @@ def test_import_keeps_every_dump_and_gives_tables_that_scan(cli):
     with archiver.open("both.zip") as archive:
         row = archive.scan("tc64_frame", columns=["id", "counts"]).read_all().to_pylist()[0]
     assert row == {"id": 36, "counts": '{"ember": 6, "heath": 3}'}
+
+
+@pytest.mark.parametrize("name", ["sf21_graph", "tc64_assembled_model"])
+def test_diff_finds_an_import_equal_to_its_source(name, cli):
+    imported(FOLDER / name, "new")
+
+    cli("diff", FOLDER / name, "new")
+
+
+def test_diff_finds_a_changed_model_and_a_changed_column(cli):
+    old = copied("tc64_assembled_model", cli.folder)
+    imported(old, "new")
+    (next(old.glob("aade*")) / "more").write_bytes(b"")
+    index = next(old.glob("027d*/*.frame_idx"))
+    index.write_text(index.read_text().replace("sidx:0", "sidx:1"))
+
+    changes = cli("diff", old, "new", status=1).stdout.splitlines()
+
+    assert len(changes) == 3 and "['model']" in changes[0] and changes[1].endswith(" x")
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's /proc")

@@ -100,17 +100,17 @@ class OldArchive(PickleFile):
         """Those that the stream has named so far."""
         return self._stores.values()
 
-    def node(self, kind: str, folder: str) -> Call:
+    def node(self, parser: Parser, kind: str, folder: str) -> Call:
         require(kind in nodes.CONTENTS, f"a store is of the unknown kind {printable(kind)}")
         folder = beside("", posixpath.normpath(folder))
-        return nodes.node(self._store(folder), nodes.CONTENTS[kind], self._unloaded)
+        return nodes.node(parser, self._store(folder), nodes.CONTENTS[kind], self._unloaded)
 
-    def bare_node(self) -> Call:
+    def bare_node(self, parser: Parser) -> Call:
         require(not self._stream_name, "a persistent id is malformed")
         store = self._store("")
         if store.contents not in nodes.CONTENTS.values():
             raise self.files.damaged(STORE_INDEX, "does not say what the folder holds")
-        return nodes.node(store, store.contents, self._unloaded)
+        return nodes.node(parser, store, store.contents, self._unloaded)
 
     def _store(self, folder: str) -> Store:
         return self._stores.setdefault(folder, Store(self.files, folder))
@@ -141,7 +141,7 @@ class _OldParser(Parser):
     def persistent_load(self, reference: Any) -> Any:
         self.has_symbols = True  # So the graph is not the object itself.
         if reference == _BARE_ID:
-            return self._archive.bare_node()
+            return self._archive.bare_node(self)
         if type(reference) is str and (match := _TEXT_ID.fullmatch(reference)):
             reference = (match[1], match[2], *([int(match[3])] if match[3] else []))
         require(len(expect(reference, tuple)) in (2, 3), "a persistent id is malformed")
@@ -150,7 +150,7 @@ class _OldParser(Parser):
         if key in self._remembered:
             return self._remembered[key]
         require(kind is not None, "it refers back to a store that it never named")
-        node = self._archive.node(expect(kind, str), expect(folder, str))
+        node = self._archive.node(self, expect(kind, str), expect(folder, str))
         if key is not None:
             self._remembered[key] = node
         return node

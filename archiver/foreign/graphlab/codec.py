@@ -10,7 +10,7 @@ from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect, kind_rules
 from archiver.codecs.saver import Saver
 from archiver.container.manifest import require
-from archiver.foreign.graphlab.objects import Graph, Image, SavedModel, set_tables
+from archiver.foreign.graphlab.objects import Graph, Image, SavedModel
 
 
 def _is_plain(obj: Any, cls: Any) -> bool:
@@ -32,6 +32,12 @@ def _reduce_model(model: SavedModel, saver: Saver) -> Any:
     return (kinds.graphlab_model, fields) if _is_plain(model, SavedModel) else NotImplemented
 
 
+def _set_tables(loader: Loader, graph: Graph, tables: Any) -> Graph:
+    """Complete a blank graph. Its tables are state, so that an outline shows them by name."""
+    graph.vertices, graph.edges = tables["vertices"], tables["edges"]
+    return graph
+
+
 def _table(loader: Loader, number: Any, labels: Any = None) -> Any:
     from archiver.foreign.graphlab import streaming
 
@@ -50,6 +56,6 @@ RULES = {
         graphlab_table=_table,
     ),
     f"{kinds.PREFIX}graphlab_graph": Rule(
-        lambda loader: Graph.__new__(Graph), set_state=set_tables
+        lambda loader: Graph.__new__(Graph), set_state=_set_tables
     ),
 }

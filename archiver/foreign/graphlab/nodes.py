@@ -9,16 +9,15 @@ from typing import Any
 
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule
+from archiver.codecs.table import KINDS
 from archiver.container.old_format import STORE_INDEX
 from archiver.foreign.graphlab.files import stays_inside
 from archiver.foreign.graphlab.indexes import OBJECTS, Store, Table
-from archiver.foreign.graphlab.objects import Graph, SavedModel, set_tables
-from archiver.pickling.graph import Call, Supplied
+from archiver.foreign.graphlab.objects import SavedModel
+from archiver.pickling.graph import Call, Parser, Supplied
 
 CONTENTS = {"SFrame": "sframe", "SArray": "sarray", "SGraph": "graph", "Model": "model"}
 """A store's own word for each kind of persistent id."""
-
-_PUBLIC = "archiver.foreign.graphlab"
 
 
 class _View(Mapping[str, Any]):
@@ -41,7 +40,7 @@ class _View(Mapping[str, Any]):
         return len(self._entries)
 
 
-def node(store: Store, contents: str, unloaded: Container[Store]) -> Call:
+def node(parser: Parser, store: Store, contents: str, unloaded: Container[Store]) -> Call:
     """The tables of a store that is in `unloaded` when it is built are left for a dump to read."""
 
     def supplied(rule: Rule, describe: Callable[[], dict[str, Any]]) -> Call:
@@ -60,8 +59,7 @@ def node(store: Store, contents: str, unloaded: Container[Store]) -> Call:
         return supplied(Rule(lambda loader: _model(store)), partial(_describe_model, store))
     if contents != "graph":
         return table(lambda: store.frame if contents == "sframe" else store.array)
-    blank = Rule(lambda loader: Graph.__new__(Graph), set_state=set_tables)
-    graph = supplied(blank, lambda: {"type": f"{_PUBLIC}.Graph"})
+    graph = Call(parser.kind("graphlab_graph"), ())
     vertices, edges = table(lambda: store.graph["vertices"]), table(lambda: store.graph["edges"])
     graph.__setstate__({"vertices": vertices, "edges": edges})
     return graph
@@ -78,14 +76,15 @@ def _describe_table(store: Store, table: Table) -> dict[str, Any]:
 
 
 def _describe_model(store: Store) -> dict[str, Any]:
-    return {"type": f"{_PUBLIC}.SavedModel", "nbytes": sum(store.files.walk(store.folder).values())}
+    size = sum(store.files.walk(store.folder).values())
+    return {"type": KINDS["graphlab_model"].type_name, "nbytes": size}
 
 
 def _model(store: Store) -> SavedModel:
     files, start = store.files, posixpath.join(store.folder, "")
     present = files.walk(store.folder)
     if not present:
-        raise files.damaged(start + STORE_INDEX, "is missing")
+        raise files.damaged(start + STORE_INDEX, "is missing, or its folder cannot be listed")
     for name in present:
         if not stays_inside(name):
             raise files.damaged(name, "has a path that leaves the archive")

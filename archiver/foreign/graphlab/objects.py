@@ -62,12 +62,6 @@ class Graph:
         return f"<Graph of {len(self.vertices)} vertices and {len(self.edges)} edges>"
 
 
-def set_tables(loader: object, graph: Graph, tables: Any) -> Graph:
-    """Complete a blank graph. Its tables are state, so that an outline shows them by name."""
-    graph.vertices, graph.edges = tables["vertices"], tables["edges"]
-    return graph
-
-
 def _rows(frame: pandas.DataFrame) -> list[dict[Any, Any]]:
     import pandas as pd
 
