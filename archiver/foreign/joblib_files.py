@@ -15,7 +15,8 @@ from archiver.codecs.rules import Rule, expect
 from archiver.container.manifest import require
 from archiver.container.source_file import Window
 from archiver.foreign.raw_data import RawData
-from archiver.pickling.graph import Call, Parser, Supplied, Symbol
+from archiver.pickling.graph import Call, Supplied, Symbol
+from archiver.pickling.parser import Parser
 from archiver.pickling.plain_views import dtype_of
 
 _ALIGNMENT = 16

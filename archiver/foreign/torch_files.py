@@ -20,8 +20,9 @@ from archiver.container.source_file import SourceFile, Window
 from archiver.container.zip_reader import ZipFiles
 from archiver.errors import UnsupportedVersionError, printable
 from archiver.foreign.raw_data import RawData
-from archiver.pickling.graph import Call, Parser, Supplied, Symbol
+from archiver.pickling.graph import Call, Supplied, Symbol
 from archiver.pickling.other_files import PickleFile, is_old_protocol
+from archiver.pickling.parser import Parser
 from archiver.storage.base import Source
 
 _PICKLE_NAME = "data.pkl"

@@ -15,9 +15,9 @@ from archiver.container.opening import OtherFile, OtherFolder, open_members
 from archiver.container.reader import Reader
 from archiver.container.stores import Chunk
 from archiver.errors import ArchiveError, CorruptArchiveError, UsageError, printable, storage_errors
-from archiver.pickling.graph import Parser
 from archiver.pickling.other_files import PickleFile, recognise
 from archiver.pickling.outline import Outline, places_of
+from archiver.pickling.parser import Parser
 from archiver.storage import StorageOptions
 
 _MOST_PLACES_SHOWN = 10

@@ -9,7 +9,7 @@ from typing import IO, Any
 from archiver import kinds
 from archiver.codecs.loader import Loader
 from archiver.pickling import python2
-from archiver.pickling.graph import RAW_DATA_NAMES, RawDataAhead
+from archiver.pickling.parser import RAW_DATA_NAMES, RawDataAhead
 from archiver.pickling.trust import Trust
 
 

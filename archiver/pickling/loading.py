@@ -25,14 +25,8 @@ from archiver.pickling import python2, selection
 from archiver.pickling.builder import Builder
 from archiver.pickling.contents import Contents
 from archiver.pickling.direct import DirectUnpickler
-from archiver.pickling.graph import (
-    MAIN_CLASS,
-    Parser,
-    RawDataAhead,
-    Symbol,
-    persistent_id,
-    reachable,
-)
+from archiver.pickling.graph import MAIN_CLASS, Symbol, persistent_id, reachable
+from archiver.pickling.parser import Parser, RawDataAhead
 from archiver.pickling.trust import Trust, Trusted, is_by_value
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 from archiver.container.base import Members
 from archiver.container.opening import OtherFile, OtherFolder
 from archiver.errors import CorruptArchiveError, storage_errors
-from archiver.pickling.graph import RAW_DATA_NAMES, Parser
+from archiver.pickling.parser import RAW_DATA_NAMES, Parser
 
 _HEAD_BYTES = 64
 _PICKLES_LOOKED_AT = 1000

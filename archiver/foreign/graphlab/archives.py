@@ -23,8 +23,9 @@ from archiver.errors import CorruptArchiveError, printable
 from archiver.foreign.graphlab import nodes
 from archiver.foreign.graphlab.files import Files, Folder, Zip, beside
 from archiver.foreign.graphlab.indexes import Store
-from archiver.pickling.graph import Call, Parser, Supplied, Symbol, reachable
+from archiver.pickling.graph import Call, Supplied, Symbol, reachable
 from archiver.pickling.other_files import PickleFile, is_old_protocol
+from archiver.pickling.parser import Parser
 
 _STREAM_POINTER = "pickle_file"
 """In a zip, it holds the name of the stream's member."""

@@ -14,7 +14,8 @@ from archiver.container.old_format import STORE_INDEX
 from archiver.foreign.graphlab.files import stays_inside
 from archiver.foreign.graphlab.indexes import OBJECTS, Store, Table
 from archiver.foreign.graphlab.objects import SavedModel
-from archiver.pickling.graph import Call, Parser, Supplied
+from archiver.pickling.graph import Call, Supplied
+from archiver.pickling.parser import Parser
 
 CONTENTS = {"SFrame": "sframe", "SArray": "sarray", "SGraph": "graph", "Model": "model"}
 """A store's own word for each kind of persistent id."""
