@@ -33,6 +33,8 @@ from archiver.container.workers import run_all
 from archiver.storage.base import Buffer, Job, Sink
 
 _PARTS_AT_ONCE = 4
+_COMPRESSING_UPLOADS = 5
+"""Each holds about 40 MiB of the memory budget: a chunk in three forms, and a request's body."""
 _PADDING = bytes(ALIGNMENT)
 
 _Batch = list[Entry]
@@ -128,7 +130,10 @@ class PartWriter:
                         active.append(queue)
                         yield job
 
-        run_all(jobs(), self._target.threads)
+        threads, location = self._target.threads, self._target.location
+        if self._level is not None and location and location.storage.remote:
+            threads = min(threads, _COMPRESSING_UPLOADS)
+        run_all(jobs(), threads)
 
     def _part_jobs(self, draft: Draft) -> Iterator[Job]:
         size = draft.size if draft.exact and self._level is None else None
