@@ -34,7 +34,7 @@ from archiver.storage.base import Buffer, Job, Sink
 
 _PARTS_AT_ONCE = 4
 _COMPRESSING_UPLOADS = 5
-"""Each holds about 40 MiB of the memory budget: a chunk in three forms, and a request's body."""
+"""For the memory budget: each holds a chunk in three forms, and a request's body."""
 _PADDING = bytes(ALIGNMENT)
 
 _Batch = list[Entry]
