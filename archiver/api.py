@@ -169,7 +169,8 @@ def copy(
 ) -> None:
     """Copy an archive between containers and back ends: verified, all or nothing, never unpickled.
 
-    Chunks keep their compression, unless `compression` is given: None stores them raw.
+    Chunks keep their compression, unless `compression` is given: None stores them raw. A copy to a
+    new path on the same S3 server happens on the server, so its digests are checked by later reads.
     """
     level = None if compression is ... else zstd.parse_level(compression)
     meter = Meter(progress, "Copying")
