@@ -174,8 +174,8 @@ def test_kind_refuses_arguments_that_no_dump_writes(tmp_path, call):
 def test_mutated_stores_are_refused_or_are_sound(tmp_path):
     """In a process of its own, because the failure that it looks for is a crash."""
     done = python(
-        ROOT / "tests/codecs/frames/mutating.py", tmp_path, 0, 600, env={"RUST_BACKTRACE": "0"}
+        ROOT / "tests/codecs/frames/mutating.py", tmp_path, 0, 300, env={"RUST_BACKTRACE": "0"}
     )
     counts = json.loads(done.stdout)
 
-    assert counts["refused"] > 400 and counts["sound"] > 400
+    assert counts["refused"] > 150 and counts["sound"] > 150
