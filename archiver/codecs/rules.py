@@ -67,3 +67,9 @@ def set_attributes(loader: Loader, obj: Any, attributes: Any) -> Any:
                 )
     vars(obj).update(attributes)
     return obj
+
+
+def pickles_like(cls: type, base: type) -> bool:
+    """Whether a subclass leaves pickling to its base, so that the base's codec may take it."""
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in hooks)

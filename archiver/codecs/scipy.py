@@ -28,6 +28,7 @@ _PARTS = {
     "dok": ("dtype", "_dict"),
     "lil": ("dtype", "rows", "data"),
 }
+_INTERNALS = ("maxprint", "_shape", "_has_sorted_indices", "_has_canonical_format")
 _NAMES = [f"{format}_{family}" for format in _PARTS for family in ("array", "matrix")]
 _CLASSES = {name: getattr(sparse, name) for name in _NAMES}
 
@@ -48,8 +49,7 @@ def _reduce(matrix: Any, saver: Saver) -> Any:
 
 def _is_free(matrix: Any, name: str) -> bool:
     """Whether an attribute is the user's, and not SciPy's."""
-    taken = name in (*_PARTS[matrix.format], "maxprint") or hasattr(type(matrix), name)
-    return not taken and not name.startswith("_")
+    return name not in (*_PARTS[matrix.format], *_INTERNALS) and not hasattr(type(matrix), name)
 
 
 def _build(loader: Loader, number: Any, name: Any, *values: Any) -> Any:

@@ -71,6 +71,7 @@ KINDS: dict[str, KindInfo] = {
     "arrow_buffer": KindInfo("arrow.values", "pyarrow.Buffer"),
     "arrow_extension": KindInfo("arrow.values", cls=0),
     "arrow_field": KindInfo("arrow.values", "pyarrow.Field"),
+    "arrow_pandas_type": KindInfo("arrow.values", "pyarrow.DataType"),
     "arrow_scalar": KindInfo("arrow.values", "pyarrow.Scalar"),
     "arrow_schema": KindInfo("arrow.values", "pyarrow.Schema"),
     "arrow_type": KindInfo("arrow.values", "pyarrow.DataType"),

@@ -95,8 +95,8 @@ class _Stored:
         index = node.args[3]
         if type(index) is Call and index.name == f"{kinds.PREFIX}pandas_range":
             start, _, step, name = index.args
-            if (start, step, name) != (0, 1, None):
-                return _with_range(table, start, step, name)
+            if name is None and (start, step) != (0, 1):
+                return _with_range(table, start, step)
         return table
 
     @property
@@ -120,12 +120,11 @@ class _Stored:
         return [(name, _Stored(value.child(member))) for name, member in zip(names, found)]
 
 
-def _with_range(table: Any, start: int, step: int, name: Any) -> Any:
-    """A RangeIndex is in no store, yet `set_index("year")` makes one of a user's column."""
+def _with_range(table: Any, start: int, step: int) -> Any:
+    """A RangeIndex with no name is in no store, but may still say which rows these are."""
     import pyarrow as pa
 
-    is_free = type(name) is str and name not in table.schema.names
-    field = pa.field(name if is_free else "__index_level_0__", pa.int64())
+    field = pa.field("__index_level_0__", pa.int64())
 
     def batches(first: int) -> Iterator[pa.RecordBatch]:
         for batch in table:

@@ -7,6 +7,7 @@ items and state that the rule permits. Everything else must be trusted.
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -31,10 +32,18 @@ class Builder:
         self._built: dict[int, Any] = {}
         self._rules: dict[Symbol, Rule | None] = {}
         self._roots: list[Any] = []  # Keeps the nodes alive, so that no id is used twice.
+        self._path: list[Any] = []
+        """The nodes that are being built, outermost first."""
+        self._called_at: dict[int, tuple[int, list[Any]]] = {}
+        """For each call that waits for arguments: its place in the path, and those to complete."""
+        self._open: dict[int, tuple[Any, deque[Any]]] = {}
+        """For each container that is being filled: the object, and what it still lacks."""
 
     def build(self, node: Any) -> Any:
         self._roots.append(node)
         built, waiting = self._built, []
+        path = self._path = []
+        self._called_at, self._open = {}, {}
         while True:
             kind = type(node)
             value = node if kind in ATOMS else built.get(id(node), _UNBUILT)
@@ -43,6 +52,7 @@ class Builder:
                     value = built[id(node)] = node
                 else:
                     waiting.append(self._steps(node))
+                    path.append(node)
                     value = None
             while waiting:
                 try:
@@ -50,6 +60,7 @@ class Builder:
                     break
                 except StopIteration as done:
                     waiting.pop()
+                    path.pop()
                     value = done.value
             else:
                 return value
@@ -68,19 +79,55 @@ class Builder:
             return self._symbol(node)
         raise self._malformed(f"it holds a {kind.__name__}")
 
+    def _begin(self, node: Any, items: Any) -> tuple[Any, deque[Any]]:
+        """Start to fill a container, or go on where a cycle has interrupted that."""
+        result, rest = self._open.get(id(node)) or (type(node)(), deque(items))
+        self._built[id(node)], self._open[id(node)] = result, (result, rest)
+        return result, rest
+
     def _dict(self, node: dict[Any, Any]) -> _Steps:
-        result = self._built[id(node)] = {}
-        for key, value in node.items():
+        result, rest = self._begin(node, node.items())
+        while count := len(rest):
+            key, value = rest[0]
             key = key if type(key) in ATOMS else (yield key)
-            result[key] = value if type(value) in ATOMS else (yield value)
+            value = value if type(value) in ATOMS else (yield value)
+            if len(rest) == count:
+                rest.popleft()
+                result[key] = value
+        self._open.pop(id(node), None)
         return result
 
     def _mutable(self, node: list[Any] | set[Any]) -> _Steps:
-        result = self._built[id(node)] = type(node)()
+        result, rest = self._begin(node, node)
         add = result.append if isinstance(result, list) else result.add
-        for item in node:
-            add(item if type(item) in ATOMS else (yield item))
+        while count := len(rest):
+            item = rest[0] if type(rest[0]) in ATOMS else (yield rest[0])
+            if len(rest) == count:
+                rest.popleft()
+                add(item)
+        self._open.pop(id(node), None)
         return result
+
+    def _complete_arguments(self, start: int, unfinished: list[Any]) -> _Steps:
+        """A cycle has led back to a call. Fill the containers in its arguments before it is made.
+
+        The cycle stays open at the first object on it that exists, or else at its last container.
+        """
+        containers = []
+        for place in range(start + 1, len(self._path) - 1):
+            node = self._path[place]
+            if type(node) is Call and id(node) in self._built:
+                break
+            if type(node) in (dict, list, set):
+                containers.append(node)
+        else:
+            if containers:
+                self._open.pop(id(containers.pop()), None)
+        unfinished += containers  # Shared, since the next item may lead back to the call again.
+        while unfinished:
+            if id(node := unfinished.pop()) in self._open:
+                del self._built[id(node)]
+                yield node
 
     def _immutable(self, node: Any) -> _Steps:
         items = []
@@ -128,10 +175,15 @@ class Builder:
         if rule is None:
             self._check_callee(node.callee)
             callee = yield node.callee
+        start, unfinished = self._called_at.get(id(node)) or (None, [])
+        self._called_at[id(node)] = len(self._path) - 1, unfinished
+        if start is not None:
+            yield from self._complete_arguments(start, unfinished)
         args = []
         for arg in node.args:
             args.append(arg if type(arg) in ATOMS else (yield arg))
         kwargs = (yield node.kwargs) if node.kwargs else {}
+        self._called_at.pop(id(node), None)
         if id(node) in self._built:  # A cycle through the arguments has built it.
             return self._built[id(node)]
         if rule is not None:

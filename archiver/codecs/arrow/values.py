@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +17,10 @@ from archiver.container.manifest import require
 
 def _reduce_type(kind: pa.DataType, saver: Saver) -> Any:
     if isinstance(kind, pa.ExtensionType):
+        if type(kind).__module__.startswith("pandas."):  # Its class has no public name.
+            with suppress(TypeError, ValueError, NotImplementedError):
+                if _pandas_type(dtype := kind.to_pandas_dtype()) == kind:
+                    return kinds.arrow_pandas_type, (dtype,)
         parameters = kind.__arrow_ext_serialize__()
         return kinds.arrow_extension, (type(kind), kind.storage_type, parameters)
     data = schemas.encode(pa.schema([schemas.without_classes(pa.field("", kind))]))
@@ -24,6 +29,12 @@ def _reduce_type(kind: pa.DataType, saver: Saver) -> Any:
     if isinstance(kind, pa.BaseExtensionType):
         return NotImplemented
     return kinds.arrow_type, (data, schemas.children(kind))
+
+
+def _pandas_type(dtype: Any) -> pa.DataType:
+    import pandas as pd
+
+    return pa.array(pd.array([], expect(dtype, pd.PeriodDtype, pd.IntervalDtype))).type
 
 
 def _build_type(loader: Loader, data: Any, fields: Any = None) -> pa.DataType:
@@ -71,6 +82,7 @@ REDUCERS = {
 RULES = kind_rules(
     arrow_type=_build_type,
     arrow_extension=_build_extension,
+    arrow_pandas_type=lambda loader, dtype: _pandas_type(dtype),
     arrow_field=_build_field,
     arrow_schema=_build_schema,
     arrow_scalar=lambda loader, array: instance(array, pa.Array)[0],

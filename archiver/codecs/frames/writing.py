@@ -71,9 +71,14 @@ def column_name(label: object) -> str:
 
 
 def can_join(kind: pa.DataType) -> bool:
-    """Whether Arrow concatenates a type soundly. It spoils runs that are nested, if empty."""
+    """Whether Arrow concatenates a type soundly.
+
+    It spoils runs that are nested, if empty, and rewrites nested dictionaries that hold NaN.
+    """
     _, *inner = schemas.walk(kind)
-    return not any(isinstance(each, pa.RunEndEncodedType) for each in inner)
+    values = (each.value_type for each in inner if isinstance(each, pa.DictionaryType))
+    has_runs = any(isinstance(each, pa.RunEndEncodedType) for each in inner)
+    return not has_runs and not any(map(pa.types.is_floating, values))
 
 
 def has_dictionary(kind: pa.DataType) -> bool:

@@ -9,16 +9,11 @@ import numpy as np
 
 from archiver import kinds
 from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, kind_rules, set_attributes
+from archiver.codecs.rules import expect, kind_rules, pickles_like, set_attributes
 from archiver.container.manifest import require
 
-_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 _MASKED_INTERNALS = {"_mask", "_fill_value"}
 _RECONSTRUCT = np.empty(0).__reduce__()[0]
-
-
-def _pickles_like(cls: type, base: type) -> bool:
-    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in _HOOKS)
 
 
 def reduce_subclass(array: Any) -> Any:
@@ -26,7 +21,7 @@ def reduce_subclass(array: Any) -> Any:
     attributes = dict(getattr(array, "__dict__", {}))
     if array is np.ma.masked:
         return kinds.numpy_masked_constant, ()
-    if isinstance(array, np.ma.MaskedArray) and _pickles_like(cls, np.ma.MaskedArray):
+    if isinstance(array, np.ma.MaskedArray) and pickles_like(cls, np.ma.MaskedArray):
         mask = None if np.ma.getmask(array) is np.ma.nomask else np.ma.getmask(array)
         fill = attributes["_fill_value"]
         state = {name: value for name, value in attributes.items() if name not in _MASKED_INTERNALS}
@@ -38,7 +33,7 @@ def reduce_subclass(array: Any) -> Any:
             None,
             kinds.numpy_attributes,
         )
-    if _pickles_like(cls, np.ndarray) and not isinstance(array, np.memmap):
+    if pickles_like(cls, np.ndarray) and not isinstance(array, np.memmap):
         slots = {name: getattr(array, name) for name in _slots(cls) if hasattr(array, name)}
         state = {**attributes, **slots}
         return kinds.numpy_subclass, (cls, plain), state or None, None, None, kinds.numpy_attributes

@@ -47,7 +47,7 @@ class _Columns:
         """Make the index whose levels are the columns from `first` on."""
         arrays = [self.array(position) for position in range(first, self.count)]
         if isinstance(recipe, pd.Index):
-            require(not arrays and len(recipe) == self.rows, "an index has the wrong length")
+            require(len(arrays) <= 1 and len(recipe) == self.rows, "an index has the wrong length")
             return recipe
         shape, *args = expect(recipe, tuple)
         require(shape in ("flat", "levels"), "unknown index")

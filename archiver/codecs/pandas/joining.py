@@ -117,6 +117,7 @@ def _fill_sides(sides: Any, rows: slice, array: pa.Array) -> None:
 
 def join(values: Any, dtype: Any, rows: int) -> Any:
     """Return the array for a column's values, which come from its store or from the stream."""
+    values = np.fromiter(values, object, len(values)) if type(values) is list else values
     array = _join(values, dtype)
     is_array = type(array) is np.ndarray or isinstance(array, pd.api.extensions.ExtensionArray)
     require(is_array and array.shape == (rows,), "a column has the wrong length")
@@ -169,7 +170,8 @@ def _arrow(values: Any, dtype: Any) -> Any:
 
 
 def _intervals(sides: Any, dtype: Any) -> Any:
-    left, right = (_join(_flat(side), dtype.subtype) for side in sides)
+    is_array = pd.api.extensions.ExtensionArray
+    left, right = (s if isinstance(s, is_array) else _join(_flat(s), dtype.subtype) for s in sides)
     return pd.arrays.IntervalArray.from_arrays(left, right, dtype.closed, dtype=dtype)
 
 

@@ -51,7 +51,9 @@ class _Columns:
         if parts.dtype is not None:
             self._dtypes[position] = parts.dtype
         if parts.stored is None:
-            self._held[position] = parts.held
+            # An array of objects is filled after it is made, which a cycle would let pandas see.
+            has_objects = type(parts.held) is np.ndarray and parts.held.dtype.kind == "O"
+            self._held[position] = parts.held.tolist() if has_objects else parts.held
         else:
             self._stored.append(parts.stored)
             self._stored_names.append(name)
@@ -69,7 +71,8 @@ class _Columns:
 
     def add_index(self, index: pd.Index) -> Any:
         """Add an index's levels, and return what the stream needs to make it from them."""
-        if type(index) is not pd.MultiIndex and type(index) not in _FLAT_INDEXES:
+        is_key = type(index) is pd.RangeIndex and index.name is not None  # As `set_index` makes.
+        if type(index) not in (pd.MultiIndex, *_FLAT_INDEXES) and not is_key:
             return index
         taken, names = set(self.names), []
         for level, label in enumerate(index.names):
@@ -80,6 +83,9 @@ class _Columns:
             for name, codes, level in zip(names, index.codes, index.levels):
                 self.add(name, splitting.coded(np.asarray(codes), level))
             return "levels", list(index.names), list(index.levels), index.sortorder
+        if is_key:  # The column is for a scan.
+            self.add(names[0], splitting.ranged(index))
+            return index
         self.add(names[0], split(index._values, names[0]))
         has_freq = type(index) in (pd.DatetimeIndex, pd.TimedeltaIndex)
         return "flat", index.name, index.freq if has_freq else None

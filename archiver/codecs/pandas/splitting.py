@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -122,6 +123,8 @@ def _times(array: Any, name: str) -> Split:
 def _zone_name(zone: Any) -> str:
     """Return a zone's name for a scan. The values are instants, so any zone shows them truly."""
     try:
+        if (offset := zone.utcoffset(None)) and not hasattr(zone, "key"):
+            zone = datetime.timezone(offset)  # A fixed offset's own name is only a label.
         return pa.lib.tzinfo_to_string(zone)
     except (pa.ArrowException, ValueError, TypeError, AttributeError):
         return "UTC"
@@ -146,7 +149,7 @@ def _intervals(array: Any, name: str) -> Split:
     sides = [split(side._values, name).stored for side in (array.left, array.right)]
     left, right = sides
     if left is None or right is None or not left.form.startswith("numpy:"):
-        return Split(None, array.dtype, (np.asarray(array.left), np.asarray(array.right)))
+        return Split(None, array.dtype, (array.left._values, array.right._values))
     kind = pa.struct([("left", left.kind), ("right", left.kind)])
 
     def take(start: int, stop: int) -> pa.Array:
@@ -161,8 +164,15 @@ def _intervals(array: Any, name: str) -> Split:
 
 def _sparse(array: Any, name: str) -> Split:
     index = array.sp_index
+    if array.kind == "integer" and (np.diff(index.indices) <= 0).any():  # A load would refuse it.
+        raise ValueError(f"its sparse column {name!r} has two values for one row")
     places = (index.blocs, index.blengths) if array.kind == "block" else (index.indices,)
     return Split(None, array.dtype, (len(array), array.sp_values, *places))
+
+
+def ranged(index: pd.RangeIndex) -> Split:
+    column = Column(lambda start, stop: index[start:stop].to_numpy(), 8)
+    return Split(Stored(pa.int64(), column, "numpy:<i8"))
 
 
 def coded(codes: Any, categories: pd.Index, dtype: Any = None) -> Split:

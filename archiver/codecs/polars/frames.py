@@ -19,7 +19,7 @@ from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.writing import Column, Rows
 from archiver.codecs.loader import Loader
 from archiver.codecs.polars import dtypes
-from archiver.codecs.rules import expect, kind_rules
+from archiver.codecs.rules import expect, kind_rules, pickles_like
 from archiver.codecs.saver import Saver
 from archiver.container.manifest import require
 
@@ -45,6 +45,11 @@ def _column(series: pl.Series) -> tuple[pa.Field, Column]:
         rows = rows.gather(pl.int_range(len(rows), eager=True)) if must_copy else rows
         return dtypes.converted(rows, dtype).to_arrow(compat_level=pl.CompatLevel.newest())
 
+    if any(
+        pa.types.is_decimal(kind) or pa.types.is_time(kind) for kind in schemas.walk(field.type)
+    ):
+        for start in range(0, len(series), writing.PARTITION_ROWS):  # polars checks no ranges.
+            writing.check(series.name, take(start, start + writing.PARTITION_ROWS))
     if layout_of(field.type) in (*_ZERO_COPY, Layout.DICTIONARY):
         return field, Column(take, max(1, field.type.bit_width // 8))
     return field, Column(take, lambda start, stop: encoding.weight(take(start, stop)))
@@ -70,11 +75,15 @@ def _save(view: dict[str, Any], columns: list[pl.Series], saver: Saver) -> tuple
 
 
 def _reduce_frame(frame: pl.DataFrame, saver: Saver) -> Any:
+    if not pickles_like(type(frame), pl.DataFrame):
+        return NotImplemented
     view = {"type": "polars.DataFrame", "shape": frame.shape}
     return _reduced(kinds.polars_frame, frame, _save(view, frame.get_columns(), saver))
 
 
 def _reduce_series(series: pl.Series, saver: Saver) -> Any:
+    if not pickles_like(type(series), pl.Series):
+        return NotImplemented
     view = {"type": "polars.Series", "shape": series.shape, "dtype": str(series.dtype)}
     return _reduced(kinds.polars_series, series, _save(view, [series], saver))
 
