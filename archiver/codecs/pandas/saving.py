@@ -19,9 +19,9 @@ from archiver.codecs.frames import writing
 from archiver.codecs.frames.writing import Rows, column_name
 from archiver.codecs.pandas import splitting
 from archiver.codecs.pandas.splitting import Split, Stored, split
+from archiver.codecs.rules import pickles_like
 from archiver.codecs.saver import Saver
 
-_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 _FLAT_INDEXES = (
     pd.Index,
     pd.CategoricalIndex,
@@ -106,10 +106,6 @@ class _Columns:
         return number, self._dtypes, self._held
 
 
-def _pickles_like(cls: type, base: type) -> bool:
-    return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in _HOOKS)
-
-
 def _type_name(obj: Any) -> str:
     cls = type(obj)
     is_pandas = cls.__module__.partition(".")[0] == "pandas"
@@ -126,7 +122,7 @@ def _with_state(kind: Any, args: tuple[Any, ...], obj: Any, columns: _Columns) -
 
 
 def _reduce_frame(frame: pd.DataFrame, saver: Saver) -> Any:
-    if not _pickles_like(type(frame), pd.DataFrame):
+    if not pickles_like(type(frame), pd.DataFrame):
         return NotImplemented
     columns, shown = _Columns(), []
     type_names: dict[Any, str] = {}
@@ -153,7 +149,7 @@ def _flat_view(obj: Any, names: list[str]) -> dict[str, Any]:
 
 
 def _reduce_series(series: pd.Series, saver: Saver) -> Any:
-    if not _pickles_like(type(series), pd.Series):
+    if not pickles_like(type(series), pd.Series):
         return NotImplemented
     columns = _Columns()
     name = _UNNAMED if series.name is None else column_name(series.name)
