@@ -168,7 +168,8 @@ def machine() -> str:
 def publish(rows: Sequence[Row], page: str, marker: str, rounds: int) -> None:
     """Replace what stands between `<!-- marker -->` and `<!-- end -->` in a doc page."""
     head = "| work | what | archiver | peer | ratio | target |\n" + "| --- " * 6 + "|"
-    method = f"Medians of {rounds} interleaved rounds, on {machine()}."
+    runs = f"Medians of {rounds} interleaved rounds" if rounds > 1 else "One round"
+    method = f"{runs}, on {machine()}."
     table = "\n".join([head, *(row.markdown() for row in rows), "", method])
     file = DOCS / page
     pattern = re.compile(rf"(<!-- {re.escape(marker)} -->\n).*?(<!-- end -->)", re.DOTALL)

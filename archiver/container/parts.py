@@ -33,7 +33,7 @@ from archiver.container.workers import run_all
 from archiver.storage.base import Buffer, Job, Sink
 
 _PARTS_AT_ONCE = 4
-_COMPRESSING_UPLOADS = 5
+_COMPRESSING_UPLOADS = 4
 """For the memory budget: each holds a chunk in three forms, and a request's body."""
 _PADDING = bytes(ALIGNMENT)
 
