@@ -8,6 +8,7 @@ import uuid
 import pytest
 
 import archiver
+from tests.processes import FORK_SERVER
 
 NAMES = {"directory": "archive", "zip": "archive.zip"}
 
@@ -100,8 +101,7 @@ class Hdfs(Backend):
     """On the HDFS of scripts/with-hdfs."""
 
     variable = "ARCHIVER_TEST_HDFS"
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["archiver.api", "numpy", "tests.backends", "torch"])
+    processes = FORK_SERVER
     stride = 3
 
     def __init__(self, tmp_path=None):

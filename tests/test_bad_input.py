@@ -154,7 +154,11 @@ def test_a_parent_that_is_a_file(tmp_path, path):
     assert (tmp_path / "file").read_text() == "mine"
 
 
-def test_ctrl_c_leaves_the_old_archive_and_no_litter(path):
+def test_ctrl_c_leaves_the_old_archive_and_no_litter(path, request):
+    # A shell's background job inherits SIGINT as ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt(done, total):
         if not sent:
             sent.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))

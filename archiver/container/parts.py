@@ -199,6 +199,7 @@ class PartWriter:
     ) -> Job | None:
         if part.sink is None:
             part.sink = self._target.create(part.name, part.expected_size)
+            part.sink.expect(part.estimate)
             self._open.add(part.sink)
         if (padding := -part.length % ALIGNMENT) and (
             job := part.sink.append([_PADDING[:padding]])

@@ -1,15 +1,12 @@
 """Run a function on several ranks, over gloo on loopback."""
 
-import multiprocessing
 import os
 import tempfile
 from datetime import timedelta
 
 import torch.distributed as dist
 
-# Forking from a server that has only imported torch is quick, and safe for its threads.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch.distributed.checkpoint", "torch.distributed.tensor"])
+from tests.processes import FORK_SERVER
 
 
 def _main(rank, count, store, results, function, args):
@@ -23,9 +20,9 @@ def _main(rank, count, store, results, function, args):
 def on_ranks(count, function, *args):
     """Return `{rank: function(rank, *args)}` for the ranks that got that far."""
     with tempfile.TemporaryDirectory() as folder:
-        results = CONTEXT.SimpleQueue()
+        results = FORK_SERVER.SimpleQueue()
         shared = count, f"{folder}/store", results, function, args
-        ranks = [CONTEXT.Process(target=_main, args=(rank, *shared)) for rank in range(count)]
+        ranks = [FORK_SERVER.Process(target=_main, args=(rank, *shared)) for rank in range(count)]
         for process in ranks:
             process.start()
         for process in ranks:

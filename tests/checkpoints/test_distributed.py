@@ -81,6 +81,7 @@ def check_plain_load(state):
     same([rng_state(0), rng_state(1)], [state["rng_0"], state["rng_1"]])
 
 
+@pytest.mark.parametrize("backend", ["local", "s3", "hdfs"], indirect=True)
 def test_saved_by_two_ranks_and_loaded_by_three_or_by_one_process(backend):
     url, options = backend.url("run"), backend.options
     assert len(on_ranks(2, save, url, options, {})) == 2

@@ -11,6 +11,7 @@ import pytest
 import archiver
 from archiver.storage import locate
 from archiver.storage.base import Sink, Storage
+from tests.backends import Local, Place
 from tests.container.generations import generation, number_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was saved, but", "ignore:.*fork")
@@ -59,10 +60,17 @@ def loaded_number(place):
 
 
 @pytest.mark.parametrize("first", [False, True], ids=["overwrite", "first"])
-@pytest.mark.parametrize("fault", ["disk-full", "lost-reply", "ctrl-c"])
-def test_a_failure_at_any_storage_call_leaves_old_or_new(place, fault, first):
-    if fault != "lost-reply" and place.backend.url("").count("://"):
-        pytest.skip("on a server, the lost reply covers both outcomes of each call")
+def test_a_lost_reply_to_any_storage_call_leaves_old_or_new(place, first):
+    fail_each_call(place, "lost-reply", first)
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["overwrite", "first"])
+@pytest.mark.parametrize("fault", ["disk-full", "ctrl-c"])
+def test_a_full_disk_or_ctrl_c_at_any_storage_call(tmp_path, container, fault, first):
+    fail_each_call(Place(Local(tmp_path), container), fault, first)
+
+
+def fail_each_call(place, fault, first):
     outcomes, found = set(), None
     for number in itertools.count(1, place.backend.stride):
         place.url = place.backend.url(f"{number}-{place.name}" if first else place.name)

@@ -21,7 +21,7 @@ SCRIPT = """
         split: Split
 
         def describe(self):
-            return f"{sys.argv[1]} {self.split.name}"
+            return f"{len(sys.argv)} {self.split.name}"
 
     if sys.argv[1] == "dump":
         archiver.dump({"config": Config(Split.TRAIN)}, sys.argv[2])
