@@ -48,7 +48,7 @@ class Builder:
             kind = type(node)
             value = node if kind in ATOMS else built.get(id(node), _UNBUILT)
             if value is _UNBUILT:
-                if kind in CONTAINERS and is_flat(node):
+                if kind in CONTAINERS and self._keep(node):
                     value = built[id(node)] = node
                 else:
                     waiting.append(self._steps(node))
@@ -64,6 +64,19 @@ class Builder:
                     value = done.value
             else:
                 return value
+
+    def _keep(self, container: Any) -> bool:
+        """Whether a container holds only atoms and flat containers, and so needs no building."""
+        is_dict = type(container) is dict
+        if is_dict and not ATOMS.issuperset(map(type, container)):
+            return False
+        for item in container.values() if is_dict else container:
+            if type(item) not in ATOMS:
+                if type(item) not in CONTAINERS or not is_flat(item):
+                    return False
+                if self._built.setdefault(id(item), item) is not item:
+                    return False
+        return True
 
     def _steps(self, node: Any) -> _Steps:
         kind = type(node)
