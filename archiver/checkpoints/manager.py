@@ -16,7 +16,7 @@ from archiver.checkpoints import retention
 from archiver.checkpoints.background import Background
 from archiver.checkpoints.retention import Best, Mode, Policy
 from archiver.checkpoints.staging import Staging
-from archiver.checkpoints.steps import Step, StepFolder, step_name
+from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
 from archiver.container.opening import Format
 from archiver.container.progress import Progress
 from archiver.container.stores import StorePlan
@@ -119,7 +119,7 @@ class Checkpoints:
         self, number: int, metrics: dict[str, float], recorder: Recorder, plans: list[StorePlan]
     ) -> None:
         steps = self._folder.steps(cached=True)
-        latest = next((step for step in reversed(steps) if step.nbytes is not None), None)
+        latest = latest_of(steps)
         # The times order the steps, so they must rise even if this machine's clock is behind.
         created = datetime.now(timezone.utc)
         created = max(created, latest.created + _TICK) if latest else created
@@ -154,9 +154,9 @@ class Checkpoints:
 
     def _doomed(self, steps: list[Step], just_saved: int | None) -> set[int]:
         """A step whose manifest cannot be read is neither counted nor removed."""
-        readable = [step for step in steps if step.nbytes is not None] if self._policies else []
-        older = {step.number for step in readable[:-1]} - {just_saved}
-        return {n for n in older - retention.kept(self._policies, readable) if n is not None}
+        readable = [step for step in steps if step.is_readable] if self._policies else []
+        older = {step.number for step in readable[:-1] if step.number != just_saved}
+        return older - retention.kept(self._policies, readable)
 
     def restore(self, **options: Any) -> tuple[int, Any] | None:
         """Return the latest step and its state, or None if nothing was ever saved.

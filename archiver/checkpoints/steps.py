@@ -47,6 +47,15 @@ class Step(NamedTuple):
     nbytes: int | None = None
     """None if its manifest cannot be read. `created` is then a guess, on the late side."""
 
+    @property
+    def is_readable(self) -> bool:
+        return self.nbytes is not None
+
+
+def latest_of(steps: list[Step]) -> Step | None:
+    """Return the last readable one of steps that are in the order of their commits."""
+    return next((step for step in reversed(steps) if step.is_readable), None)
+
 
 class StepFolder:
     def __init__(self, root: Location) -> None:
@@ -130,11 +139,11 @@ class StepFolder:
 def describe_steps(path: Any) -> list[dict[str, Any]]:
     """Return a folder's steps in numeric order, as JSON values."""
     steps = StepFolder(locate(path)).steps()
-    latest = next((step for step in reversed(steps) if step.nbytes is not None), None)
+    latest = latest_of(steps)
     reports = []
     for step in sorted(steps, key=lambda step: step.number):
         reports.append({"step": step.number, "metrics": step.metrics, "latest": step is latest})
-        if step.nbytes is not None:
+        if step.is_readable:
             reports[-1].update(created=step.created.isoformat(), nbytes=step.nbytes)
     return reports
 
