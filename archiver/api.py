@@ -16,6 +16,7 @@ from archiver.container.opening import Format, open_target
 from archiver.container.progress import Meter, Progress
 from archiver.container.reader import DamagedChunksError
 from archiver.errors import ArchiveChangedError, UsageError
+from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.pickler import dump_one
 from archiver.pickling.trust import Trusted, listed
@@ -26,6 +27,7 @@ from archiver.storage.fileobj import MemorySource
 _LOAD_ATTEMPTS = 50
 
 
+@public("archiver")
 def dump(
     obj: Any,
     path: PathOrFile,
@@ -70,6 +72,7 @@ def dump(
     )
 
 
+@public("archiver")
 def dumps(
     obj: Any,
     *,
@@ -91,6 +94,7 @@ def dumps(
     return file.getvalue()
 
 
+@public("archiver")
 def load(
     path: PathOrFile,
     *,
@@ -139,6 +143,7 @@ def load(
                 raise
 
 
+@public("archiver")
 def loads(
     data: Buffer,
     *,
@@ -168,6 +173,7 @@ def loads(
         )
 
 
+@public("archiver")
 def open(
     path: PathOrFile, *, signed_by: SignedBy = None, storage_options: StorageOptions = None
 ) -> Archive:
@@ -178,6 +184,7 @@ def open(
     return Archive(Contents(path, storage_options, signed_by))
 
 
+@public("archiver")
 def copy(
     source: PathOrFile,
     target: PathOrFile,

@@ -5,20 +5,31 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from archiver.container.collector import collector_paused
 from archiver.container.progress import Meter, Progress
-from archiver.container.stores import Store
+from archiver.names import public
 from archiver.pickling.contents import Contents
-from archiver.pickling.loading import Loading, LoadOptions, NoMoreDumpsError, needs_of_dump
+from archiver.pickling.loading import Loading, LoadOptions, NoMoreDumpsError, untrusted_names
 from archiver.pickling.outline import Outline
-from archiver.pickling.trust import Trust, Trusted
+from archiver.pickling.trust import Trusted
 
 if TYPE_CHECKING:
     import pyarrow
 
 
+@dataclass(frozen=True)
+class StoreSummary:
+    kind: str
+    nbytes: int
+    stored_nbytes: int
+    """After compression."""
+
+
+@public("archiver")
 class Archive:
     """One state of an archive, from `archiver.open`.
 
@@ -39,18 +50,15 @@ class Archive:
         """The format's version, such as "2.0". None for a plain pickle."""
         return self._manifest.version if self._manifest else None
 
-    @property
-    def stores(self) -> Sequence[Store]:
+    @cached_property
+    def stores(self) -> Sequence[StoreSummary]:
         """The bulk data: each store has a `kind`, `nbytes` and `stored_nbytes`."""
-        return tuple(self._manifest.stores) if self._manifest else ()
+        stores = self._manifest.stores if self._manifest else ()
+        return tuple(StoreSummary(each.kind, each.nbytes, each.stored_nbytes) for each in stores)
 
     def untrusted(self) -> list[str]:
         """Return the names that loading would need the caller to trust, sorted."""
-        trust, names = Trust(), set()
-        for root, parser in self._contents.graphs():
-            in_stream, persistent_ids = needs_of_dump(root, parser, trust)
-            names |= in_stream | self._contents.names_in_stores(persistent_ids)
-        return trust.missing(names)
+        return untrusted_names(self._contents)
 
     def outline(self) -> Outline:
         """Return the tree of the first dump, with types, dtypes, shapes and sizes."""

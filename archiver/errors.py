@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import pickle
+import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -135,3 +136,13 @@ def printable(text: object, limit: int = 200) -> str:
     whole = str(text)
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:limit])
     return shown if len(whole) <= limit else f"{shown}..."
+
+
+def shown(value: object) -> str:
+    """Return a short and printable `repr` of anything, for a message."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = short.maxlong = 120
+    try:
+        return printable(short.repr(value))
+    except ValueError:  # Python refuses to spell an int of thousands of digits.
+        return f"<a very large {type(value).__name__}>"

@@ -11,7 +11,7 @@ from uuid import UUID
 
 import numpy as np
 
-from archiver.container.manifest import malformed
+from archiver.checks import malformed
 from archiver.tables import Session, keys
 from fuzz import forging, memory
 

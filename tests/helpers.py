@@ -35,6 +35,11 @@ def archive_bytes(path):
     return b"".join(file.read_bytes() for file in files)
 
 
+def records(archive):
+    """Return an open archive's stores as its manifest has them, with metadata and chunks."""
+    return archive._manifest.stores
+
+
 def digest(data):
     return xxhash.xxh3_128_hexdigest(data)
 

@@ -17,11 +17,13 @@ from archiver.checkpoints.background import Background
 from archiver.checkpoints.retention import Best, Mode, Policy
 from archiver.checkpoints.staging import Staging
 from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
+from archiver.container import detached
 from archiver.container.collector import collector_paused, transferring
 from archiver.container.keys import SignWith, private_key, public_keys
 from archiver.container.opening import Format
 from archiver.container.progress import Progress
-from archiver.container.stores import StorePlan
+from archiver.container.stores import Read, StorePlan
+from archiver.container.workers import run_all
 from archiver.container.writer import WriteOptions
 from archiver.errors import (
     AlteredError,
@@ -31,6 +33,7 @@ from archiver.errors import (
     RefusedError,
     UsageError,
 )
+from archiver.names import public
 from archiver.pickling.metadata import checked_metadata
 from archiver.pickling.recorder import Recorder
 from archiver.pickling.trust import listed
@@ -39,6 +42,7 @@ from archiver.storage import PathOrFile, StorageOptions, locate
 _TICK = timedelta(microseconds=1)
 
 
+@public("archiver.checkpoints")
 class Checkpoints:
     """A folder of steps, each an ordinary archive, on any back end.
 
@@ -156,7 +160,8 @@ class Checkpoints:
             for number in sorted(
                 doomed & self._doomed(self._folder.steps(cached=True), just_saved)
             ):
-                self._folder.remove(number)
+                if not detached.living(self._folder.location(number).url):  # By a dask array.
+                    self._folder.remove(number)
 
     def _doomed(self, steps: list[Step], just_saved: int | None) -> set[int]:
         """A step whose manifest cannot be read is neither counted nor removed."""
@@ -179,7 +184,7 @@ class Checkpoints:
             step = steps.pop()
             number = step.number
             try:
-                state = self._load(number, options)
+                state = self._load_whole(number, options)
             except RefusedError:
                 raise
             except CorruptArchiveError as error:
@@ -230,6 +235,17 @@ class Checkpoints:
         return api.load(
             self.path(step), **{"storage_options": self._options.storage_options, **options}
         )
+
+    def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
+        """Verify what dask arrays will read later, while an older step can still take its place."""
+        location = self._folder.location(step)
+        earlier = detached.living(location.url)
+        state = self._load(step, options)
+        lazy = detached.living(location.url) if options.get("verify", True) else {}
+        new = lazy.keys() - earlier.keys()
+        checks = (partial(reader.read, map(Read, lazy[reader])) for reader in new)
+        run_all(checks, location.storage.threads)
+        return state
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its error if it failed."""

@@ -8,17 +8,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from archiver.arguments import whole_number
 from archiver.checkpoints.steps import Step
 from archiver.errors import UsageError
+from archiver.names import public
 
 Mode = Literal["min", "max"]
 
 
-def _check_count(policy: object, count: Any) -> None:
-    if isinstance(count, bool) or not isinstance(count, int) or count < 1:
-        raise UsageError(f"{type(policy).__name__} takes a whole number from 1, not {count!r}.")
+def _check_count(policy: object, field: str) -> None:
+    count = whole_number(f"the {field} of {type(policy).__name__}", getattr(policy, field), 1)
+    object.__setattr__(policy, field, count)
 
 
+@public("archiver.checkpoints")
 @dataclass(frozen=True)
 class Latest:
     """Keep the `count` steps that were committed last."""
@@ -26,12 +29,13 @@ class Latest:
     count: int
 
     def __post_init__(self) -> None:
-        _check_count(self, self.count)
+        _check_count(self, "count")
 
     def _kept(self, steps: Sequence[Step]) -> Iterable[Step]:
         return steps[-self.count :]
 
 
+@public("archiver.checkpoints")
 @dataclass(frozen=True)
 class Best:
     """Keep the `count` steps with the lowest `metric`, or the highest. Ties go to the earlier."""
@@ -41,7 +45,7 @@ class Best:
     mode: Mode = "min"
 
     def __post_init__(self) -> None:
-        _check_count(self, self.count)
+        _check_count(self, "count")
         if self.mode not in ("min", "max") or not isinstance(self.metric, str):
             raise UsageError(
                 f"expected a metric's name and the mode 'min' or 'max', not {self.metric!r} "
@@ -54,6 +58,7 @@ class Best:
         return scored[: self.count]
 
 
+@public("archiver.checkpoints")
 @dataclass(frozen=True)
 class Every:
     """Keep each step whose number is a multiple of `interval`."""
@@ -61,7 +66,7 @@ class Every:
     interval: int
 
     def __post_init__(self) -> None:
-        _check_count(self, self.interval)
+        _check_count(self, "interval")
 
     def _kept(self, steps: Sequence[Step]) -> Iterable[Step]:
         return (step for step in steps if not step.number % self.interval)

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any, NamedTuple
 
+from archiver.checks import malformed
 from archiver.container import manifest
 from archiver.container.directory import read_manifest
 from archiver.container.garbage import collect_writes
@@ -148,7 +149,7 @@ def describe_steps(path: Any, storage_options: StorageOptions = None) -> list[di
 
 
 def _described(number: int, found: manifest.Manifest, location: Location) -> Step:
-    with manifest.malformed(location.url, manifest.NAME):
+    with malformed(location.url, manifest.NAME):
         created = datetime.fromisoformat(found.content["created"].removesuffix("Z"))
         metrics = {name: float(value) for name, value in found.content.get("metrics", {}).items()}
     return Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from archiver.codecs.loader import Loader, Loading
+from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.rules import kind_rules
 from archiver.codecs.saver import Saver
 from archiver.container.stores import Store, StorePlan, cut, reads_into
@@ -17,16 +17,16 @@ def save(kind: str, data: memoryview, saver: Saver) -> int:
     return saver.add_view({"store": store, "nbytes": len(data)})
 
 
-def _open_bytes(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open_bytes(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     # BytesIO lets a bytes object be filled in place, and gives it up without a copy.
     buffer = io.BytesIO(bytes(store.nbytes))
     reads = reads_into(store.chunks, buffer.getbuffer())
-    return Loading(buffer, reads, finish=io.BytesIO.getvalue)
+    return Incoming(buffer, reads, finish=io.BytesIO.getvalue)
 
 
-def _open_bytearray(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open_bytearray(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     buffer = bytearray(store.nbytes)
-    return Loading(buffer, reads_into(store.chunks, memoryview(buffer)))
+    return Incoming(buffer, reads_into(store.chunks, memoryview(buffer)))
 
 
 STORES = {"bytes": _open_bytes, "bytearray": _open_bytearray}

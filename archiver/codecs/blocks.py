@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from archiver.container.manifest import require
+from archiver.checks import require, require_version
 from archiver.container.store_source import StoreSource
 from archiver.container.stores import Chunk, Read, Store
-from archiver.errors import UnsupportedVersionError, printable
 from archiver.storage.base import Source
 
 KIND = "blocks"
@@ -59,11 +58,7 @@ def positions(sizes: Sequence[Sequence[Any]]) -> Iterator[tuple[int, ...]]:
 def grid_of(store: Store, view: Any, dtype: np.dtype[Any], url: str) -> Grid:
     """Return a store's blocks, having checked that they tile the array and fill the chunks."""
     require(store.kind == KIND, f"the store is not of kind {KIND}")
-    if (version := store.meta["version"]) != VERSION:
-        raise UnsupportedVersionError(
-            f"{url}: an array's blocks are of version {printable(version, 20)}, and this archiver "
-            f"reads version {VERSION}. Upgrade the object-archiver package."
-        )
+    require_version(store.meta["version"], VERSION, url, "an array's store of blocks")
     sizes, counts = tuple(map(tuple, store.meta["grid"])), store.meta["counts"]
     numbers = (number for each in (*sizes, counts) for number in each)
     require(all(type(n) is int and 0 <= n < 2**63 for n in numbers), "bad block sizes")

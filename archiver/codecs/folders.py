@@ -16,11 +16,11 @@ from functools import partial
 from typing import Any
 
 from archiver import kinds
-from archiver.codecs.loader import Loader, Loading
+from archiver.checks import require
+from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.registered import REGISTERED
 from archiver.codecs.rules import expect, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 from archiver.container.stores import CHUNK_BYTES, Piece, Read, Store, StorePlan
 from archiver.errors import RebuildError, printable, storage_errors
 
@@ -83,7 +83,7 @@ def _remove(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     def write(path: str, start: int, data: memoryview) -> None:
         with storage_errors(path, "unpack a folder"), open(path, "r+b") as file:
             file.seek(start)
@@ -109,7 +109,7 @@ def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
                     raise ValueError(f"the chunks of {name!r} do not add up")
                 reads.append(Read(chunk, then=partial(write, path, start)))
                 start += chunk.size
-    return Loading(folder, reads)
+    return Incoming(folder, reads)
 
 
 def _build(loader: Loader, number: Any, cls: Any) -> Any:

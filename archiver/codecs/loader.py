@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from archiver import limits
+from archiver.checks import UPGRADE, malformed, require
 from archiver.codecs import packages, registry
 from archiver.container.collector import collector_paused, transferring
-from archiver.container.manifest import malformed, require
 from archiver.container.progress import Meter
 from archiver.container.reader import ChunkReader, Reader
 from archiver.container.stores import Chunk, Read, Store
 from archiver.errors import UnsupportedVersionError, printable
 
 
-class Loading(NamedTuple):
+class Incoming(NamedTuple):
     """A store on its way into memory."""
 
     value: Any
@@ -139,10 +139,9 @@ class Loader:
             for view in views:
                 self._values[id(view)] = value
 
-    def _opener(self, kind: str) -> Callable[[Store, list[dict[str, Any]], Loader], Loading]:
+    def _opener(self, kind: str) -> Callable[[Store, list[dict[str, Any]], Loader], Incoming]:
         if opener := registry.store_opener(kind):
             return opener
         raise UnsupportedVersionError(
-            f"{self.url}: this archiver does not know stores of kind '{printable(kind)}'. "
-            "Upgrade the object-archiver package."
+            f"{self.url}: this archiver does not know stores of kind '{printable(kind)}'. {UPGRADE}"
         )

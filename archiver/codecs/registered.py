@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from archiver.errors import UsageError
+from archiver.names import public
 
 _T = TypeVar("_T")
 
@@ -18,6 +19,7 @@ class Registration(NamedTuple):
 REGISTERED: dict[type, Registration] = {}
 
 
+@public("archiver")
 def register(
     cls: type[_T], *, save: Callable[[_T, str], object], load: Callable[[str], _T]
 ) -> None:

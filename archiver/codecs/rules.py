@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from archiver import kinds
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.errors import UntrustedError, printable
 
 if TYPE_CHECKING:

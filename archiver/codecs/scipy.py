@@ -13,10 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, instance, kind_rules, set_attributes
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _COMPRESSED = ("data", "indices", "indptr")
 _PARTS = {

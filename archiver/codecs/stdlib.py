@@ -20,10 +20,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect, kind_rules, set_attributes
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _PATHS: dict[str, type[pathlib.PurePath]] = {
     "Path": pathlib.Path,

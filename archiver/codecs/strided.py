@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.container.stores import CHUNK_BYTES, Chunk, Piece, Read, Store, StorePlan, reads_into
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at

@@ -13,10 +13,10 @@ import zoneinfo
 from typing import Any
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _KEY = re.compile(r"[A-Za-z][\w+-]*(/[\w+-]+)*", re.ASCII)
 

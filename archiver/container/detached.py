@@ -6,6 +6,7 @@ manifest is believed, so a read gives those very bytes or raises.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
@@ -18,6 +19,14 @@ from archiver.container.stores import Chunk
 from archiver.container.zip_reader import ZipFiles, ZipMembers
 from archiver.errors import storage_errors
 from archiver.storage.base import Buffer, DeniedError, Location, Source, replaced_error
+
+_living: weakref.WeakKeyDictionary[ChunkReader, Sequence[Chunk]] = weakref.WeakKeyDictionary()
+
+
+def living(url: str) -> dict[ChunkReader, Sequence[Chunk]]:
+    """Return the readers of an archive that this process made and still has, with their chunks."""
+    readers = (reference() for reference in _living.keyrefs())
+    return {reader: _living[reader] for reader in readers if reader and reader.url == url}
 
 
 def _fingerprint(data: Buffer) -> str:
@@ -36,13 +45,18 @@ class Detacher:
 
     def reader(self, chunks: Sequence[Chunk]) -> ChunkReader:
         """Return a reader for these chunks."""
+        reader = self._reader.through(self._members(chunks))
+        _living[reader] = chunks
+        return reader
+
+    def _members(self, chunks: Sequence[Chunk]) -> Members:
         if self._zip is None:
-            return self._reader.through(_Folder(self._location, self._fingerprint))
+            return _Folder(self._location, self._fingerprint)
         for name in {chunk.part for chunk in chunks} - self._starts.keys():
             with storage_errors(self._reader.url, f"read {name}"):
                 self._starts[name] = self._zip.range_of(name)
         ranges = {chunk.part: self._starts[chunk.part] for chunk in chunks}
-        return self._reader.through(_Zip(self._location, self._fingerprint, ranges))
+        return _Zip(self._location, self._fingerprint, ranges)
 
 
 def _threads(location: Location) -> int:

@@ -194,12 +194,9 @@ class DirectoryTarget(Target):
         path, staging = self.location.child(name), f"{self._claim.folder}/{STAGED}"
         sink = self._storage.replace(path, staging, create_only=create_only, revision=revision)
         try:
-            if job := sink.append([data]):
-                job()
-            sink.finish()
+            sink.write_whole(data)
         except BaseException:
             self._in_doubt = sink.in_doubt
-            sink.abort()
             raise
 
     def _tidy(self, old_write_id: str | None) -> None:

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from archiver import limits
+from archiver.checks import RESTORE, UPGRADE, malformed, require
 from archiver.container import compression, digests
 from archiver.container.collector import collector_paused
 from archiver.container.stores import MAX_CHUNK_BYTES, Chunk, Store
@@ -31,8 +30,6 @@ NAME = "manifest.json"
 VERSION_NAME = "version"
 STREAM_NAME = "pickle_archive"
 KNOWN_FEATURES: frozenset[str] = frozenset()
-
-RESTORE = "Restore the archive from a copy, or dump it again."
 
 _STORE_KEY = b'"chunks":'
 _SEAL = re.compile(rb'\{"digest":"([a-z0-9-]{1,32}):([0-9a-f]{1,128})",')
@@ -142,7 +139,7 @@ def check_version(version: str, url: str, doubt: str = "") -> None:
     if version.partition(".")[0] != FORMAT.partition(".")[0]:
         raise UnsupportedVersionError(
             f"{url}: the archive is in format {printable(version, 20)}{doubt}, and this archiver "
-            f"reads format {FORMAT}. Upgrade the object-archiver package."
+            f"reads format {FORMAT}. {UPGRADE}"
         )
 
 
@@ -163,32 +160,6 @@ def decode(data: bytes, url: str) -> Manifest:
         raise CorruptArchiveError(f"{url}: {NAME} is damaged: it fails its digest. {RESTORE}")
     with malformed(url, NAME):
         return _parse(data, url)
-
-
-@contextmanager
-def malformed(url: str, what: str) -> Iterator[None]:
-    """Report whatever goes wrong in reading records that passed their digest but make no sense."""
-    try:
-        with limits.memory_errors(url):
-            yield
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as e:
-        if type(e).__module__ == CorruptArchiveError.__module__:
-            raise
-        cause = printable(e if type(e) is ValueError else repr(e))
-        raise CorruptArchiveError(f"{url}: {what} is malformed: {cause}. {RESTORE}") from e
-
-
-def require(condition: object, complaint: str) -> None:
-    """Refuse a record. Use it under `malformed`."""
-    if not condition:
-        raise ValueError(complaint)
 
 
 @collector_paused()
@@ -234,7 +205,7 @@ def _refuse_features(names: set[str], url: str) -> None:
     if names:
         raise UnsupportedVersionError(
             f"{url}: the archive needs {printable(', '.join(sorted(names)))}, which this archiver "
-            "does not know. Upgrade the object-archiver package."
+            f"does not know. {UPGRADE}"
         )
 
 

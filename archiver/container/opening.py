@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
+from archiver.checks import RESTORE
 from archiver.container import manifest, old_format
 from archiver.container.base import Members, Target
 from archiver.container.directory import DirectoryMembers, DirectoryTarget, read_manifest
@@ -173,7 +174,7 @@ def open_file(source: Source, url: str, location: Location | None) -> Members | 
         if not file.size:
             raise CorruptArchiveError(
                 f"{url}: the file is empty, so whatever wrote or copied it did not finish. "
-                + manifest.RESTORE
+                + RESTORE
             )
         if not _is_zip(file):
             return OtherFile(url, file)

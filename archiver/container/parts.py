@@ -212,10 +212,8 @@ class PartWriter:
             part.sink = self._target.create(part.name, part.expected_size)
             part.sink.expect(part.estimate)
             self._open.add(part.sink)
-        if (padding := -part.length % ALIGNMENT) and (
-            job := part.sink.append([_PADDING[:padding]])
-        ):
-            job()
+        if padding := -part.length % ALIGNMENT:
+            part.sink.write(_PADDING[:padding])
         for (chunks, piece), (size, digest, stored, method) in zip(batch, prepared):
             offset = part.length + -part.length % ALIGNMENT
             chunks.append(Chunk(size, digest, piece.width, part.name, offset, len(stored), method))

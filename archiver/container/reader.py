@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
+from archiver.checks import RESTORE
 from archiver.container import compression, digests, manifest, signatures
 from archiver.container.base import Members
 from archiver.container.keys import PublicKey
@@ -169,7 +170,7 @@ class ChunkReader:
 
     def _damage(self, chunks: Sequence[Chunk], cause: str) -> DamagedChunksError:
         error = _AlteredChunksError if self.signed_by else DamagedChunksError
-        return error(f"{self.url}: {cause}. {manifest.RESTORE}", cause, chunks)
+        return error(f"{self.url}: {cause}. {RESTORE}", cause, chunks)
 
 
 class Reader(ChunkReader):

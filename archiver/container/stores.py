@@ -86,9 +86,6 @@ class Store(NamedTuple):
         """The size that the data takes in the archive, after compression."""
         return sum(chunk.stored_size for chunk in self.chunks)
 
-    def __repr__(self) -> str:
-        return f"Store(kind={self.kind!r}, nbytes={self.nbytes}, chunks={len(self.chunks)})"
-
 
 class Read(NamedTuple):
     """One chunk, to be read."""

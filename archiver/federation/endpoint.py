@@ -16,6 +16,7 @@ from archiver.errors import SignatureError, UsageError
 from archiver.federation import receiving, sending
 from archiver.federation.parties import Party, checked_parties, checked_text
 from archiver.federation.slots import Slot, inbox
+from archiver.names import public
 from archiver.pickling.trust import Trust, Trusted, listed
 from archiver.storage import StorageOptions, locate
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from archiver.tables import Session
 
 
+@public("archiver.federation")
 class Federation:
     """Send values to other parties of a job, and receive theirs, through shared storage.
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, shown
+from archiver.names import public
 
 
+@public("archiver.federation")
 @dataclass(frozen=True, eq=False, repr=False)
 class Party:
     """A role, such as "guest", and an id. The ids `9999` and `"9999"` are the same party's."""
@@ -42,7 +44,7 @@ def texts_of(party: Party) -> tuple[str, str]:
 def checked_text(value: Any, what: str = "") -> str:
     """Return a plain str, also for a member of an enum of them."""
     if not isinstance(value, str):
-        raise UsageError(f"{what}={printable(repr(value), 80)} is not text. Use str().")
+        raise UsageError(f"{what}={shown(value)} is not text. Use str().")
     return str.__str__(value)
 
 
@@ -51,7 +53,7 @@ def checked_parties(parties: Any, what: str) -> list[Party]:
     if listed is None or not all(isinstance(party, Party) for party in listed):
         raise UsageError(
             f"{what} must hold only parties, as [Party('host', 10000)] does, and is "
-            f"{printable(repr(parties), 80)}."
+            f"{shown(parties)}."
         )
     return listed
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from archiver.archive import Archive
+from archiver.checks import UPGRADE
 from archiver.container import signatures
 from archiver.container.base import Members
 from archiver.container.garbage import collect_writes
@@ -117,7 +118,7 @@ def _opened(slot: Slot, keys: Sequence[PublicKey] | None) -> Contents:
         version = contents.metadata.get("federation")
         if type(version) is int and version > slots.VERSION:
             raise UnsupportedVersionError(
-                f"{location.url}: the message is of a newer kind. Upgrade object-archiver."
+                f"{location.url}: the message is of a newer kind. {UPGRADE}"
             )
         raise refusal(
             f"{location.url}: this message was not sent to this slot, for these differ: "

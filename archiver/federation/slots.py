@@ -12,7 +12,7 @@ import re
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from archiver.errors import printable, storage_errors
+from archiver.errors import shown, storage_errors
 from archiver.federation.parties import Party, texts_of
 from archiver.storage.base import DeniedError, Location, split
 
@@ -71,7 +71,7 @@ class Slot(NamedTuple):
 
     @property
     def subject(self) -> str:
-        name, tag, job = (printable(repr(text), 80) for text in (self.name, self.tag, self.job_id))
+        name, tag, job = (shown(text) for text in (self.name, self.tag, self.job_id))
         return f"name {name} and tag {tag} in job {job}"
 
     def misfits(self, metadata: dict[str, Any]) -> list[str]:

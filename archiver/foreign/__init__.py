@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from archiver.pickling.trust import Trusted
@@ -16,7 +17,14 @@ def read(
     *,
     trusted: Trusted = (),
     storage_options: StorageOptions = None,
-    **text_options: Any,
+    text_format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: int | None = None,
+    text: Sequence[str] = (),
+    pad: bool = False,
+    bare_quotes: bool = False,
 ) -> Any:
     """Return what a file holds.
 
@@ -29,13 +37,24 @@ def read(
         path: A path or a URL. For sharded safetensors, the index or its folder.
         trusted: As in `archiver.load`.
         storage_options: As in `archiver.load`.
-        text_options: For text files, `text_format`, `encoding`, `delimiter`, `decimal`, `header`,
-            `text`, `pad` and `bare_quotes`: the flags of `archiver import`.
+
+    The other options are for text files: the flags of `archiver import`, with `text_format` for
+    `--from`.
     """
     from archiver.foreign import importing
     from archiver.foreign.text_files import TextOptions
 
-    return importing.read(path, trusted, TextOptions(**text_options), storage_options)
+    options = TextOptions(
+        text_format=text_format,
+        encoding=encoding,
+        delimiter=delimiter,
+        decimal=decimal,
+        header=header,
+        text=text,
+        pad=pad,
+        bare_quotes=bare_quotes,
+    )
+    return importing.read(path, trusted, options, storage_options)
 
 
 def write(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from archiver.errors import shown
 from archiver.foreign.notes import counted, note
 from archiver.inspection import tables
 
@@ -28,6 +30,12 @@ def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: 
         marked += runs.true_count
         return pc.if_else(runs, pc.binary_join_element_wise("'", cells, ""), cells)
 
+    for name in _periods(table.schema):
+        note(
+            file.name,
+            f"the column {shown(name)} has pandas' periods, which Arrow keeps as counts from "
+            "1970. For their dates, dump the DataFrame itself.",
+        )
     names = guarded(pa.array(table.schema.names, pa.string())).to_pylist()
     types = [_writable(pa.nulls(0, field.type)).type for field in table.schema]
     schema = pa.schema(zip(names, types))
@@ -41,6 +49,15 @@ def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: 
         note(
             file.name, f"put a ' before {cells} that a spreadsheet would run. --raw leaves it out."
         )
+
+
+def _periods(schema: pa.Schema) -> list[str]:
+    """Return the columns that pandas' own record, which may be anything, calls periods."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        columns = schema.pandas_metadata["columns"]
+        names = [each["field_name"] for each in columns if "period[" in each["numpy_type"]]
+        return [name for name in names if schema.field(name).type != pa.string()]
+    return []
 
 
 def _writable(column: Any) -> Any:

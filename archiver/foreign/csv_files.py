@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from archiver.errors import SelectionError, UsageError, printable
+from archiver.errors import SelectionError, UsageError, shown
 from archiver.foreign import csv_types
 from archiver.foreign.csv_layout import Layout, layout_of, stray_quote
 from archiver.foreign.notes import counted, note
@@ -125,7 +125,7 @@ def _distinct(header: list[str], url: str) -> list[str]:
         while name in names or (name != given and name in taken):
             name = f"{base}_{(copy := copy + 1)}"
         if given and name != given:
-            note(url, f"a second column {printable(repr(given))} is named {printable(repr(name))}.")
+            note(url, f"a second column {shown(given)} is named {shown(name)}.")
         names[name] = None
     return list(names)
 
@@ -191,5 +191,5 @@ def _ragged(url: str, line: int, cells: list[str], width: int, delimiter: str) -
     )
     return UsageError(
         f"{url}: line {line} has {counted(len(cells), 'cell')}, and the table has {width}: "
-        f"{printable(repr(delimiter.join(cells)), 60)}. {remedy}"
+        f"{shown(delimiter.join(cells))}. {remedy}"
     )

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import counted, note
 from archiver.foreign.text_files import TextOptions
 
@@ -74,7 +74,7 @@ def layout_of(path: str, url: str, options: TextOptions, likely_delimiter: str) 
         names, before = [cell.strip() for cell in first.cells], first.last_line
         names += [""] * (_usual([len(row.cells) for row in rows]) - len(names))
         if above := [line for line in lines[bool(stated) : first.first_line - 1] if line.strip()]:
-            title = printable(repr(above[0].strip()), 60)
+            title = shown(above[0].strip())
             note(url, f"left out {counted(len(above), 'line')} above the header, from {title} on.")
     spaced = cut(delimiter, spaced=False)
     later = [cell for row in spaced if row.first_line >= first.first_line for cell in row.cells[1:]]

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, printable, shown
 from archiver.foreign.decimals import EXACT_IN_FLOAT, SAFE_CHARACTERS, is_rounded
 from archiver.foreign.notes import note
 
@@ -185,8 +185,8 @@ class Column:
     def conversion(self, url: str, mark: str | None, *, is_stated: bool, delimiter: str) -> Convert:
         name = self._type(url, mark, is_stated, delimiter) if self._count else None
         if self._misfit:
-            shown = printable(repr(self._misfit), 60)
-            note(url, f"the column {self._shown} stays text, because it holds {shown}.")
+            cell = shown(self._misfit)
+            note(url, f"the column {self._shown} stays text, because it holds {cell}.")
         if name is None:
             return lambda cells: pc.if_else(pc.equal(cells, ""), None, cells)
         if name.startswith("float"):
@@ -206,7 +206,7 @@ class Column:
 
     @property
     def _shown(self) -> str:
-        return printable(repr(self.name), 60)
+        return shown(self.name)
 
     def _type(self, url: str, mark: str | None, is_stated: bool, delimiter: str) -> str | None:
         if "day first" in self._types and "month first" in self._types:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from archiver.codecs import registry
 from archiver.codecs.unloaded import Unloaded
 from archiver.container.opening import NewPath
 from archiver.container.progress import Meter, Progress
-from archiver.errors import ArchiveError, UsageError, printable
+from archiver.errors import ArchiveError, UsageError, printable, shown
 from archiver.foreign import numpy_files, safetensors_files
 from archiver.foreign.notes import counted, note
 from archiver.foreign.output import replacing
 from archiver.inspection import tables
+from archiver.inspection.arrays import array_of
 from archiver.inspection.numbers import WIDENED
 from archiver.inspection.values import Value
 from archiver.pickling.graph import Call
@@ -103,7 +105,7 @@ class _Stored:
     def __init__(self, value: Value) -> None:
         self._value, self.where, self.type = value, value.where, value.type
         self.metadata = value.contents.metadata
-        self.array = value.array
+        self.array = partial(array_of, value)
 
     def table(self, *, as_text: bool) -> Any:
         if self._value.needs_pandas:
@@ -188,7 +190,7 @@ def _write_arrays(root: Any, output: _Output, suffix: str, meter: Meter) -> None
     for name, array in _flat(root, (), scalars=suffix != ".safetensors"):
         if arrays.setdefault(name or "array", array) is not array:
             raise UsageError(
-                f"{root.where} has two arrays that would be named {printable(repr(name))}. "
+                f"{root.where} has two arrays that would be named {shown(name)}. "
                 "Export them to separate files."
             )
     meter.expect(sum(array.nbytes for array in arrays.values()))
@@ -209,6 +211,7 @@ def _write_table(root: Any, output: _Output, suffix: str, raw: bool, meter: Mete
     import pyarrow as pa
 
     from archiver.foreign import arrow_files, csv_export
+    from archiver.pickling.scanning import spelled
 
     def metered() -> Iterator[pa.RecordBatch]:
         for batch in table:
@@ -220,6 +223,12 @@ def _write_table(root: Any, output: _Output, suffix: str, raw: bool, meter: Mete
             raise UsageError(
                 f"{root.where} is a {printable(root.type)}, and {suffix} holds one table. Export "
                 "an entry that is a table; arrays go to .safetensors, .npz or .npy."
+            )
+        if names := spelled(table.schema):
+            raise UsageError(
+                f"{root.where}: its {names[0]}s are not of one type that {suffix} can hold, or "
+                "their class is not trusted. Load the Table, and map them to numbers, text, or "
+                "lists and dicts of those."
             )
         meter.expect(root.nbytes)
         batches = pa.RecordBatchReader.from_batches(table.schema, metered())

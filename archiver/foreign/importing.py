@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from archiver import api
+from archiver.checks import require
 from archiver.codecs import registry
 from archiver.codecs.unloaded import NUMPY_HAS, Unloaded
 from archiver.container import manifest
 from archiver.container.opening import OtherFile, open_file, open_location, other_folder
 from archiver.container.source_file import SourceFile, Window
-from archiver.errors import ArchiveNotFoundError, UsageError, printable, storage_errors
+from archiver.errors import ArchiveNotFoundError, UsageError, shown, storage_errors
 from archiver.foreign import compressed, exporting, numpy_files, safetensors_files, unloaded_tensors
 from archiver.foreign.detection import TEXT_SUFFIXES, format_of
 from archiver.foreign.notes import note, reading
@@ -166,7 +167,7 @@ class _Importer:
             places = json.loads(file.read())["weight_map"]
             for name in set(places.values()):
                 is_inside = re.fullmatch(r"[^/\\\0]+\.safetensors", name)
-                manifest.require(is_inside, f"{name!r} is not a shard beside it")
+                require(is_inside, f"{name!r} is not a shard beside it")
         names = sorted(set(places.values()))
         tensors = self._merged([folder._replace(path=folder.child(name)) for name in names])
         with reading(location.url, "safetensors index"):
@@ -180,7 +181,7 @@ class _Importer:
                 raise UsageError(f"{shard.url}: this shard is not safetensors. Check the file.")
             for name in found.keys() & tensors.keys():
                 raise UsageError(
-                    f"{shard.url}: {printable(repr(name))} is in another shard too. Check that "
+                    f"{shard.url}: {shown(name)} is in another shard too. Check that "
                     "the shards are of one model."
                 )
             tensors |= found
@@ -232,8 +233,9 @@ class _Importer:
             return tensor
         if tensor.dtype not in NUMPY_HAS:
             remedy = "Leave out --numpy" if self._lazy else "Install torch"
-            shown = printable(repr(name))
-            raise UsageError(f"{url}: NumPy has no {tensor.dtype}, the dtype of {shown}. {remedy}.")
+            raise UsageError(
+                f"{url}: NumPy has no {tensor.dtype}, the dtype of {shown(name)}. {remedy}."
+            )
         return replace(tensor, dtype=np.dtype(tensor.dtype).newbyteorder("<"))
 
     def _array(self, array: Any) -> Any:

@@ -10,9 +10,9 @@ import math
 from functools import partial
 from typing import Any
 
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect
-from archiver.container.manifest import require
 from archiver.container.source_file import Window
 from archiver.foreign.raw_data import RawData
 from archiver.pickling.graph import Call, Supplied, Symbol

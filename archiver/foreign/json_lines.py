@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, printable, shown
 from archiver.foreign.decimals import EXACT_IN_FLOAT, is_rounded
 from archiver.foreign.notes import note
 from archiver.foreign.text_files import undecodable
@@ -90,7 +90,7 @@ def read(path: str, url: str) -> pa.RecordBatchReader:
         raise UsageError(f"{url}: the file holds no record with a field. Check the file.")
     types = {name: field.arrow_type() for name, field in shape.fields.items()}
     for name in (name for name, kind in types.items() if kind is None):
-        note(url, f"the column {printable(repr(name))} is JSON text: no one type holds its values.")
+        note(url, f"the column {shown(name)} is JSON text: no one type holds its values.")
     schema = pa.schema(
         (name, pa.string() if kind is None else kind) for name, kind in types.items()
     )
@@ -103,7 +103,7 @@ def read(path: str, url: str) -> pa.RecordBatchReader:
             return pa.array(values, schema.field(name).type)
         except UnicodeError:
             raise UsageError(
-                f"{url}: the column {printable(repr(name))} holds half of a surrogate pair, which "
+                f"{url}: the column {shown(name)} holds half of a surrogate pair, which "
                 "is not text. Mend that \\u escape."
             ) from None
 

@@ -12,11 +12,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from archiver.checks import require
 from archiver.codecs.unloaded import Unloaded
-from archiver.container.manifest import require
 from archiver.container.progress import Meter
 from archiver.container.zip_reader import ZipFiles
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import note, reading
 from archiver.foreign.raw_data import RawData
 from archiver.inspection import numbers
@@ -92,11 +92,10 @@ def write_npy(array: Unloaded, file: IO[bytes], url: str, name: str, meter: Mete
 def write_npz(arrays: Mapping[str, Unloaded], file: IO[bytes], meter: Meter) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            shown = printable(repr(name))
             if re.search(r"^[/\\]|(^|[/\\])\.\.[/\\]|\0|^\w:", name):
                 raise UsageError(
-                    f"{file.name}: unzipped, the name {shown} would lead out of its folder. "
+                    f"{file.name}: unzipped, the name {shown(name)} would lead out of its folder. "
                     "Use .safetensors, or leave that array out."
                 )
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                write_npy(array, member, file.name, shown, meter)
+                write_npy(array, member, file.name, shown(name), meter)

@@ -30,8 +30,8 @@ class _SinkFile(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         kept = bytes(data)  # A sink may hold on to it.
-        if self.sink and (job := self.sink.append([kept])):
-            job()
+        if self.sink:
+            self.sink.write(kept)
         self._length += len(kept)
         return len(kept)
 

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import IO, Any
 
+from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.unloaded import Unloaded
-from archiver.container.manifest import require
 from archiver.container.progress import Meter
 from archiver.container.source_file import SourceFile, Window
-from archiver.errors import UnsupportedVersionError, UsageError, printable
+from archiver.errors import UnsupportedVersionError, UsageError, printable, shown
 from archiver.foreign.notes import reading
 from archiver.foreign.raw_data import RawData
 
@@ -65,7 +65,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _tensor(file: SourceFile, url: str, start: int, name: str, entry: Any) -> Unloaded:
     if (dtype := _DTYPES.get(entry["dtype"])) is None:
         raise UnsupportedVersionError(
-            f"{url}: {printable(repr(name))} has the dtype {printable(entry['dtype'], 20)}, which "
+            f"{url}: {shown(name)} has the dtype {printable(entry['dtype'], 20)}, which "
             "archiver does not read. Load the file with the safetensors package, and dump that."
         )
     (low, high), shape = entry["data_offsets"], entry["shape"]
@@ -88,7 +88,7 @@ def write(
     for name, array in ordered:
         if array.dtype_name not in _CODES or name == _METADATA:
             raise UsageError(
-                f"{file.name}: safetensors cannot hold {printable(repr(name))}, of dtype "
+                f"{file.name}: safetensors cannot hold {shown(name)}, of dtype "
                 f"{printable(array.dtype_name)}. Use .npz, or leave that array out."
             )
         offsets = end, (end := end + array.nbytes)

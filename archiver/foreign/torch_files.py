@@ -11,10 +11,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
+from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect
-from archiver.container.manifest import require
 from archiver.container.opening import OtherFile
 from archiver.container.source_file import SourceFile, Window
 from archiver.container.zip_reader import ZipFiles

@@ -8,6 +8,7 @@ from typing import Any
 from archiver.codecs import table
 from archiver.codecs.rules import Rule
 from archiver.codecs.unloaded import UnloadedParameter
+from archiver.inspection.arrays import array_of
 from archiver.inspection.values import Value, dumps_of
 from archiver.pickling.contents import Contents
 from archiver.pickling.graph import Call, Supplied, Symbol, reachable
@@ -44,7 +45,7 @@ def _is_tensor(node: Any, replaced: set[Call]) -> bool:
 
 
 def _tensor(value: Value) -> Any:
-    array = value.array()
+    array = array_of(value)
     if array is None or array.dtype.startswith("q"):
         return None
     return replace(array, flags={**array.flags, "requires_grad": value.requires_grad})

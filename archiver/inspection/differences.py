@@ -10,6 +10,7 @@ from typing import Any
 from archiver.container.progress import Meter, Progress
 from archiver.container.stores import CHUNK_BYTES
 from archiver.inspection import tables, tree
+from archiver.inspection.arrays import array_of, grid_of, inner_archive, source_of
 from archiver.inspection.values import Member, Value, dumps_of
 from archiver.pickling.contents import Contents
 from archiver.pickling.graph import (
@@ -118,8 +119,8 @@ class _Comparison:
             are_ours = old.contents.manifest and new.contents.manifest
             is_same = not are_ours or before.schema.equals(after.schema, check_metadata=True)
             return None if is_same else {}
-        a, b = old.array(), new.array()
-        if (a is None or b is None) and (old.grid() or new.grid()):
+        a, b = array_of(old), array_of(new)
+        if (a is None or b is None) and (grid_of(old) or grid_of(new)):
             return None if _same_blocks(old, new) else {}
         if a is None or b is None:
             return None if old.dtype == new.dtype else {}
@@ -178,7 +179,7 @@ class _Comparison:
             return False
         if before.shape is None and before.columns is None:
             return _meta(before) == _meta(after) and _same_bytes(before, after)
-        if (before.array() or before.grid() or before.keyed_rows() or before.table()) is None:
+        if (array_of(before) or grid_of(before) or before.keyed_rows() or before.table()) is None:
             return not any(store and store.chunks for store in (before.store(), after.store()))
         was_compared = before.identity() == old.identity()
         return was_compared or self._data(before, after) is None
@@ -186,7 +187,7 @@ class _Comparison:
 
 def _has_data(old: Value, new: Value) -> bool:
     """Whether `_data` compares all that there is to two values."""
-    return "batches" in old.own_view() or "batches" in new.own_view() or bool(old.array())
+    return "batches" in old.own_view() or "batches" in new.own_view() or bool(array_of(old))
 
 
 def _is_opaque(value: Value) -> bool:
@@ -214,7 +215,7 @@ def _same_digests(old: Value, new: Value) -> bool:
 
 def _same_bytes(old: Value, new: Value) -> bool:
     """Digests cannot settle it between archives with different algorithms."""
-    a, b = old.source(), new.source()
+    a, b = source_of(old), source_of(new)
     if a is None or b is None or a.size() != b.size():
         return False
     spans = (
@@ -225,7 +226,7 @@ def _same_bytes(old: Value, new: Value) -> bool:
 
 def _same_blocks(old: Value, new: Value) -> bool:
     """Compare dask arrays that have nested blocks, whose bytes differ from dump to dump."""
-    a, b = old.grid(), new.grid()
+    a, b = grid_of(old), grid_of(new)
     if a is None or b is None or a.sizes != b.sizes or old.dtype != new.dtype:
         return False
     for before, after in zip(a.blocks, b.blocks):
@@ -233,7 +234,7 @@ def _same_blocks(old: Value, new: Value) -> bool:
             if [chunk[:2] for chunk in before.chunks] != [chunk[:2] for chunk in after.chunks]:
                 return False
             continue
-        with closing(old.inner_archive(before)) as x, closing(new.inner_archive(after)) as y:
+        with closing(inner_archive(old, before)) as x, closing(inner_archive(new, after)) as y:
             if differences(x, y):
                 return False
     return True

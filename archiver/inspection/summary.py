@@ -12,6 +12,7 @@ from archiver.codecs.blocks import Grid
 from archiver.container.progress import Meter, Progress
 from archiver.errors import MissingLibraryError, UntrustedError
 from archiver.inspection import numbers, tables, tree
+from archiver.inspection.arrays import array_of, grid_of, inner_archive, source_of
 from archiver.inspection.values import Value, dumps_of
 from archiver.pickling import labelled
 from archiver.pickling.graph import ATOMS
@@ -40,16 +41,16 @@ def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str,
             )
     if (reader := value.table(rows)) is not None:
         return found | tables.first_rows(reader)
-    if (array := value.array()) is not None:
+    if (array := array_of(value)) is not None:
         with closing(Meter(progress, "Reading")) as meter:
             return found | numbers.summarise(array, meter)
-    if (grid := value.grid()) is not None:
+    if (grid := grid_of(value)) is not None:
         return found | {"first": _first_items(value, grid)}
     if "value" in found:
         return found
     if type(value.node) not in ATOMS and value.members() and value.nbytes:
         return tree.tree_of(value, _TREE_DEPTH, fold=True)  # Too large to print, and to load.
-    if found["type"] in ("bytes", "bytearray") and (source := value.source()):
+    if found["type"] in ("bytes", "bytearray") and (source := source_of(value)):
         return found | {"repr": f"{bytes(source.read(0, min(source.size(), 256)))!r}..."}
     if type(value.node) not in (bytes, bytearray) and "text" in found and not value.members():
         return found | {"repr": found["text"]}
@@ -62,7 +63,7 @@ def _first_items(value: Value, grid: Grid) -> list[str]:
     """Return the start of an array whose blocks are nested archives."""
     for block in grid.blocks:
         if block.nested and 0 not in block.shape:
-            with closing(value.inner_archive(block)) as contents:
+            with closing(inner_archive(value, block)) as contents:
                 array = next(dumps_of(contents, value.trusted)).build()
             return [str(item) for item in islice(getattr(array, "flat", ()), numbers.FIRST_ITEMS)]
     return []

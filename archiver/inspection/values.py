@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from archiver import kinds
-from archiver.codecs import registry, strided, table
-from archiver.container.manifest import malformed, require
-from archiver.container.reader import DamagedChunksError
-from archiver.container.store_source import StoreSource
-from archiver.container.stores import Read, Store
-from archiver.errors import SelectionError, printable
+from archiver.checks import malformed, require
+from archiver.codecs import registry, table
+from archiver.container.stores import Store
+from archiver.errors import SelectionError, printable, shown
 from archiver.inspection import short_texts
 from archiver.pickling import labelled, plain_views, selection
 from archiver.pickling.contents import Contents
@@ -23,16 +21,12 @@ from archiver.pickling.graph import ATOMS, Call, reachable
 from archiver.pickling.loading import Loading, LoadOptions
 from archiver.pickling.outline import Outline
 from archiver.pickling.trust import Trusted
-from archiver.storage.base import Source
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from archiver.codecs.blocks import Block, Grid
-    from archiver.codecs.unloaded import Unloaded
 
 _MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
-_DENSE_KINDS = {kinds.PREFIX + name for name in ("numpy_array", "torch_tensor", "torch_empty")}
 _WRAPPERS = {
     *(kinds.PREFIX + name for name in ("numpy_subclass", "torch_parameter", "torch_subclass")),
     *(labelled.ARRAY, labelled.VARIABLE, labelled.LABELS),
@@ -120,11 +114,11 @@ class Value(Outline):
                 for key, node in zip(fields if is_named else range(len(items)), items)
             ]
         hides = not private and (self.is_module or self.is_mapping)
-        shown = _MODULE_MEMBERS if self.is_module else ()
+        covered = _MODULE_MEMBERS if self.is_module else ()
         found += self.module_members()
         for name, node in self._state():
             is_detail = name.startswith("_") or (self.is_module and type(node) in ATOMS)
-            if name not in shown and not (hides and is_detail):
+            if name not in covered and not (hides and is_detail):
                 found.append(Member(name, node, True))
         return found
 
@@ -187,7 +181,7 @@ class Value(Outline):
                 return member
         remedy = selection.nearest(wanted, names) if names else "Leave that key out."
         raise SelectionError(
-            f"{self.where} ({printable(self.type)}) has no key {printable(repr(wanted))}. {remedy}"
+            f"{self.where} ({printable(self.type)}) has no key {shown(wanted)}. {remedy}"
         )
 
     # The data
@@ -223,90 +217,6 @@ class Value(Outline):
         states = (state for _, state in node.states if type(state) is dict)
         is_ours = (node.name or "").startswith(f"{kinds.PREFIX}torch_")
         return is_ours and any(state.get("requires_grad") is True for state in states)
-
-    def array(self) -> Unloaded | None:
-        """Return the data of a dense array or tensor, unread where the file allows that."""
-        from archiver.codecs.unloaded import Unloaded
-
-        inner = self.unwrapped()
-        view = inner.own_view()
-        if "batches" in view:
-            return None
-        if self._manifest is None and "shape" in view and "source" not in view:
-            return Unloaded.of(self.build())  # A plain pickle holds the bytes itself.
-        if (grid := inner.grid()) is not None:
-            return inner._joined(grid)
-        is_dense = type(inner.node) is Call and inner.node.name in _DENSE_KINDS
-        if not (is_dense or (self._manifest is None and "itemsize" in view)):
-            return None
-        with malformed(self._url, "a view"):
-            return inner._unloaded(view)
-
-    def grid(self) -> Grid | None:
-        """Return the blocks of a dask array."""
-        if (store := self.store()) is None or store.kind != "blocks":
-            return None
-        from archiver.codecs import blocks
-
-        with malformed(self._url, "a store's record"):
-            return blocks.grid_of(store, self.own_view(), self._numpy_dtype(), self._url)
-
-    def inner_archive(self, block: Block) -> Contents:
-        """Return a nested block, opened."""
-        from archiver.codecs.blocks import block_source
-
-        return self.contents.nested(block_source(block, self._read).read(0, block.nbytes))
-
-    def _joined(self, grid: Grid) -> Unloaded | None:
-        from archiver.codecs.blocks import RowMajorSource
-        from archiver.codecs.unloaded import Unloaded
-
-        if any(block.nested for block in grid.blocks):
-            return None
-        dtype = self._numpy_dtype()
-        source = RowMajorSource(grid, dtype.itemsize, self._read)
-        return Unloaded.packed(source, dtype, [*map(sum, grid.sizes)])
-
-    def _numpy_dtype(self) -> Any:
-        from archiver.codecs.numpy import dtypes
-
-        args = self._node.args
-        dtype = dtypes.checked(self.at(args[1]).build() if args[1:] else self.own_view()["dtype"])
-        require(dtype.subdtype is None, "not the dtype of an array")
-        return dtype
-
-    def _unloaded(self, view: Mapping[str, Any]) -> Unloaded | None:
-        from archiver.codecs.unloaded import Unloaded
-        from archiver.storage.fileobj import MemorySource
-
-        name, dtype = self._node.name or "", view["dtype"]
-        if "torch" in name:
-            require(dtype in table.TORCH_DTYPES.split(), f"{dtype!r} is not a dtype")
-        else:
-            dtype = self._numpy_dtype()
-            require(not dtype.hasobject, "not a dtype of raw bytes")
-        if view.get("device") == "meta":
-            return None
-        source = self.source() or MemorySource(b"")
-        array = Unloaded.packed(source, dtype, view["shape"], view.get("order", "C"))
-        if "offset" in view:
-            flags = {flag: True for flag in ("conj", "neg") if view.get(flag)}
-            array = Unloaded(source, dtype, array.shape, view["strides"], view["offset"], flags)
-        array.check()
-        return array
-
-    def source(self) -> Source | None:
-        """Return the bytes of its store, which are verified as they are read."""
-        if (store := self.store()) is None:
-            return self.own_view().get("source") if self._manifest is None else None
-        with malformed(self._url, "a store's record"):
-            return StoreSource(strided.chunk_places(store), strided.buffer_size(store), self._read)
-
-    def _read(self, reads: Sequence[Read]) -> None:
-        try:
-            self.contents.require_reader("be read").read(reads)
-        except DamagedChunksError as error:
-            raise self.contents.damage_error([error.cause], error.chunks) from None
 
     @property
     def needs_pandas(self) -> bool:

@@ -13,9 +13,9 @@ from itertools import chain, repeat
 from typing import Any
 
 from archiver import limits
+from archiver.checks import RESTORE, require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import NO_VALUE, Rule, set_attributes
-from archiver.container.manifest import RESTORE, require
 from archiver.errors import ArchiveError, RefusedError, printable
 from archiver.pickling.graph import ATOMS, CONTAINERS, Call, Supplied, Symbol, is_flat
 from archiver.pickling.nesting import NESTS, Nesting

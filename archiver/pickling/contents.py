@@ -9,11 +9,12 @@ from functools import cached_property
 from typing import IO, Any
 
 from archiver import limits
+from archiver.checks import RESTORE, malformed, require
 from archiver.container import signatures
 from archiver.container.base import Members
 from archiver.container.collector import collector_paused
 from archiver.container.keys import SignedBy, public_keys
-from archiver.container.manifest import RESTORE, Manifest, malformed, require
+from archiver.container.manifest import Manifest
 from archiver.container.opening import OtherFile, OtherFolder, open_file, open_members
 from archiver.container.reader import Reader
 from archiver.container.stores import Chunk

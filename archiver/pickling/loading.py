@@ -75,6 +75,15 @@ def needs_of_dump(root: Any, parser: Parser, trust: Trust) -> tuple[set[str], li
     return parser.names, persistent_ids
 
 
+def untrusted_names(contents: Contents) -> list[str]:
+    """Return what loading every dump would need the caller to trust."""
+    trust, names = Trust(), set()
+    for root, parser in contents.graphs():
+        in_stream, persistent_ids = needs_of_dump(root, parser, trust)
+        names |= in_stream | contents.names_in_stores(persistent_ids)
+    return trust.missing(names)
+
+
 def _load_nested(url: str, options: LoadOptions, data: Buffer) -> Any:
     with (
         closing(open_nested(url, data)) as contents,

@@ -8,8 +8,9 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from archiver.checks import malformed
 from archiver.codecs import table
-from archiver.container.manifest import Manifest, malformed
+from archiver.container.manifest import Manifest
 from archiver.errors import SelectionError, printable
 from archiver.pickling import labelled, plain_views, selection
 from archiver.pickling.graph import ATOMS, Call, Symbol, persistent_id, reachable

@@ -16,6 +16,7 @@ from archiver.container.progress import Progress
 from archiver.container.stores import StorePlan
 from archiver.container.writer import WriteOptions
 from archiver.errors import UsageError
+from archiver.names import public
 from archiver.pickling.recorder import MIN_BYTES, Recorder
 from archiver.storage import PathOrFile, StorageOptions
 
@@ -23,6 +24,7 @@ _OLDEST_PROTOCOL = 4
 """Older protocols cannot name nested classes, nor hold more than 4 GiB."""
 
 
+@public("archiver")
 class Pickler:
     """Write objects in turn, with one memo, and commit them all on `close`.
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.rules import expect
-from archiver.container.manifest import require
 from archiver.pickling.graph import Call, Supplied, Symbol
 
 _HOLDS_OBJECTS = 1

@@ -10,14 +10,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from archiver.checks import malformed, require
 from archiver.codecs import registry, table
 from archiver.codecs.frames import scanning
 from archiver.codecs.frames.reading import Dictionaries, FrameStore
 from archiver.codecs.frames.writing import KIND, column_name
-from archiver.container.manifest import malformed, require
 from archiver.container.reader import DamagedChunksError
 from archiver.container.stores import Read, Store
-from archiver.errors import SelectionError, UsageError, printable
+from archiver.errors import SelectionError, UsageError, printable, shown
 from archiver.pickling import selection
 from archiver.pickling.contents import Contents
 from archiver.pickling.graph import persistent_id
@@ -26,6 +26,8 @@ from archiver.pickling.outline import Outline, places_of
 from archiver.pickling.places import key_label
 from archiver.pickling.trust import Trusted
 
+SPELLED = {b"archiver": b"repr"}
+"""The metadata of a `Table`'s column that has no Arrow type, and so only describes its cells."""
 _MOST_SHOWN = 8
 
 
@@ -33,7 +35,17 @@ def scan(contents: Contents, select: Any, columns: Any, rows: slice | None) -> p
     root, node, where = selected(contents, select)
     if (batches := scan_node(contents, node, where, columns, rows)) is None:
         raise _not_a_frame(contents, root, node, where)
+    if names := spelled(batches.schema):
+        warnings.warn(
+            f"{where}: Arrow has no one type for {_some(names)}, so the scan gives each cell's "
+            "repr, which may be cut short. Load the Table for the cells themselves.",
+            stacklevel=3,
+        )
     return batches
+
+
+def spelled(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if field.metadata == SPELLED]
 
 
 def selected(contents: Contents, select: Any) -> tuple[Any, Any, str]:
@@ -140,15 +152,15 @@ def _columns(names: list[str], objects: list[str], wanted: Any, where: str) -> l
         by_name.setdefault(name, []).append(number)
     numbers = []
     for label in wanted:
-        name, shown = column_name(label), printable(repr(label), 80)
+        name = column_name(label)
         if name in objects:
             raise SelectionError(
-                f"{where}: the column {shown} holds Python objects, which Arrow cannot. Load the "
-                "frame to get it, or leave it out."
+                f"{where}: the column {shown(label)} holds Python objects, which Arrow cannot. "
+                "Load the frame to get it, or leave it out."
             )
         if name not in by_name:
             nearest = selection.nearest(name, [*names, *objects])
-            raise SelectionError(f"{where} has no column {shown}. {nearest}")
+            raise SelectionError(f"{where} has no column {shown(label)}. {nearest}")
         numbers += by_name[name]
     return numbers
 
@@ -162,11 +174,11 @@ def _rows(count: int, rows: Any, where: str) -> range:
     except (TypeError, ValueError):
         pass
     raise UsageError(
-        f"{where}: rows={printable(repr(rows), 80)} is not a slice of row numbers that runs "
+        f"{where}: rows={shown(rows)} is not a slice of row numbers that runs "
         "forwards. Use one such as slice(1000, 2000)."
     )
 
 
 def _some(names: list[str], show: Any = repr) -> str:
-    shown = ", ".join(printable(show(name), 80) for name in islice(names, _MOST_SHOWN))
-    return shown + (f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else "")
+    listed = ", ".join(printable(show(name), 80) for name in islice(names, _MOST_SHOWN))
+    return listed + (f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else "")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from archiver.codecs import table
-from archiver.errors import SelectionError, UntrustedError, printable
+from archiver.errors import SelectionError, UntrustedError, printable, shown
 from archiver.pickling.graph import ATOMS, NAMED_TUPLE, Call, Symbol, reachable
 from archiver.pickling.places import key_label
 
@@ -87,7 +87,7 @@ def follow(root: Any, select: Any, url: str, build: Callable[[Any], Any]) -> Any
         if type(root) is dict and keys and keys in root and keys[0] not in root:
             raise SelectionError(
                 f"{url}: a tuple is taken as a path of keys. For the key itself, pass "
-                f"select=({printable(repr(keys), 80)},)."
+                f"select=({shown(keys)},)."
             )
     for key in keys:
         node = _child(node, key, f"{url}: {place or 'the object'}", build)
@@ -96,7 +96,7 @@ def follow(root: Any, select: Any, url: str, build: Callable[[Any], Any]) -> Any
 
 
 def _child(node: Any, key: Any, where: str, build: Callable[[Any], Any]) -> Any:
-    wanted = printable(repr(key), 80)
+    wanted = shown(key)
     if (entries := entries_of(node)) is not None:
         with suppress(TypeError, KeyError):
             return (node if type(node) is dict else dict(entries))[key]
@@ -125,10 +125,10 @@ def nearest(key: Any, keys: Iterable[Any]) -> str:
     """Return a sentence that names the keys most like one that is missing."""
     known = {str(each): each for each, _ in zip(keys, range(_MOST_KEYS_COMPARED)) if is_text(each)}
     close = difflib.get_close_matches(str(key), known, 3, 0.5)
-    shown = ", ".join(printable(repr(known[text]), 80) for text in close or list(known)[:8])
+    listed = ", ".join(shown(known[text]) for text in close or list(known)[:8])
     if close:
-        return f"The nearest: {shown}."
-    return f"It has {shown}{', ...' if len(known) > 8 else '.'}" if known else "See its outline."
+        return f"The nearest: {listed}."
+    return f"It has {listed}{', ...' if len(known) > 8 else '.'}" if known else "See its outline."
 
 
 def is_text(key: Any) -> bool:

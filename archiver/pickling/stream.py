@@ -14,7 +14,7 @@ import sys
 import types
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -22,6 +22,7 @@ from archiver import kinds
 from archiver.codecs import binary, registry, table
 from archiver.codecs.registered import REGISTERED
 from archiver.codecs.saver import Saver
+from archiver.names import is_private
 
 _FRAME_HEADER_BYTES = 9
 _SHORTEST_HEADER_BYTES = 5
@@ -130,6 +131,9 @@ class StreamPickler(cloudpickle.Pickler):
         fallback = partial(self._reduce_ordinary, self.dispatch_table.get(cls))
         package = str(cls.__module__).partition(".")[0]
         codec = registry.reducer(cls)
+        names_itself = codec is None and cls.__reduce__ is object.__reduce__
+        if names_itself and is_private(str(cls.__module__), cls.__qualname__):
+            return _refuse_our_own
         if codec is None or (
             cls in copyreg.dispatch_table and package not in table.REDUCER_MODULES
         ):
@@ -166,6 +170,8 @@ class StreamPickler(cloudpickle.Pickler):
 
     def _record(self, obj: Any, name: str) -> None:
         module = pickle.whichmodule(obj, name)  # type: ignore[attr-defined]
+        if is_private(module, name):
+            _refuse_our_own(obj)
         self.modules.add(module)
         self.names.add(f"{module}.{name}")
 
@@ -198,6 +204,11 @@ def _reduce_method(method: Any) -> Any:
         if by_name:  # The function of a classmethod has no name of its own to go by.
             return getattr, (owner, name)
     return kinds.method, (method.__func__, owner)
+
+
+def _refuse_our_own(obj: Any) -> NoReturn:
+    """Such an object may also hold credentials, or a signing key."""
+    raise TypeError("it is a working part of archiver, which a later release may not have")
 
 
 def _reduce_text_file(file: Any) -> Any:

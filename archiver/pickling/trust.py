@@ -12,6 +12,7 @@ from functools import reduce
 from typing import Any
 
 from archiver import kinds
+from archiver.checks import UPGRADE
 from archiver.codecs import registry, table
 from archiver.codecs.rules import Rule
 from archiver.errors import UnsupportedVersionError, UntrustedError, UsageError, printable
@@ -102,7 +103,7 @@ class Trust:
             if name.startswith(kinds.PREFIX) and name not in table.ALLOWED:
                 raise UnsupportedVersionError(
                     f"{url}: the archive holds a kind of object, {printable(name)}, that this "
-                    "archiver does not know. Upgrade the object-archiver package."
+                    f"archiver does not know. {UPGRADE}"
                 )
         if missing := self.missing(names):
             raise UntrustedError(f"{url}: {_explain(missing)}", missing)

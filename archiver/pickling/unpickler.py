@@ -7,12 +7,14 @@ from typing import Any
 
 from archiver.container.keys import SignedBy
 from archiver.container.progress import Progress
+from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.loading import Loading, LoadOptions
 from archiver.pickling.trust import Trusted
 from archiver.storage import PathOrFile, StorageOptions
 
 
+@public("archiver")
 class Unpickler:
     """Load what a `Pickler` dumped, in the same order and with one memo.
 

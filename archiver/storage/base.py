@@ -14,6 +14,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
@@ -108,6 +109,21 @@ class Sink(ABC):
         The caller runs jobs side by side, and all have ended before `release`, `finish` or
         `abort` is called. The sink may keep the buffers until one of those three.
         """
+
+    def write(self, *buffers: Buffer) -> None:
+        """Like `append`, and do its job on this thread."""
+        if job := self.append(buffers):
+            job()
+
+    def write_whole(self, data: Buffer) -> None:
+        """Write the file's only bytes, and finish it, or else abort it."""
+        try:
+            self.write(data)
+            self.finish()
+        except BaseException:
+            with suppress(OSError):
+                self.abort()
+            raise
 
     def release(self) -> None:  # noqa: B027
         """Stop referring to the caller's buffers, which are about to change."""

@@ -220,7 +220,7 @@ class GenericStorage(RenamingStorage):
         file, sink = self.open(source), self.create(target, None)
         try:
             for start in range(0, file.size(), _PIECE_BYTES):
-                sink.append([file.read(start, min(_PIECE_BYTES, file.size() - start))])
+                sink.write(file.read(start, min(_PIECE_BYTES, file.size() - start)))
             sink.finish()
         except BaseException:
             sink.abort()

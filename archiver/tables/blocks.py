@@ -145,8 +145,7 @@ class BlockWriter:
             if self._sink is None:
                 storage, path = location(self.file)
                 self._sink = storage.create(path, None)
-            if job := self._sink.append(buffers):
-                job()
+            self._sink.write(*buffers)
         offset, self._length = self._length, self._length + sum(map(len, buffers))
         return offset
 

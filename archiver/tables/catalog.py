@@ -7,11 +7,11 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import TypeVar
 
-from archiver.errors import UsageError, storage_errors
+from archiver.errors import UsageError, shown, storage_errors
 from archiver.tables import lmdb_rows, roots, shared_rows
 from archiver.tables.blocks import location
 from archiver.tables.engine import Engine
-from archiver.tables.errors import MissingTableError, TableError, shown
+from archiver.tables.errors import MissingTableError, TableError
 from archiver.tables.named import NamedRows, namespace_folder, table_folder
 from archiver.tables.rows import Rows, missing_error
 from archiver.tables.scratch import Snapshot

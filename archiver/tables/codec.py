@@ -6,7 +6,6 @@ there, so they are saved as exactly, and loaded with the same trust, as the rest
 
 from __future__ import annotations
 
-import io
 import tempfile
 import threading
 import weakref
@@ -15,15 +14,14 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from archiver import api, kinds
-from archiver.archive import Archive
-from archiver.codecs.loader import Loader, Loading
+from archiver import kinds
+from archiver.checks import malformed, require
+from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.rules import kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import malformed, require
 from archiver.container.stores import CHUNK_BYTES, Piece, Read, Store, StorePlan
 from archiver.errors import storage_errors
-from archiver.pickling.contents import Contents
+from archiver.pickling import inner_archives
 from archiver.storage.base import Buffer
 from archiver.tables import blocks, columns, store, values
 from archiver.tables.blocks import Block, BlockWriter, Run
@@ -74,13 +72,10 @@ def _stored_values(rows: list[Any], saver: Saver, names: set[str]) -> tuple[byte
         return data, store.COLUMNS
     if data := values.dumps_plain(rows):
         return data, store.PLAIN
-    data = api.dumps(rows)
-    contents = Contents(io.BytesIO(data), None)
-    with Archive(contents) as archive:
-        assert contents.manifest is not None
-        names.update(archive.untrusted())
-        saver.modules.update(contents.manifest.content["packages"])
-    return data, store.ARCHIVE
+    inner = inner_archives.dumps(rows, "among its values")
+    names.update(inner.names)
+    saver.modules.update(inner.modules)
+    return inner.data, store.ARCHIVE
 
 
 def _pieces(run: Run) -> Iterator[Piece]:
@@ -129,14 +124,14 @@ class _Arrival:
             return self.file.read(size)
 
 
-def _open(found: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open(found: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     require(loader.load_nested, "a Table's value holds a Table")
     partitions = store.partitions_of(found, loader.url)
     arrival, reads, offset = _Arrival(active_catalog(), partitions), [], 0
     for chunk in found.chunks:
         reads.append(Read(chunk, then=partial(arrival.write, offset)))
         offset += chunk.size
-    return Loading(arrival, reads)
+    return Incoming(arrival, reads)
 
 
 def _build(loader: Loader, number: Any) -> Table:

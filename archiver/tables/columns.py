@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from archiver.container.manifest import require
+from archiver.checks import require
 
 MAX_DEPTH = 4
 MAX_WIDTH = 255

@@ -13,10 +13,11 @@ from itertools import count, islice
 from typing import Any
 
 from archiver.container.collector import collector_paused
+from archiver.errors import shown
 from archiver.tables import roots, shuffle, tasks
 from archiver.tables.attempts import Order, pack
 from archiver.tables.blocks import BlockWriter, Run, size_of
-from archiver.tables.errors import ArgumentTypeError, TableError, shown
+from archiver.tables.errors import ArgumentTypeError, TableError
 from archiver.tables.scratch import Forget, Scratch, Snapshot
 from archiver.tables.shuffle import Spiller, Spills
 from archiver.tables.values import BATCH_ROWS, Pace

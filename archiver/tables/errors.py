@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import reprlib
-from typing import Any
-
-from archiver.errors import ArchiveError, UsageError, printable
+from archiver.errors import ArchiveError, UsageError
 
 
 class TableError(ArchiveError, RuntimeError):
@@ -18,13 +15,3 @@ class MissingTableError(TableError):
 
 class ArgumentTypeError(UsageError, TypeError):
     """A key, a row or a function is not of a type that a table takes."""
-
-
-def shown(value: Any) -> str:
-    """Return a short `repr` of anything, for a message."""
-    short = reprlib.Repr()
-    short.maxstring = short.maxother = short.maxlong = 120
-    try:
-        return printable(short.repr(value))
-    except ValueError:  # Python refuses to spell an int of thousands of digits.
-        return f"<a very large {type(value).__name__}>"

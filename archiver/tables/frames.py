@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
-from archiver.errors import MissingLibraryError, SelectionError, UsageError
+from archiver.errors import MissingLibraryError, SelectionError, UsageError, shown
 from archiver.pickling.selection import nearest
-from archiver.tables.errors import ArgumentTypeError, shown
+from archiver.tables.errors import ArgumentTypeError
 from archiver.tables.values import BATCH_ROWS
 
 _Columns = list[list[Any]]

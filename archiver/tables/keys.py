@@ -18,7 +18,8 @@ from uuid import UUID
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from archiver.tables.errors import ArgumentTypeError, shown
+from archiver.errors import shown
+from archiver.tables.errors import ArgumentTypeError
 
 MAX_DEPTH = 64
 MAX_FRACTION_BITS = 17_000

@@ -6,7 +6,8 @@ import json
 from abc import abstractmethod
 from typing import Any
 
-from archiver.errors import UnsupportedVersionError, printable
+from archiver.checks import require_version
+from archiver.errors import printable
 from archiver.tables import roots
 from archiver.tables.engine import Engine
 from archiver.tables.errors import TableError
@@ -50,11 +51,7 @@ def parse_record(data: bytes, url: str) -> dict[str, Any]:
         version = record["format"]
     except (ValueError, TypeError, KeyError) as error:
         raise damaged(url, error) from error
-    if version != FORMAT:
-        raise UnsupportedVersionError(
-            f"{url}: the table is in format {printable(version, 20)}, and this archiver reads "
-            f"format {FORMAT}. Upgrade the object-archiver package."
-        )
+    require_version(version, FORMAT, url, "the table's format")
     return record
 
 

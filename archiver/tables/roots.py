@@ -9,10 +9,9 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from archiver.errors import UsageError
+from archiver.errors import UsageError, shown
 from archiver.storage import locate
 from archiver.storage.local import LocalStorage
-from archiver.tables.errors import shown
 
 _LONGEST_NAME = 255
 _NETWORK = re.compile(r"nfs\d?|cifs|smb\w*|lustre|gpfs|ceph|beegfs|afs|9p|glusterfs|fuse\..+")

@@ -9,10 +9,11 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
+from archiver.errors import shown
 from archiver.tables import blocks, shipping, values
 from archiver.tables.blocks import Block
 from archiver.tables.engine import Engine
-from archiver.tables.errors import MissingTableError, TableError, shown
+from archiver.tables.errors import MissingTableError, TableError
 from archiver.tables.keys import canonical, encode, partition_of
 from archiver.tables.merging import Batch
 from archiver.tables.scratch import Snapshot

@@ -11,18 +11,18 @@ from typing import Any
 
 import pyarrow as pa
 
+from archiver.checks import malformed
 from archiver.codecs.frames.scanning import rows_without_columns
-from archiver.container.manifest import malformed
 from archiver.container.store_source import StoreSource
 from archiver.container.stores import Read, Store
-from archiver.errors import RebuildError, UnsupportedVersionError, UntrustedError
+from archiver.errors import RebuildError, UnsupportedVersionError, UntrustedError, shown
 from archiver.pickling.contents import Contents
 from archiver.pickling.loading import Loading, LoadOptions
 from archiver.pickling.outline import Outline
+from archiver.pickling.scanning import SPELLED
 from archiver.pickling.trust import Trusted
 from archiver.storage.base import Buffer
 from archiver.tables import merging, store
-from archiver.tables.errors import shown
 from archiver.tables.merging import Batch
 from archiver.tables.store import StoredBlock
 from archiver.tables.values import BATCH_ROWS
@@ -135,7 +135,7 @@ class StoredRows:
                     _array([pair[column] for pair in batch], kinds[column])
                 except _ARROW_REFUSALS:
                     kinds[column] = None
-        schema = pa.schema([(self.names[c], kinds[c] or pa.large_string()) for c in columns])
+        schema = pa.schema(_field(self.names[c], kinds[c], bool(found[c])) for c in columns)
 
         def converted(batch: list[Any]) -> pa.RecordBatch:
             if not columns:
@@ -180,6 +180,11 @@ def _common(types: set[pa.DataType | None]) -> pa.DataType | None:
         return pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except _ARROW_REFUSALS:
         return None
+
+
+def _field(name: str, kind: pa.DataType | None, has_rows: bool) -> pa.Field:
+    marks = SPELLED if has_rows and not kind else None
+    return pa.field(name, kind or pa.large_string(), metadata=marks)
 
 
 def _array(cells: list[Any], kind: pa.DataType | None) -> pa.Array:

@@ -12,13 +12,15 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from archiver.arguments import whole_number
 from archiver.errors import UsageError
+from archiver.names import public
 from archiver.storage.base import shown_url
 from archiver.tables import frames, roots
 from archiver.tables.catalog import Catalog
 from archiver.tables.cluster import ClusterWorkers
 from archiver.tables.engine import Engine
-from archiver.tables.table import Table, checked_count, checked_partitions
+from archiver.tables.table import Table, checked_partitions
 from archiver.tables.workers import LocalWorkers
 
 _BEFORE_QUEUES_CLOSE = 100
@@ -32,6 +34,7 @@ _default: list[Catalog] = []
 _default_lock = threading.Lock()
 
 
+@public("archiver.tables")
 class Session:
     """Makes tables and runs their operators. Use it in a `with` block, or call `stop`.
 
@@ -131,7 +134,7 @@ def _start(session_id: Any, max_workers: Any, root: Any, client: Any) -> Catalog
     session_id = uuid.uuid4().hex if session_id is None else session_id
     roots.escape(session_id, "namespace, and so session_id,")
     if max_workers is not None:
-        max_workers = checked_count(max_workers, "max_workers")
+        max_workers = whole_number("max_workers", max_workers, 1)
     workers = LocalWorkers(max_workers) if client is None else ClusterWorkers(client)
     if client is not None and root is None and not os.environ.get("ARCHIVER_HOME"):
         raise UsageError(

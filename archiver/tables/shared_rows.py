@@ -136,13 +136,8 @@ class SharedRows(NamedRows):
         storage.make_folder(path)
         sink = storage.replace(self._record_path(number), staging, create_only=True)
         try:
-            if job := sink.append([json.dumps(record).encode()]):
-                job()
-            sink.finish()
-        except BaseException as error:
-            sink.abort()
-            if not isinstance(error, ConflictError):
-                raise
+            sink.write_whole(json.dumps(record).encode())
+        except ConflictError:
             storage.delete(staging)
             return False
         storage.sync(path)

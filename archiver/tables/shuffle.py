@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from archiver.errors import shown
 from archiver.tables import blocks, columns, grids, merging
 from archiver.tables.blocks import BlockWriter, Run
-from archiver.tables.errors import ArgumentTypeError, shown
+from archiver.tables.errors import ArgumentTypeError
 from archiver.tables.grids import Grid, Unfit
 from archiver.tables.keys import canonical_all, encode_bulk, encode_each, partitions_of, split_bulk
 from archiver.tables.merging import Batch, Combine

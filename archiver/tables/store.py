@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from archiver.checks import require, require_version
 from archiver.container.collector import collector_paused
-from archiver.container.manifest import require
 from archiver.container.stores import Store
-from archiver.errors import ArchiveError, UnsupportedVersionError, printable
+from archiver.errors import ArchiveError
 from archiver.pickling.parser import Parser
 from archiver.storage.base import Buffer
 from archiver.tables import columns
@@ -84,12 +84,8 @@ class Partition(NamedTuple):
 
 def partitions_of(store: Store, url: str) -> list[Partition]:
     """Use this under `malformed`."""
-    version, listed = store.meta["version"], store.meta["partitions"]
-    if version != VERSION:
-        raise UnsupportedVersionError(
-            f"{url}: the archive holds a Table of version {printable(version, 20)}, and this "
-            f"archiver reads version {VERSION}. Upgrade the object-archiver package."
-        )
+    require_version(store.meta["version"], VERSION, url, "a Table's store")
+    listed = store.meta["partitions"]
     require(type(listed) is list and 0 < len(listed) <= MAX_PARTITIONS, "bad partitions")
     partitions, offset = [], 0
     for number, blocks in enumerate(listed):

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from archiver.errors import ArchiveError, UsageError
+from archiver.arguments import whole_number
+from archiver.errors import ArchiveError, UsageError, shown
+from archiver.names import public
 from archiver.tables import frames, merging, tasks
 from archiver.tables.catalog import Catalog
-from archiver.tables.errors import ArgumentTypeError, shown
+from archiver.tables.errors import ArgumentTypeError
 from archiver.tables.named import table_folder
 from archiver.tables.rows import ABSENT, MAX_PARTITIONS, Rows
 from archiver.tables.scratch import Snapshot
@@ -25,14 +27,8 @@ Pair = tuple[Any, Any]
 Pairs = Iterator[Pair]
 
 
-def checked_count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise UsageError(f"{name} must be a whole number from 1 up, not {shown(value)}.")
-    return int(value)
-
-
 def checked_partitions(value: Any) -> int:
-    if (count := checked_count(value, "the number of partitions")) > MAX_PARTITIONS:
+    if (count := whole_number("the number of partitions", value, 1)) > MAX_PARTITIONS:
         raise UsageError(f"a table has {MAX_PARTITIONS} partitions at most, not {shown(count)}.")
     return count
 
@@ -43,10 +39,9 @@ def _function(func: Any) -> Any:
     return func
 
 
+@public("archiver.tables")
 class Table:
     """Get one from a `Session`. Each operator runs at once, and returns a new, temporary table."""
-
-    __module__ = "archiver.tables"
 
     def __init__(self, catalog: Catalog, rows: Rows) -> None:
         self._catalog, self._engine, self._rows = catalog, catalog.engine, rows
@@ -94,7 +89,7 @@ class Table:
 
     def take(self, n: int) -> list[Pair]:
         """Return the first `n` pairs in key order."""
-        count = checked_count(n, "n")
+        count = whole_number("n", n, 1)
         return list(islice(self.collect(), min(count, 1 << 62)))
 
     def to_pandas(self) -> pandas.DataFrame:

@@ -12,9 +12,10 @@ from itertools import chain, compress
 from operator import length_hint
 from typing import Any
 
+from archiver.errors import shown
 from archiver.tables import blocks, merging, shuffle
 from archiver.tables.blocks import BlockWriter, Run
-from archiver.tables.errors import ArgumentTypeError, shown
+from archiver.tables.errors import ArgumentTypeError
 from archiver.tables.keys import decode, encode
 from archiver.tables.merging import Batch, Cursor
 from archiver.tables.shuffle import Spiller, Spills, unzip

@@ -18,9 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from archiver.errors import UnpicklableError, printable
+from archiver.errors import UnpicklableError, printable, shown
 from archiver.tables import shipping
-from archiver.tables.errors import shown
 
 PROTOCOL = 5
 BATCH_BYTES = 256 << 10
@@ -62,7 +61,7 @@ class _BuiltinsOnly(pickle.Pickler):
         raise _GiveUp
 
 
-class _Watching(shipping.Pickler):
+class _Watching(shipping.ValuePickler):
     is_plain = True
 
     def reducer_override(self, obj: Any) -> Any:
@@ -75,7 +74,7 @@ def dumps(key: Any, value: Any) -> bytes:
     try:
         if type(value) in ATOMS:
             return pickle.dumps(value, PROTOCOL)
-        return shipping.dumps(value, PROTOCOL)
+        return shipping.dumps(value, PROTOCOL, shipping.ValuePickler)
     except MemoryError:
         raise
     except Exception as error:

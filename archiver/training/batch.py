@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from archiver.names import public
 from archiver.training.keyed import Change, JaggedTensor, KeyedJaggedTensor, KeyedTensor, Movable
 from archiver.training.reserves import Reserves
 
 
+@public("archiver.training")
 @dataclass(eq=False)
 class Batch(Movable):
     """The first three fields go by group, and the next three by name.

@@ -8,10 +8,10 @@ import pyarrow as pa
 import torch
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect, instance, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 from archiver.training.batch import HOLDERS, Batch
 from archiver.training.keyed import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from archiver.training.reserves import Reserves

@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from archiver.codecs.frames import encoding, layouts, schemas
-from archiver.errors import UsageError, printable
-from archiver.training.arguments import shown
+from archiver.errors import UsageError, printable, shown
 
 
 def movable_type(kind: pa.DataType) -> pa.DataType:

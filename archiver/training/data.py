@@ -7,7 +7,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from archiver.names import public
 
+
+@public("archiver.training")
 @dataclass
 class DenseData:
     """A vector a row: `values` has the shape (rows, width)."""
@@ -16,6 +19,7 @@ class DenseData:
     values: NDArray[Any]
 
 
+@public("archiver.training")
 @dataclass
 class SparseData:
     """A bag of ids a row: `lengths` says how many of `values`, and of `weights`, each row has."""
@@ -26,6 +30,7 @@ class SparseData:
     weights: NDArray[Any] | None = None
 
 
+@public("archiver.training")
 @dataclass
 class SequenceSparseData:
     """Bags in sequence: `seq_lengths` counts a row's bags, and `key_lengths` a bag's ids."""
@@ -36,6 +41,7 @@ class SequenceSparseData:
     seq_lengths: NDArray[Any]
 
 
+@public("archiver.training")
 @dataclass
 class SequenceDenseData:
     """A sequence of vectors a row: `seq_lengths` says how many rows of `values` each has."""

@@ -11,9 +11,8 @@ import pyarrow as pa
 
 from archiver.codecs.frames import layouts, schemas
 from archiver.codecs.frames.writing import column_name
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, printable, shown
 from archiver.training import lists, parsing
-from archiver.training.arguments import shown
 from archiver.training.data import (
     KINDS,
     DenseData,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from archiver.checks import malformed
 from archiver.codecs.frames.writing import KIND
-from archiver.container.manifest import malformed
 from archiver.errors import UsageError
 from archiver.pickling import scanning, selection
 from archiver.pickling.contents import Contents

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from archiver.arguments import whole_number
 from archiver.codecs.arrow.streams import Stream
 from archiver.codecs.frames import encoding
 from archiver.container.keys import SignedBy, SignWith
@@ -19,13 +20,14 @@ from archiver.errors import (
     UnpicklableError,
     UsageError,
     printable,
+    shown,
 )
+from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.pickler import Pickler
 from archiver.pickling.scanning import Scan
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.training import columns, hashing
-from archiver.training.arguments import shown, whole_number
 from archiver.training.finding import find_tables
 from archiver.training.sorting import RepeatedHashError, Sorter
 
@@ -43,6 +45,7 @@ _KEY_TYPES = (
 )
 
 
+@public("archiver.training")
 def shuffle(
     source: PathOrFile,
     target: PathOrFile,

@@ -15,14 +15,15 @@ import numpy as np
 import pyarrow as pa
 
 from archiver.codecs.frames import layouts
-from archiver.errors import UsageError
-from archiver.training.arguments import shown
+from archiver.errors import UsageError, shown
+from archiver.names import public
 
 HASH = pa.binary(16)
 _ROWS_AT_ONCE = 1 << 14
 """Bounds the Python objects that are alive together."""
 
 
+@public("archiver.training")
 def get_bucket_number(hkey: int, shards: int) -> int:
     """Return which of `shards` equal ranges a 128-bit hash lies in."""
     return (hkey * operator.index(shards)) >> 128

@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from archiver.arguments import whole_number
 from archiver.codecs.frames.writing import one_array
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, printable, shown
+from archiver.names import public
 from archiver.training import columns, lists
-from archiver.training.arguments import shown, whole_number
 
 
+@public("archiver.training")
 def next_item_pairs(column: Any, delimiter: str | None = None) -> tuple[pa.Array, pa.Array]:
     """Return each row without its last item, and all items but each row's first.
 
@@ -41,6 +43,7 @@ def next_item_pairs(column: Any, delimiter: str | None = None) -> tuple[pa.Array
     return history, targets
 
 
+@public("archiver.training")
 def with_negatives(
     targets: Any, negatives: Any, per_target: int, delimiter: str | None = None
 ) -> pa.Array:

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
+from archiver.arguments import whole_number
 from archiver.container import digests
 from archiver.container.keys import SignedBy, public_keys
-from archiver.errors import ArchiveChangedError, UsageError
+from archiver.errors import ArchiveChangedError, UsageError, shown
+from archiver.names import public
 from archiver.storage import StorageOptions, is_file_object, options_by_path
 from archiver.training import columns, order, sources
-from archiver.training.arguments import shown, whole_number
 from archiver.training.batch import Batch
 from archiver.training.order import Stretch
 from archiver.training.recipe import Parsed, Piece, Recipe
@@ -37,6 +38,7 @@ class _Position:
     batches: int = 0
 
 
+@public("archiver.training")
 class BatchReader(IterableDataset):
     """Yields a `Batch` at a time, of this rank's and this loader worker's own rows.
 

@@ -12,9 +12,8 @@ import torch
 
 from archiver.codecs.frames import layouts
 from archiver.codecs.frames.writing import column_name
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, printable, shown
 from archiver.training import columns, lists
-from archiver.training.arguments import shown
 from archiver.training.batch import Batch
 from archiver.training.data import DenseData, SequenceDenseData, SequenceSparseData, SparseData
 from archiver.training.features import Feature, parse_scalars

@@ -11,11 +11,12 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from archiver.errors import DuplicatedKeysError, UsageError, storage_errors
+from archiver.arguments import whole_number
+from archiver.errors import DuplicatedKeysError, UsageError, shown, storage_errors
+from archiver.names import public
 from archiver.storage import locate
 from archiver.storage.local import LocalStorage
 from archiver.training import hashing
-from archiver.training.arguments import shown, whole_number
 from archiver.training.sorting import LEAST_BLOCK_BYTES, RepeatedHashError, Sorter
 
 _BUCKETS = 1000
@@ -24,6 +25,7 @@ _RECORD_OVERHEAD_BYTES = 24
 _SCHEMA = pa.schema([("hash", hashing.HASH), ("data", pa.large_binary())])
 
 
+@public("archiver.training")
 class Shuffler:
     """Take records in any order, and yield them in the order of their keys' salted MD5.
 

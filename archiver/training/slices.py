@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from archiver.arguments import whole_number
 from archiver.errors import UsageError
-from archiver.training.arguments import whole_number
+from archiver.names import public
 
 
+@public("archiver.training")
 def slice_rows(
     row_counts: Iterable[int], worker: int, workers: int, batch_size: int, *, even: bool = True
 ) -> list[tuple[int, int]]:

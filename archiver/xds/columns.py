@@ -12,9 +12,9 @@ import zarr
 from zarr.storage import StorePath
 
 from archiver import api
+from archiver.checks import require
 from archiver.codecs.blocks import bytes_of
 from archiver.codecs.zarr import build_numcodec
-from archiver.container.manifest import require
 from archiver.errors import ArchiveError, UntrustedError, UsageError, printable
 from archiver.storage.base import Buffer
 from archiver.xds import layout

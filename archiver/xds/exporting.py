@@ -15,7 +15,14 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from archiver.errors import ArchiveError, PathInUseError, UsageError, printable, storage_errors
+from archiver.errors import (
+    ArchiveError,
+    PathInUseError,
+    UsageError,
+    printable,
+    shown,
+    storage_errors,
+)
 from archiver.storage.base import Location, split
 from archiver.xds import layout, writing
 from archiver.xds.columns import checked_block
@@ -94,7 +101,7 @@ def _arrays(obj: Any, store: FolderStore, path: str, where: str) -> Iterator[tup
         for name, member in obj.items():
             layout.check_name(name, "member", where)
             inner = f"{path}/{name}".lstrip("/")
-            yield from _arrays(member, store, inner, f"{where}[{printable(repr(name))}]")
+            yield from _arrays(member, store, inner, f"{where}[{shown(name)}]")
         return
     obj = obj.data if isinstance(obj, xr.Variable) else obj
     if not isinstance(obj, np.ndarray | da.Array) or np.ma.isMaskedArray(

@@ -22,6 +22,7 @@ from archiver.errors import (
     UntrustedError,
     UsageError,
     printable,
+    shown,
     storage_errors,
 )
 from archiver.storage import StorageOptions, locate_folder
@@ -129,12 +130,9 @@ class Folder(NamedTuple):
         staging = f"{split(path)[0]}/.{os.urandom(8).hex()}.partial"
         sink = storage.replace(path, staging)
         try:
-            if job := sink.append([data]):
-                job()
-            sink.finish()
+            sink.write_whole(data)
         except BaseException:
             with suppress(OSError):
-                sink.abort()
                 if storage.stages:
                     storage.delete(staging)
             raise
@@ -176,7 +174,7 @@ def _check_codec(codec: Any, url: str) -> None:
     for key, known in (("id", NUMCODECS), ("name", CODECS | {"sharding_indexed"})):
         if key in named and str(named[key]) not in known:
             raise UntrustedError(
-                f"{url}: this array needs the codec {printable(repr(named[key]), 60)}, which "
+                f"{url}: this array needs the codec {shown(named[key])}, which "
                 "could run code. If you trust the writer, read it with zarr itself."
             )
 

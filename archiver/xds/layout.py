@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from archiver.errors import SelectionError, UsageError, printable
+from archiver.errors import SelectionError, UsageError, shown
 from archiver.pickling.selection import nearest
 from archiver.xds.folders import Folder
 
@@ -24,7 +24,7 @@ NUMPY, DASK = "numpy.ndarray", "dask.array.core.Array"
 def check_name(name: Any, what: str, url: str) -> None:
     if not (isinstance(name, str) and re.fullmatch(r"(?!\.|zarr\.json$)[^/\\\0-\x1f]+", name)):
         raise UsageError(
-            f"{url}: {printable(repr(name))} cannot name a {what} in zarr. Use a string with no "
+            f"{url}: {shown(name)} cannot name a {what} in zarr. Use a string with no "
             "slash, and no dot in front."
         )
 
@@ -58,9 +58,7 @@ def column_names(columns: Any, url: str) -> list[str] | None:
 def check_columns(names: list[str], known: Collection[Any], where: str) -> None:
     for name in names:
         if name not in known:
-            raise SelectionError(
-                f"{where} has no column {printable(repr(name))}. {nearest(name, known)}"
-            )
+            raise SelectionError(f"{where} has no column {shown(name)}. {nearest(name, known)}")
 
 
 def coordinates_of(dims: Collection[Any], coords: Mapping[str, Collection[Any]]) -> list[str]:

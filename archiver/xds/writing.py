@@ -22,7 +22,7 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from archiver.codecs.xarray.variables import chunked, is_unread
-from archiver.errors import CorruptArchiveError, PathInUseError, UsageError, printable
+from archiver.errors import CorruptArchiveError, PathInUseError, UsageError, printable, shown
 from archiver.storage.base import split
 from archiver.xds import layout
 from archiver.xds.columns import UNFINISHED, Column, check_text, new_metadata, regions
@@ -338,9 +338,7 @@ def _as_json(value: Any, where: str) -> Any:
     if isinstance(value, list | tuple):
         return [_as_json(item, where) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {
-            key: _as_json(item, f"{where}[{printable(repr(key))}]") for key, item in value.items()
-        }
+        return {key: _as_json(item, f"{where}[{shown(key)}]") for key, item in value.items()}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise UsageError(

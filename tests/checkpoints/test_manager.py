@@ -1,4 +1,5 @@
 import argparse
+import gc
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pytest
 import torch
@@ -175,7 +177,7 @@ def test_bad_input(root):
         (lambda: checkpoints.best("loss", "lowest"), "'min' or 'max'"),
         (lambda: archiver.Checkpoints(root, keep=3), r"Latest\(3\)"),
         (lambda: archiver.Checkpoints(root, compression="gzip"), "zstd"),
-        (lambda: Latest(0), "from 1"),
+        (lambda: Latest(0), "at least 1"),
     ]:
         with pytest.raises(archiver.ArchiveError, match=message):
             action()
@@ -358,3 +360,31 @@ def test_a_policy_for_an_unknown_metric_warns(root):
     checkpoints.save(1, 1, metrics={"loss": 1})
     with pytest.warns(UserWarning, match=r"only the metrics \['loss'\]"):
         checkpoints.save(2, 2, metrics={"loss": 2})
+
+
+@pytest.mark.parametrize("format", ["directory", "zip"])
+def test_a_step_stays_while_a_restored_dask_array_reads_from_it(root, format):
+    checkpoints = archiver.Checkpoints(root, Latest(1), format=format)
+    checkpoints.save(1, {"x": da.arange(4)})
+    _, state = checkpoints.restore()
+
+    for step in (2, 3):
+        checkpoints.save(step, state)
+    assert checkpoints.steps() == [1, 3]
+
+    del state
+    gc.collect()
+    checkpoints.prune()
+    assert checkpoints.steps() == [3] and checkpoints.load()["x"].sum().compute() == 6
+
+
+def test_restore_goes_back_past_a_damaged_dask_array(root):
+    checkpoints = archiver.Checkpoints(root)
+    for step in (1, 2):
+        checkpoints.save(step, da.full(1000, step))
+    (part,) = Path(checkpoints.path(2)).glob("*/*.bin")
+    part.write_bytes(bytes(part.stat().st_size))
+
+    with pytest.warns(UserWarning, match="step 2 is damaged"):
+        step, state = checkpoints.restore()
+    assert (step, state.sum().compute()) == (1, 1000)

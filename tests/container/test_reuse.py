@@ -9,7 +9,7 @@ import pytest
 
 import archiver
 from tests.fidelity.corpus import same
-from tests.helpers import MIB, python
+from tests.helpers import MIB, python, records
 
 
 def make_state():
@@ -26,7 +26,7 @@ def make_state():
 def linked(path):
     """Return the kind and size of each store whose part is shared with another archive."""
     with archiver.open(path) as archive:
-        stores = [s for s in archive.stores if (path / s.chunks[0].part).stat().st_nlink > 1]
+        stores = [s for s in records(archive) if (path / s.chunks[0].part).stat().st_nlink > 1]
     return len(stores), len(archive.stores)
 
 

@@ -1,6 +1,7 @@
 """Frames whose columns Arrow's files have no plain type for."""
 
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -27,6 +28,12 @@ def test_categories_that_are_periods_go_out_as_text(tmp_path):
 
     rows = (tmp_path / "x.csv").read_text().splitlines()
     assert rows[1:] == ['"2024-02","2024-02"', ",", '"2024-01","2024-01"']
+
+
+def test_periods_of_an_arrow_table_go_out_with_a_note(tmp_path):
+    table = pa.Table.from_pandas(pd.DataFrame({"month": MONTHS}))
+    with pytest.warns(UserWarning, match="'month' has pandas' periods"):
+        foreign.write(stored(table, tmp_path), tmp_path / "x.csv")
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "feather"])

@@ -6,6 +6,8 @@ import datetime as dt
 import pathlib
 import uuid
 import zoneinfo
+from decimal import Decimal
+from fractions import Fraction
 
 import dask.array as da
 import dateutil.relativedelta
@@ -59,7 +61,12 @@ class SavesItself:
 TRUSTED = [Point, Tagged, OwnState, Celsius, SavesItself, SavesItself.save]
 KEYS = [None, -(2**70), -1.5, 0, 3, "", "é\0", "k" * 600, b"\0\xff", dt.date(2020, 2, 29)]
 KEYS += [dt.datetime(2020, 2, 29, 12), uuid.UUID(int=7), (1, ("a", None))]
-ROWS = {key: {"place": place} for place, key in enumerate(KEYS)}
+KEYS += [2**70 + 1, Fraction(1, 3), Decimal("0.1"), dt.datetime(2020, 1, 1, tzinfo=dt.timezone.utc)]
+TABLES = {
+    "columns": {key: {"n": n, "rest": (n / 2, "é", True)} for n, key in enumerate(KEYS)},
+    "plain": {f"k{n}": [n, None] for n in range(9)},
+    "classes": {n: dt.date(2020, 1, 1 + n) for n in range(9)},
+}
 
 
 def standard():
@@ -138,4 +145,10 @@ def labelled():
     ]
 
 
-GROUPS = [standard, numpy, tensors, arrow, pandas, polars, scipy, labelled]
+def rarer():
+    waves = torch.tensor([1 + 2j])
+    frame = pd.DataFrame({"a": [1j, 2], "b": pd.interval_range(0, 2)})
+    return [np.broadcast_to(1, 3), waves.conj(), waves.conj().imag, da.arange(3).sum(), frame]
+
+
+GROUPS = [standard, numpy, tensors, arrow, pandas, polars, scipy, labelled, rarer]

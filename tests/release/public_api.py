@@ -8,9 +8,10 @@ import itertools
 import typer
 
 import archiver
+from archiver.archive import StoreSummary
 from archiver.cli.commands import app
-from archiver.container.stores import Store
 from archiver.pickling.outline import Outline
+from archiver.training import DuplicatedKeysError, keyed, reserves
 from tests.helpers import ROOT
 
 NOT_MADE_BY_CALLERS = {"Archive", "Table"}
@@ -80,9 +81,11 @@ def lines():
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield from members("Archive.outline()", Outline)
-    yield from (
-        f"Archive.stores[].{n}" for n in ("kind", "nbytes", "stored_nbytes") if n in dir(Store)
-    )
+    yield from members("Archive.stores[]", StoreSummary)
+    for cls in (keyed.KeyedTensor, keyed.JaggedTensor, keyed.KeyedJaggedTensor, reserves.Reserves):
+        yield from members(f"Batch's {cls.__name__}", cls)
+    for made in (archiver.UntrustedError(""), DuplicatedKeysError(""), Outline(None, None, "")):
+        yield from (f"{type(made).__name__}().{name}" for name in vars(made) if name[0] != "_")
     yield from command_line("$ archiver", typer.main.get_command(app))
 
 

@@ -65,12 +65,29 @@ def test_several_dumps_with_classes_and_rarer_tensors(monkeypatch):
     assert storage.tolist() == [1, 2] and blocked.to_dense().tolist() == [1, 1]
 
 
-def test_tables_in_an_archive_and_under_a_name(session):
-    for loaded in (archiver.load(SAMPLES / "table.zip"), session.load("rows", "samples")):
-        assert loaded.partitions == 3 and dict(loaded.collect()) == frozen.ROWS
-        assert [loaded.get(key) for key in frozen.ROWS] == list(frozen.ROWS.values())
-        loaded.put(3.0, "changed")
-        assert (loaded.count(), loaded.get(3)) == (len(frozen.ROWS), "changed")
+@pytest.mark.parametrize(("name", "rows"), frozen.TABLES.items())
+def test_tables_in_an_archive_and_under_a_name(session, name, rows):
+    archived = archiver.load(SAMPLES / "table.zip", select=name)
+    for loaded in (archived, session.load(name, "lmdb"), session.load(name, "files")):
+        assert loaded.partitions == 3 and dict(loaded.collect()) == rows
+        assert [loaded.get(key) for key in rows] == list(rows.values())
+        loaded.put(first := next(iter(rows)), "changed")
+        assert (loaded.count(), loaded.get(first)) == (len(rows), "changed")
+
+
+@pytest.mark.parametrize("layout", ["lmdb", "files"])
+def test_named_tables_with_our_own_classes_and_a_script_s(session, layout):
+    values = dict(session.load("objects", layout))
+    assert (type(values["config"]).__name__, values["config"].rate) == ("Config", 0.5)
+    assert values["party"] == Party("guest", 9999)
+    assert values["batch"].to_dict()["tags.values"].tolist() == [7, 8, 9]
+    assert values["batch"].reserves.get().to_pydict() == {"id": ["a", "b"]}
+
+
+def test_a_frame_in_several_partitions():
+    with archiver.open(SAMPLES / "partitions.zip") as archive:
+        batches = list(archive.scan())
+        assert len(batches) > 1 and archive.load().to_pydict() == {"n": list(range(1000))}
 
 
 def test_a_signed_message(tmp_path):
@@ -124,5 +141,5 @@ def test_every_kind_has_a_sample():
     names = {name for content in contents for name in content["names"]}
     assert [kind for kind in table.KINDS if f"archiver.kinds.{kind}" not in names] == []
     assert {store["kind"] for each in contents for store in each["stores"]} == {*table.STORE_KINDS}
-    for method in (b'"zstd"]', b'"zstd-planes"]', b'"extents"'):
-        assert any(method in manifest for manifest in manifests)
+    for form in (b'"zstd"]', b'"zstd-planes"]', b'"extents"', b'"plain"]', b'"archive"]'):
+        assert any(form in manifest for manifest in manifests)

@@ -7,15 +7,19 @@ from datetime import date
 from fractions import Fraction
 from unittest import mock
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
 import archiver
+from archiver import foreign
 from archiver.container.store_source import StoreSource
+from archiver.inspection.values import find
+from archiver.pickling.contents import Contents
 from archiver.tables import Session, Table, keys, scanning
-from tests.helpers import digest, forged_manifest, python, round_trip
+from tests.helpers import digest, forged_manifest, python, records, round_trip
 
 
 @dataclass
@@ -44,7 +48,7 @@ def test_a_table_is_one_store_and_is_memoized(session, words, path):
     assert (loaded["a"].partitions, loaded["a"].namespace) == (3, session.session_id)
     assert list(loaded["a"]) == list(words)
     with archiver.open(path) as archive:
-        assert [(s.kind, len(s.meta["partitions"])) for s in archive.stores] == [("table", 3)]
+        assert [(s.kind, len(s.meta["partitions"])) for s in records(archive)] == [("table", 3)]
         assert archive.outline()["a"].type == "archiver.tables.Table"
 
 
@@ -159,9 +163,10 @@ def test_a_scan_of_many_partitions_reads_several_blocks_at_a_time(session):
         mock.patch.object(StoreSource, "read", autospec=True, side_effect=StoreSource.read) as read,
     ):
         assert archive.scan().read_all()["value"].to_pylist() == list(range(2000))
-        assert read.call_count < sum(map(len, archive.stores[0].meta["partitions"])) / 2
+        assert read.call_count < sum(map(len, records(archive)[0].meta["partitions"])) / 2
 
 
+@pytest.mark.filterwarnings("ignore:.*Arrow has no one type")
 def test_scan_spells_what_arrow_cannot_hold_and_builds_nothing_untrusted(session):
     cycle = []
     cycle.append(cycle)
@@ -257,5 +262,28 @@ def test_tables_do_not_nest(session, small):
 
 
 def test_a_later_version_of_the_store_is_refused_by_name(small):
-    with pytest.raises(archiver.UnsupportedVersionError, match="Table of version 2"):
+    with pytest.raises(archiver.UnsupportedVersionError, match="store is of version 2"):
         archiver.load(forge(small, [(1, A, ONE, "plain")], version=2))
+
+
+def test_a_table_and_an_array_of_objects_in_one_another_are_refused_by_the_dump(session):
+    objects = da.from_array(np.array(["a"], object), 1)
+    box = np.empty(1, object)
+    box[0] = session.parallelize([1])
+    for nested in (session.parallelize([objects]), da.from_array(box, 1, name=False)):
+        with pytest.raises(archiver.UnpicklableError, match="cannot lie in one another"):
+            archiver.dumps(nested)
+
+    loaded = round_trip(session.parallelize([da.arange(3)]))
+    assert loaded.get(0).compute().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("values", [[np.eye(50)], [Point(1)], [1, "a"]])
+def test_values_with_no_arrow_type_are_never_exported_as_their_repr(session, tmp_path, values):
+    archiver.dump(session.parallelize(values), tmp_path / "a")
+
+    with pytest.raises(ValueError, match="its values are not of one type"):
+        foreign.write(find(Contents(tmp_path / "a", None), ()), tmp_path / "a.parquet")
+    with archiver.open(tmp_path / "a") as archive, pytest.warns(match="for 'value'.*cut short"):
+        archive.scan()
+    assert not (tmp_path / "a.parquet").exists()

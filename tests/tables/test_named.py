@@ -7,18 +7,16 @@ import os
 import resource
 import shutil
 import signal
-import tarfile
+import sys
 import tracemalloc
 from contextlib import ExitStack
-from datetime import date
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import archiver
 from archiver.storage.local import LocalStorage
-from archiver.tables import Session, environments, lmdb_writing, roots
+from archiver.tables import Session, environments, lmdb_writing, roots, shipping
 from tests.helpers import python, round_trip
 
 FORK = multiprocessing.get_context("fork")
@@ -338,28 +336,10 @@ def test_a_later_format_is_refused_by_name(root):
     (record,) = root.glob("tables/ns/t/table*.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
     with Session(root=root) as session:
-        with pytest.raises(archiver.UnsupportedVersionError, match="format 2"):
+        with pytest.raises(archiver.UnsupportedVersionError, match="format is of version 2"):
             session.load("t", "ns")
         with pytest.raises(archiver.UnsupportedVersionError):
             session.parallelize("a").save_as("t", "ns")
-
-
-FROZEN = {1: (1, "a"), "a": [0.5], "L" * 600: None, (None, b"b"): date(2020, 1, 2), 0.5: {"x": 1}}
-
-
-def test_tables_of_format_1_still_open(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as bundle:
-        for member in bundle:
-            if member.isfile():
-                (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
-                with (tmp_path / member.name).open("wb") as file:
-                    shutil.copyfileobj(bundle.extractfile(member), file)
-    uniform = {f"k{n}": {"n": n, "pair": (n / 2, "é")} for n in range(9)}
-    with Session(root=tmp_path) as session:
-        archived = archiver.load(tmp_path / "archive.zip")
-        for name, rows in (("mixed", FROZEN), ("uniform", uniform)):
-            for table in (session.load(name, "lmdb"), session.load(name, "files"), archived[name]):
-                assert dict(table) == rows == {key: table.get(key) for key in rows}
 
 
 def test_a_later_run_reads_values_as_instances_of_its_own_classes(tmp_path):
@@ -377,3 +357,21 @@ def test_a_later_run_reads_values_as_instances_of_its_own_classes(tmp_path):
             print(table.get(0) == table.filter(lambda k, v: True).get(0) == (Point(1), Colour.RED))
     """
     assert [python(script, tmp_path).stdout for _ in range(2)] == ["True\n"] * 2
+
+
+def test_bytecode_of_another_python_is_refused_and_a_class_of_the_script_needs_none(
+    root, monkeypatch
+):
+    row = type("Row", (), {"__module__": "__main__", "twice": lambda self: 2})
+    monkeypatch.setattr(sys.modules["__main__"], "Row", row, raising=False)
+    with Session(root=root) as session:
+        with mock.patch.object(shipping, "_PYTHON", b"3.1"):
+            session.create_table("rows", "ns", 1).put("row", row())
+            session.create_table("code", "ns", 1).put("code", [lambda: 1])
+        rows, code = session.load("rows", "ns"), session.load("code", "ns")
+
+        assert [type(value) for _, value in rows] == [row]
+        monkeypatch.delattr(sys.modules["__main__"], "Row")
+        for read in (lambda: code.get("code"), lambda: list(code), lambda: list(rows)):
+            with pytest.raises(archiver.UnsupportedVersionError, match=r"Python 3\.1, and this is"):
+                read()

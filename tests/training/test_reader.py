@@ -347,8 +347,8 @@ def test_what_cannot_be_read_is_refused_at_once(saved, chain):
         ([ints, floats], {}, "unlike in the first table"),
         ([ints, text], {"reserves": ["x"]}, "another type"),
         (saved(pa.table([[1], [2]], ["x", "x"])), {}, "several columns named 'x'"),
-        (ints, {"batch_size": 0}, "batch_size=0"),
-        (ints, {"seed": 0.5}, "seed=0.5"),
+        (ints, {"batch_size": 0}, "batch_size must be"),
+        (ints, {"seed": 0.5}, "seed must be"),
     ]:
         with pytest.raises(UsageError, match=message):
             BatchReader(paths, **{"batch_size": 1, **options})

@@ -109,7 +109,7 @@ def test_misuse_is_refused_and_loses_nothing(tmp_path):
         assert list(records) == [b"one"]
     with pytest.raises(UsageError, match="closed"):
         iter(shuffler)
-    with pytest.raises(UsageError, match="memory_limit='1G'"):
+    with pytest.raises(UsageError, match="memory_limit must be a whole number"):
         Shuffler(tmp_path, "", memory_limit="1G")
     with pytest.raises(UsageError, match="local folder"):
         Shuffler("memory://spill", "")

@@ -22,15 +22,16 @@ from torch.futures import Future
 
 from archiver import kinds
 from archiver.checkpoints.distributed.writer import KEYS
+from archiver.checks import malformed
 from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
 from archiver.container.keys import SignedBy, public_keys
-from archiver.container.manifest import malformed
 from archiver.container.reader import DamagedChunksError
 from archiver.container.stores import Read
 from archiver.errors import UsageError
+from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.graph import persistent_id
 from archiver.pickling.loading import Loading, LoadOptions
@@ -42,6 +43,7 @@ from archiver.storage.base import replaced_error
 _TENSOR_KINDS = {kinds.PREFIX + name for name in ("torch_tensor", "torch_boxes", "torch_empty")}
 
 
+@public("archiver.checkpoints.distributed")
 class Reader(StorageReader):
     """Pass as `storage_reader=` to `load`. Each rank reads only the chunks that it needs.
 

@@ -28,6 +28,7 @@ from archiver.container.guests import write_parts
 from archiver.container.keys import SignWith, private_key
 from archiver.container.stores import Chunk, Store
 from archiver.errors import UnpicklableError, UsageError
+from archiver.names import public
 from archiver.pickling.metadata import checked_metadata
 from archiver.pickling.recorder import Recorder
 from archiver.storage import StorageOptions, locate
@@ -52,6 +53,7 @@ class _Written:
         return self._reduced
 
 
+@public("archiver.checkpoints.distributed")
 class Writer(StorageWriter):
     """Pass as `storage_writer=` to `save` or `async_save`. Every rank must reach `path`.
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.frames import schemas, writing
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.scanning import rows_without_columns
@@ -19,7 +20,6 @@ from archiver.codecs.frames.writing import Rows, arrow_column, one_array
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, instance, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _ARRAY_COLUMN = "values"
 

@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.frames import schemas
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, instance, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 
 def _reduce_type(kind: pa.DataType, saver: Saver) -> Any:

@@ -10,13 +10,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from archiver.checks import malformed, require
 from archiver.codecs import blocks
 from archiver.codecs.blocks import Block
 from archiver.codecs.dask.spares import Spares, shared
-from archiver.codecs.loader import Loader, Loading
+from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.numpy import dtypes
 from archiver.codecs.rules import kind_rules
-from archiver.container.manifest import malformed, require
 from archiver.container.reader import ChunkReader
 from archiver.container.stores import Store, reads_into
 
@@ -45,8 +45,8 @@ def _scalar_of(read: Callable[[], Any]) -> Any:
     return read()[()]
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
-    return Loading(store, ())
+def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+    return Incoming(store, ())
 
 
 def _build(loader: Loader, number: Any, given: Any = None, meta: Any = None) -> Any:

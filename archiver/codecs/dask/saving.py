@@ -87,13 +87,8 @@ def _plan(promise: _Promise, value: Any) -> tuple[StorePlan, _Written]:
     if is_raw := is_raw and dtypes.used_bytes(dtype) is None:
         data, width = blocks.bytes_of(np.asarray(value, order="C")), arrays.number_width(dtype)
     else:
-        try:
-            data, names = registry.feature("inner archives").dumps(value)
-        except UnpicklableError as error:
-            raise UnpicklableError(
-                f"{promise.url}: in block {promise.position} of {promise.label}, "
-                + str(error).partition(": ")[2]
-            ) from error
+        where = f"{promise.url}: in block {promise.position} of {promise.label}"
+        data, names, _ = registry.feature("inner archives").dumps(value, where)
         width = 0
     plan = StorePlan(blocks.KIND, {}, len(data), cut(data, width), True)
     return plan, _Written(Block(promise.position, shape, (), not is_raw), names, {}, is_scalar)

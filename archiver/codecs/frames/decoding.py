@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from archiver.checks import require
 from archiver.codecs.frames import layouts, schemas
 from archiver.codecs.frames.gather import Span
 from archiver.codecs.frames.layouts import Layout, layout_of
-from archiver.container.manifest import require
 
 _BUFFER_COUNTS = {
     Layout.NULL: 0,

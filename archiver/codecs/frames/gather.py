@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.container.stores import Chunk, Read
 
 

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from archiver.checks import require
 from archiver.codecs import registry
 from archiver.codecs.frames import decoding, layouts, schemas
 from archiver.codecs.frames.gather import Gather, Span, allocate
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.writing import KIND
-from archiver.codecs.loader import Loader, Loading
-from archiver.container.manifest import require
+from archiver.codecs.loader import Incoming, Loader
 from archiver.container.stores import ALIGNMENT, Read, Store
 
 
@@ -193,11 +193,11 @@ class Fetch:
         require(self._dictionary_types[number] == kind, "a dictionary has two types")
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     require(all(view is views[0] for view in views), "a frame store has two views")
     fetch = Fetch(FrameStore(store))
     value = registry.frame_reader(views[0]["library"])(fetch, views[0])
-    return Loading(value, fetch.reads())
+    return Incoming(value, fetch.reads())
 
 
 STORES = {KIND: _open}

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs import strided
-from archiver.codecs.loader import Loader, Loading
+from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.numpy import dtypes, sharing, subclasses
 from archiver.codecs.rules import expect, kind_rules
 from archiver.codecs.saver import Saver
 from archiver.codecs.strided import HostMemory, View
-from archiver.container.manifest import require
 from archiver.container.stores import Store, StorePlan
 
 _NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")
@@ -113,7 +113,7 @@ def _without_broadcast(array: Any) -> Any:
     return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
 
 
-def _open_raw(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open_raw(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     mapped = None if "extents" in store.meta else loader.map(store)
     store = store if mapped else strided.narrowed(store, views)
     size = strided.buffer_size(store)
@@ -129,7 +129,7 @@ def _open_raw(store: Store, views: list[dict[str, Any]], loader: Loader) -> Load
     else:
         memory = np.empty(size, np.uint8)
     reads = strided.placed_reads(store, _bytes_of(memory).data)
-    return Loading((memory, owner), reads, mapped is not None)
+    return Incoming((memory, owner), reads, mapped is not None)
 
 
 def _bytes_of(array: Any) -> Any:
@@ -143,9 +143,9 @@ def _is_whole_array(views: list[dict[str, Any]], size: int) -> bool:
     return strided.is_whole(views, dtypes.from_code(code).itemsize, size)
 
 
-def _open_objects(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open_objects(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     loader.claim_slots(expect(store.meta["slots"], int))
-    return Loading(np.empty(store.meta["slots"], object), ())
+    return Incoming(np.empty(store.meta["slots"], object), ())
 
 
 def _slots_in(dtype: Any) -> int:

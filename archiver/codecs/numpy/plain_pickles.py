@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.loader import Loader
 from archiver.codecs.numpy import dtypes
 from archiver.codecs.numpy.subclasses import array_class
 from archiver.codecs.rules import Rule, expect
-from archiver.container.manifest import require
 
 _ALIGNED_STRUCT = 0x80
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import check_attributes, expect, kind_rules, pickles_like, set_attributes
-from archiver.container.manifest import require
 
 _MASKED_INTERNALS = {"_mask", "_fill_value"}
 _INHERITED = {"_optinfo", "_basedict"}

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas._libs.sparse import BlockIndex, IntIndex
 
+from archiver.checks import require
 from archiver.codecs.arrow.tables import retyped
 from archiver.codecs.frames import layouts
 from archiver.codecs.frames.reading import Fetch
@@ -18,7 +19,6 @@ from archiver.codecs.numpy import dtypes
 from archiver.codecs.pandas import text
 from archiver.codecs.pandas.values import MASKED_DTYPES, NUMPY_DTYPE, any_dtype
 from archiver.codecs.rules import expect
-from archiver.container.manifest import require
 
 
 class Loaded(NamedTuple):

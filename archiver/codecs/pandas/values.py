@@ -11,11 +11,11 @@ import pandas as pd
 import pyarrow as pa
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs import zones
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, instance, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _UNITS = ("s", "ms", "us", "ns")
 _WESTERN_EASTER = 3

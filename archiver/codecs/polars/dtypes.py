@@ -9,11 +9,11 @@ from typing import Any
 import polars as pl
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _CLASSES = {name: getattr(pl, name) for name in table.POLARS_DTYPES.split() if hasattr(pl, name)}
 

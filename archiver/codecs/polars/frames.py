@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.frames import encoding, schemas, writing
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.reading import Fetch
@@ -21,7 +22,6 @@ from archiver.codecs.loader import Loader
 from archiver.codecs.polars import dtypes
 from archiver.codecs.rules import expect, kind_rules, pickles_like
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _KEPT_METADATA = (b"_PL_ENUM", b"_PL_CATEGORICAL")
 _ZERO_COPY = (Layout.FIXED, Layout.BITS)

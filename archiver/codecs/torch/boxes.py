@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from archiver.codecs.loader import Loader, Loading
+from archiver.checks import require
+from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.rules import expect, kind_rules
 from archiver.codecs.torch.memory import CPU, NUMBER_WIDTHS, host_buffer
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
-from archiver.container.manifest import require
 from archiver.container.stores import ALIGNMENT, CHUNK_BYTES, Chunk, Piece, Read, Store, StorePlan
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at
@@ -174,12 +174,12 @@ def _scatter(
         at += count
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     (view,) = views
     dtype = dense_dtype(constant(view["dtype"]))
     boxes = boxes_of(store, view, dtype)
     tensor = torch.empty(view["shape"], dtype=dtype, device=CPU)
-    return Loading(
+    return Incoming(
         tensor, box_reads(store, boxes, dtype, Box([0] * tensor.dim(), tensor.shape), tensor)
     )
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, kind_rules
 from archiver.codecs.saver import Saver
 from archiver.codecs.torch.memory import as_bytes
 from archiver.codecs.torch.values import NAMES, constant
-from archiver.container.manifest import require
 
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)

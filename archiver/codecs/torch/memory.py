@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from archiver.codecs import strided
-from archiver.codecs.loader import Loader, Loading
+from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.saver import Saver
 from archiver.codecs.strided import Copy, HostMemory, Memory, View
 from archiver.codecs.torch.values import NAMES, target_device
@@ -119,7 +119,7 @@ class DeviceMemory:
         return buffer
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
+def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     saved = store.meta.get("device", "cpu")
     device = CPU if saved == "cpu" and loader.device is None else target_device(saved, loader)
     buffer = loader.map(store) if device == CPU and "extents" not in store.meta else None
@@ -136,7 +136,7 @@ def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Loading:
         buffer = memory_at(address, size, memory)
     else:
         memory = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-    return Loading(memory, strided.placed_reads(store, buffer), mapped)
+    return Incoming(memory, strided.placed_reads(store, buffer), mapped)
 
 
 def _allocate(views: list[dict[str, Any]], size: int) -> torch.Tensor | torch.UntypedStorage:
@@ -147,7 +147,7 @@ def _allocate(views: list[dict[str, Any]], size: int) -> torch.Tensor | torch.Un
     return torch.UntypedStorage(size, device=CPU)
 
 
-def _open_on_device(store: Store, size: int, device: torch.device) -> Loading:
+def _open_on_device(store: Store, size: int, device: torch.device) -> Incoming:
     def upload(start: int, data: memoryview) -> None:
         host, buffer = host_buffer(len(data), device)
         buffer[:] = data
@@ -156,10 +156,10 @@ def _open_on_device(store: Store, size: int, device: torch.device) -> Loading:
     make = torch.zeros if "extents" in store.meta else torch.empty
     storage = make(size, dtype=torch.uint8, device=device).untyped_storage()
     if device.type == "meta":
-        return Loading(storage, ())
+        return Incoming(storage, ())
     synchronize(device)
     places = strided.chunk_places(store)
-    return Loading(storage, [Read(chunk, then=partial(upload, start)) for start, chunk in places])
+    return Incoming(storage, [Read(chunk, then=partial(upload, start)) for start, chunk in places])
 
 
 STORES = {"torch": _open}

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect
 from archiver.codecs.torch import layouts, tensors
 from archiver.codecs.torch.memory import as_bytes
 from archiver.codecs.torch.values import constant, target_device
-from archiver.container.manifest import require
 from archiver.storage.system import memory_at, prefer_huge_pages
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.nn import Parameter
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs import strided
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, kind_rules, set_attributes
@@ -18,7 +19,6 @@ from archiver.codecs.saver import Saver
 from archiver.codecs.torch import layouts
 from archiver.codecs.torch.memory import Storages, as_bytes
 from archiver.codecs.torch.values import NAMES, constant, target_device
-from archiver.container.manifest import require
 
 
 def _reduce_tensor(tensor: torch.Tensor, saver: Saver) -> Any:

@@ -9,11 +9,11 @@ from xarray.core.datatree import DatasetView
 from xarray.core.variable import calculate_dimensions
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, instance, kind_rules
 from archiver.codecs.saver import Saver
 from archiver.codecs.xarray.variables import with_state
-from archiver.container.manifest import require
 
 
 def _filled(**state: Any) -> dict[str, Any]:
@@ -79,10 +79,28 @@ class _Branch:
 
 
 def _find_node(loader: Loader, root: Any, names: Any) -> Any:
+    """An attribute may name a node of its own tree, which then waits empty for `_fill_tree`."""
     node = expect(root, xr.DataTree)
     for name in expect(names, tuple):
+        if name not in node.children:
+            node.children = {**node.children, name: xr.DataTree()}
         node = node.children[name]
     return node
+
+
+def _fill_tree(tree: Any, dataset: Any, children: dict[str, Any]) -> None:
+    """Nodes that are waiting stay, and take over from their branches, which nothing else holds."""
+    waiting = dict(tree.children)
+    require(waiting.keys() <= children.keys(), "a tree is filled twice, or lacks a node")
+    tree.children = {}
+    for name, node in waiting.items():
+        branch, children[name] = children[name], node
+        own, below = branch.to_dataset(inherit=False), dict(branch.children)
+        branch.children = {}
+        _fill_tree(node, own, below)
+        node._attrs, node._encoding = branch._attrs, branch._encoding
+    tree._set_node_data(dataset)
+    tree.children = children
 
 
 def _named(state: dict[str, Any], key: str, cls: type) -> dict[Any, Any]:
@@ -113,9 +131,8 @@ def _set_state(loader: Loader, obj: Any, state: Any) -> None:
         obj._coords, obj._indexes = coords, indexes
         return
     if type(obj) is xr.DataTree:
-        require(obj.parent is None and not obj.children, "a tree is filled twice")
-        obj._set_node_data(_fill_dataset(xr.Dataset(), state))
-        obj.children = _named(state, "children", xr.DataTree)
+        require(obj.parent is None, "a tree is filled twice")
+        _fill_tree(obj, _fill_dataset(xr.Dataset(), state), _named(state, "children", xr.DataTree))
     elif type(obj) in (xr.Dataset, DatasetView):
         _fill_dataset(obj, state)
     else:

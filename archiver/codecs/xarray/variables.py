@@ -17,10 +17,10 @@ from xarray.core import indexing
 from xarray.indexes import PandasIndex, PandasMultiIndex
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import expect, instance, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 
 _BLOCK_BYTES = 32 << 20
 _OBJECT_BYTES = 64

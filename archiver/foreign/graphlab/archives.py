@@ -14,9 +14,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import IO, Any
 
+from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.rules import expect
-from archiver.container.manifest import VERSION_NAME, require
+from archiver.container.manifest import VERSION_NAME
 from archiver.container.old_format import STORE_INDEX, STREAM
 from archiver.container.opening import OtherFile, OtherFolder
 from archiver.errors import CorruptArchiveError, printable

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.foreign.graphlab import packing, values
 from archiver.foreign.graphlab.cursor import Cursor
 from archiver.foreign.graphlab.indexes import Type

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs import registry
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.manifest import require
 from archiver.foreign.graphlab.objects import Graph, Image, SavedModel
 
 

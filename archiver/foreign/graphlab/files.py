@@ -14,8 +14,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
+from archiver.checks import malformed
 from archiver.container.directory import read_manifest
-from archiver.container.manifest import malformed
 from archiver.container.zip_reader import ZipFiles
 from archiver.errors import CorruptArchiveError, printable, storage_errors
 from archiver.storage.base import Location, Source, replaced_error

@@ -11,7 +11,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.container.old_format import STORE_INDEX
 from archiver.errors import CorruptArchiveError, UnsupportedVersionError
 from archiver.foreign.graphlab.cursor import Cursor

@@ -10,11 +10,12 @@ from archiver.errors import (
     MissingLibraryError,
     PathInUseError,
     UsageError,
-    printable,
+    shown,
     storage_errors,
 )
 from archiver.foreign.graphlab.files import stays_inside
 from archiver.foreign.graphlab.indexes import SOURCE_ID, TARGET_ID, VERTEX_ID
+from archiver.names import public
 from archiver.storage import StorageOptions, locate
 from archiver.storage.base import split
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import pandas
 
 
+@public("archiver.foreign.graphlab")
 @dataclass(frozen=True)
 class Image:
     """One value of an image column."""
@@ -35,6 +37,7 @@ class Image:
     """A whole JPEG or PNG file. If raw, a byte for each channel of each pixel, row by row."""
 
 
+@public("archiver.foreign.graphlab")
 @dataclass(eq=False, repr=False)
 class Graph:
     """An SGraph: a directed graph that may have loops and parallel edges."""
@@ -73,6 +76,7 @@ def _rows(frame: pandas.DataFrame) -> list[dict[Any, Any]]:
     return rows
 
 
+@public("archiver.foreign.graphlab")
 @dataclass(repr=False)
 class SavedModel:
     """A toolkit model, kept as its files. Only the old library can run it."""
@@ -89,7 +93,7 @@ class SavedModel:
         for name in self.files:
             if not stays_inside(name):
                 raise UsageError(
-                    f"{url}: the model's file {printable(repr(name))} would lie outside this "
+                    f"{url}: the model's file {shown(name)} would lie outside this "
                     "folder, so nothing was written. Rename it in `files`."
                 )
         with storage_errors(url, "write the model"):
@@ -97,14 +101,7 @@ class SavedModel:
                 raise PathInUseError(f"{url}: something is there. Use a new or empty folder.")
             for name, data in self.files.items():
                 storage.make_folder(split(location.child(name))[0])
-                sink = storage.create(location.child(name), len(data))
-                try:
-                    if job := sink.append([data]):
-                        job()
-                    sink.finish()
-                except BaseException:
-                    sink.abort()
-                    raise
+                storage.create(location.child(name), len(data)).write_whole(data)
 
     def __repr__(self) -> str:
         return f"<SavedModel {self.name!r} of {len(self.files)} files>"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.foreign.graphlab.cursor import VARINT_BYTES, Cursor
 
 _GROUP = 128

@@ -7,11 +7,13 @@ import weakref
 from typing import Any
 
 from archiver.errors import storage_errors
+from archiver.names import public
 from archiver.pickling.pickler import Pickler
 from archiver.pickling.unpickler import Unpickler
 from archiver.storage import locate
 
 
+@public("archiver.foreign.graphlab")
 class GLPickler:
     """Dump objects in turn to an archive of format 2.0, which the old library cannot read.
 
@@ -56,6 +58,7 @@ def _commit(pickler: Pickler, owner: int) -> None:
         pickler.close()
 
 
+@public("archiver.foreign.graphlab")
 class GLUnpickler(Unpickler):
     """Load the objects of an old or a new archive, or of a plain pickle, in turn.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.errors import MissingLibraryError
 from archiver.foreign.graphlab import blocks, cells
 from archiver.foreign.graphlab.blocks import Cells

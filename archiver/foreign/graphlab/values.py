@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from archiver.container.manifest import require
+from archiver.checks import require
 from archiver.foreign.graphlab.cursor import Cursor
 from archiver.foreign.graphlab.indexes import Type
 from archiver.foreign.graphlab.objects import Image

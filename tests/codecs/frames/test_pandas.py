@@ -15,7 +15,7 @@ from tests.codecs.frames import pandas_data
 from tests.codecs.frames.pandas_data import objects
 from tests.fidelity.cases_columnar import Celsius
 from tests.fidelity.exact import same
-from tests.helpers import bytes_read, python, round_trip
+from tests.helpers import bytes_read, python, records, round_trip
 
 POOL = {
     **pandas_data.samples(),
@@ -111,7 +111,7 @@ def test_wide_frame_is_exact_and_has_few_chunks(tmp_path):
 
     with archiver.open(tmp_path / "a") as archive:
         same(frame, archive.load())
-        assert sum(len(store.chunks) for store in archive.stores) < 5
+        assert sum(len(store.chunks) for store in records(archive)) < 5
         assert archive.scan(columns=[14]).read_all()["14"].to_pylist() == frame[14].tolist()
 
 

@@ -117,3 +117,19 @@ def test_a_codec_that_unpickles_is_not_data():
 
     with pytest.raises(archiver.CorruptArchiveError, match="not a codec of data"):
         round_trip(Forged())
+
+
+@pytest.mark.parametrize("trusted", [(), True])
+@pytest.mark.parametrize("start", ["/", "/a/b"])
+def test_attributes_that_name_nodes_of_their_own_tree(start, trusted):
+    top = tree()
+    top.attrs["favourite"], top["c"].attrs["sibling"] = top["a/b"], [top["a"]]
+    top["a/b"].attrs["self"] = top["a/b"]
+
+    loaded = archiver.loads(archiver.dumps(top[start]), trusted=trusted)
+
+    root = loaded.root
+    assert loaded is root[start] and list(root.children) == list(top.children)
+    assert root.attrs["favourite"] is root["a/b"] is root["a/b"].attrs["self"]
+    assert root["c"].attrs["sibling"][0] is root["a"]
+    xr.testing.assert_equal(root, top)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import operator
+from contextlib import suppress
 from typing import Any
 
-from archiver.errors import UsageError, printable
+from archiver.errors import UsageError, shown
 
 
 def whole_number(name: str, value: Any, least: int | None = 0) -> int:
-    if hasattr(value, "__index__") and not isinstance(value, bool):
+    """Return a plain int, also for one of NumPy's or torch's."""
+    with suppress(TypeError):
         number = operator.index(value)
-        if least is None or number >= least:
+        if not isinstance(value, bool) and (least is None or number >= least):
             return number
     bound = "" if least is None else f" of at least {least}"
-    raise UsageError(f"{name}={shown(value)} is not a whole number{bound}.")
-
-
-def shown(value: object) -> str:
-    return printable(repr(value), 80)
+    raise UsageError(f"{name} must be a whole number{bound}, not {shown(value)}.")
