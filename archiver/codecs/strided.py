@@ -277,11 +277,13 @@ def placed_reads(store: Store, buffer: memoryview) -> Iterator[Read]:
 
 def is_whole(records: list[dict[str, Any]], itemsize: int, size: int) -> bool:
     """Whether a store of `size` bytes has one view, which is all of it in C order."""
-    if len(records) > 1 or records[0]["offset"] != 0:
+    shape, strides = records[0]["shape"], records[0]["strides"]
+    if len(records) > 1 or records[0]["offset"] != 0 or len(shape) != len(strides):
         return False
-    step = itemsize
-    for count, stride in zip(records[0]["shape"][::-1], records[0]["strides"][::-1], strict=True):
-        if stride != step or type(count) is not int or count < 1:
+    step, axis = itemsize, len(shape)
+    while axis:
+        count = shape[axis := axis - 1]
+        if strides[axis] != step or type(count) is not int or count < 1:
             return False
         step *= count
     return step == size

@@ -56,6 +56,8 @@ class Builder:
             if value is _UNBUILT:
                 if kind in CONTAINERS and self._keep(node):
                     value = built[id(node)] = node
+                elif kind is Call and (build := self._leaf_builder(node)):
+                    value = built[id(node)] = self._checked(node, build, self._loader, *node.args)
                 else:
                     waiting.append(self._steps(node))
                     path.append(node)
@@ -83,6 +85,13 @@ class Builder:
                 if self._built.setdefault(id(item), item) is not item:
                     return False
         return True
+
+    def _leaf_builder(self, node: Call) -> Callable[..., Any] | None:
+        """Spare the commonest call its steps: a rule's, of atoms, with nothing done to it after."""
+        rule = self._rules.get(node.callee) if type(node.callee) is Symbol else None
+        if rule is None or node.states or node.kwargs or node.items or node.pairs:
+            return None
+        return rule.build if ATOMS.issuperset(map(type, node.args)) else None
 
     def _steps(self, node: Any) -> _Steps:
         kind = type(node)

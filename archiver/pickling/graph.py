@@ -83,6 +83,8 @@ class Symbol(type):
     module: str
     definition: Call | None
     parser: Parser
+    takes_id: bool
+    """Whether it is a kind whose first argument is a persistent id."""
 
     def __call__(cls, *args: Any) -> Any:
         return cls.parser.call(cls, args)

@@ -163,12 +163,16 @@ class Parser:
 
     def _new_symbol(self, module: str, name: str | None, definition: Call | None) -> Symbol:
         self.has_symbols = True
-        fields = {"module": module, "name": name, "definition": definition, "parser": self}
+        fields: dict[str, Any] = {"module": module, "name": name, "definition": definition}
+        fields |= {"parser": self, "takes_id": bool((info := table.kind_info(name)) and info.view)}
         return Symbol(
             "Symbol", (), {**fields, "__new__": _record_new, "__setstate__": _refuse_state}
         )
 
     def call(self, callee: Symbol, args: tuple[Any, ...]) -> Any:
+        if callee.takes_id:
+            self.persistent_ids.append(args[0])
+            return Call(callee, args)
         name = callee.name or ""
         if name == MAIN_CLASS:
             qualified_name, make, make_args = args
@@ -191,10 +195,7 @@ class Parser:
             call.args = python2.with_raw_arguments(name, args)
             if name in python2.RAW_STATES:
                 self._raw_states.append(call)
-        if info := table.kind_info(name):
-            if info.view:
-                self.persistent_ids.append(args[0])
-        elif name.rpartition(".")[2] in _CLASS_MAKERS:
+        if name.rpartition(".")[2] in _CLASS_MAKERS:
             return self._new_symbol("", None, call)
         if len(args) == 2:
             target = args[0].definition if type(args[0]) is Symbol else args[0]

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _PIECE_BYTES = 1 << 20
+_SMALL_BUFFER_BYTES = 32 << 10
 _MOST_WITHOUT_RANGES_BYTES = 64 << 20
 
 
@@ -33,13 +34,27 @@ class Body:
         self._file = inner if isinstance(inner, http.client.HTTPResponse) else response
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
+        size = sum(map(len, buffers))
         with _cuts():
+            if len(buffers) == 1 or size > _SMALL_BUFFER_BYTES * len(buffers):
+                for buffer in buffers:
+                    self._fill(buffer)
+                return
+            # Each call of the socket gives up the interpreter, which costs more than a copy.
+            piece = memoryview(bytearray(min(size, _PIECE_BYTES)))
+            rest = piece[:0]
             for buffer in buffers:
-                while buffer:
-                    count = self._file.readinto(buffer)
-                    if not count:
-                        raise TransientError("its reply was cut short")
-                    buffer = buffer[count:]
+                while (wanted := len(buffer)) > len(rest):
+                    buffer[: len(rest)], buffer = rest, buffer[len(rest) :]
+                    self._fill(rest := piece[:size])
+                    size -= len(rest)
+                buffer[:], rest = rest[:wanted], rest[wanted:]
+
+    def _fill(self, buffer: memoryview) -> None:
+        while buffer:
+            if not (count := self._file.readinto(buffer)):
+                raise TransientError("its reply was cut short")
+            buffer = buffer[count:]
 
     def read(self, limit: int) -> bytes:
         """Read to the end, but no more than `limit` bytes."""

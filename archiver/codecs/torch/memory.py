@@ -14,7 +14,7 @@ from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.saver import Saver
 from archiver.codecs.strided import Copy, HostMemory, Memory, View
 from archiver.codecs.torch.values import NAMES, target_device
-from archiver.container.stores import Read, Store
+from archiver.container.stores import OWN_PART_BYTES, Read, Store
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at, prefer_huge_pages
 
@@ -122,6 +122,8 @@ class DeviceMemory:
 def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
     saved = store.meta.get("device", "cpu")
     device = CPU if saved == "cpu" and loader.device is None else target_device(saved, loader)
+    if device is CPU and (whole := _open_small(store, views)):
+        return whole
     buffer = loader.map(store) if device == CPU and "extents" not in store.meta else None
     mapped = buffer is not None
     store = store if mapped else strided.narrowed(store, views)
@@ -139,11 +141,22 @@ def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming
     return Incoming(memory, strided.placed_reads(store, buffer), mapped)
 
 
+def _open_small(store: Store, views: list[dict[str, Any]]) -> Incoming | None:
+    """A short way for one chunk that is too small to map, since a model may have very many."""
+    if len(store.chunks) != 1 or "extents" in store.meta:
+        return None
+    (chunk,) = store.chunks
+    if (size := chunk.size) >= OWN_PART_BYTES:
+        return None
+    memory = _allocate(views, size)
+    return Incoming(memory, (Read(chunk, memory_at(memory.data_ptr(), size, memory)),))
+
+
 def _allocate(views: list[dict[str, Any]], size: int) -> torch.Tensor | torch.UntypedStorage:
     """Return the finished tensor if that is all of the store: a view of one costs more."""
     dtype = _DENSE.get(views[0]["dtype"])
     if dtype and strided.is_whole(views, dtype.itemsize, size):
-        return torch.empty(views[0]["shape"], dtype=dtype, device=CPU)
+        return torch.empty(*views[0]["shape"] or [()], dtype=dtype, device=CPU)  # A list is slower.
     return torch.UntypedStorage(size, device=CPU)
 
 
