@@ -55,7 +55,7 @@ class Row:
             return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
 
         peer = "" if self.peer is None else f"{self.peer_name}: {amount(self.peer)}"
-        ratio = "" if self.peer is None else f"{self.score:.2f}×"
+        ratio = "" if self.peer is None else f"{self.score:.{2 if self.score >= 0.01 else 4}f}×"
         target = ""
         if self.target is not None:
             limit = amount(self.target) if self.peer is None else f"{self.target:g}×"

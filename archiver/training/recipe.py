@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -188,7 +189,14 @@ def _names(given: Any) -> list[str]:
 
 
 def _joined(arrays: list[Any], dtype: Any) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate(arrays, dtype=dtype, casting="unsafe"))
+    return torch.from_numpy(_concatenated(arrays, dtype))
+
+
+def _concatenated(arrays: list[Any], dtype: Any) -> Any:
+    """NumPy gives up the interpreter for each array, and then waits for the reading threads."""
+    if all(array.dtype == dtype and array.flags.c_contiguous for array in arrays):
+        return np.frombuffer(bytearray().join(arrays), dtype).reshape(-1, *arrays[0].shape[1:])
+    return np.concatenate(arrays, dtype=dtype, casting="unsafe")
 
 
 def _keyed(features: list[list[DenseData]]) -> KeyedTensor:
@@ -197,9 +205,19 @@ def _keyed(features: list[list[DenseData]]) -> KeyedTensor:
     row = 0
     for parts in zip(*features):
         end = row + len(parts[0].values)
-        np.concatenate([p.values for p in parts], axis=1, out=values[row:end], casting="unsafe")
+        _interleave([part.values for part in parts], values[row:end])
         row = end
     return KeyedTensor([parts[0].name for parts in features], widths, torch.from_numpy(values))
+
+
+def _interleave(matrices: list[Any], out: Any) -> None:
+    """Put matrices side by side. Neighbours of one width move together, each row as one item."""
+    start = 0
+    for width, run in groupby(matrices, lambda matrix: matrix.shape[1]):
+        stacked = _concatenated(list(run), out.dtype).view(item := f"V{width * out.itemsize}")
+        stacked = stacked.reshape(-1, len(out))
+        stop = start + width * len(stacked)
+        out[:, start:stop].view(item)[...], start = stacked.T, stop
 
 
 def _jagged(features: list[list[SparseData]], dtype: Any) -> KeyedJaggedTensor:
