@@ -29,6 +29,7 @@ from archiver.storage.base import (
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _PREALLOCATE_FROM_BYTES = 1 << 20
+_FREED_ASIDE_BYTES = 16 << 20
 _HELD_OPEN_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6)
 _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EINVAL}
 """How network and bucket mounts say that they lack a call."""
@@ -133,6 +134,21 @@ class LocalStorage(Storage):
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(path)
+
+    def delete_current(self, path: str, is_current: Callable[[], bool]) -> None:
+        """Freeing a large file can take longer than reading it, so a thread does that."""
+        held = None
+        with suppress(OSError):
+            if os.name == "posix" and os.path.getsize(path) >= _FREED_ASIDE_BYTES:
+                held = self.open(path)
+        try:
+            self.delete(path)
+        finally:
+            if held:
+                try:
+                    threading.Thread(target=held.close, name="archiver", daemon=True).start()
+                except RuntimeError:  # The interpreter is exiting.
+                    held.close()
 
     def copies_from(self, other: Storage) -> bool:
         return isinstance(other, LocalStorage)

@@ -364,3 +364,16 @@ def test_wrong_arguments_are_explained_before_anything_happens(tmp_path):
         with pytest.raises(ValueError, match=complaint):
             call()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_large_message_frees_its_slot_at_once_and_leaves_no_file_open(tmp_path):
+    guest, host, _ = everyone(tmp_path)
+    threads, value = set(threading.enumerate()), np.arange(3 * MIB)
+    for _ in range(2):
+        guest.remote(value, "n", "t", [HOST])
+        assert np.array_equal(*host.get("n", "t", [GUEST]), value) and not messages(tmp_path)
+
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(60)
+    open_files = (os.path.realpath(f"/dev/fd/{number}") for number in os.listdir("/dev/fd"))
+    assert not [name for name in open_files if str(tmp_path) in name]
