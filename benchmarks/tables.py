@@ -170,20 +170,36 @@ def archives(folder: Path, rounds: int) -> Iterator[Row]:
         yield Row(WORK, "load", times["ours"], "pickle", times["peer"], 1)
 
 
-def _at_size(folder: Path, count: int, rounds: int) -> tuple[dict[str, float], float]:
+def _steps(session: Session, folder: Path, count: int) -> dict[str, Callable[[], object]]:
     """Rows come from a generator and go nowhere, so all memory is the engine's."""
+
+    def make() -> Table:
+        return session.parallelize(rows(count), PARTITIONS, include_key=True)
+
+    table = make()
+    return {
+        "parallelize": make,
+        **ours(table),
+        "collect": lambda: deque(table.collect(), 0),
+        "dump": partial(archiver.dump, table, folder / str(count), durable=False),
+        "load": partial(archiver.load, folder / str(count)),
+    }
+
+
+def _both_sizes(folder: Path, rounds: int) -> tuple[dict[str, dict[str, float]], float]:
     with Session(max_workers=WORKERS, root=folder) as session:
-        made: deque[Table] = deque(maxlen=1)
+        small, large = (_steps(session, folder, count) for count in (ROWS, 10 * ROWS))
 
-        def make() -> None:
-            made.append(session.parallelize(rows(count), PARTITIONS, include_key=True))
+        def mean_of_ten(step: Callable[[], object]) -> float:
+            """As long as the other's turn, so that both meet as much of the machine's noise."""
+            return statistics.mean(timed(step) for _ in range(10))
 
-        times = medians({"parallelize": partial(timed, make)}, rounds)
-        steps = ours(table := made[0])
-        steps["collect"] = lambda: deque(table.collect(), 0)
-        steps["dump"] = partial(archiver.dump, table, folder / str(count), durable=False)
-        steps["load"] = partial(archiver.load, folder / str(count))
-        times |= {name: medians({"": partial(timed, f)}, rounds)[""] for name, f in steps.items()}
+        times = {
+            name: medians(
+                {"small": partial(mean_of_ten, step), "large": partial(timed, large[name])}, rounds
+            )
+            for name, step in small.items()
+        }
         pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
         statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
         peaks = [int(kib) / 1024 for kib in re.findall(r"VmHWM:\s+(\d+)", statuses)]
@@ -192,12 +208,12 @@ def _at_size(folder: Path, count: int, rounds: int) -> tuple[dict[str, float], f
 
 
 def scaling(folder: Path, rounds: int) -> Iterator[Row]:
-    small, _ = harness.fresh(_at_size, folder, ROWS, 3)
-    large, peak = harness.fresh(_at_size, folder, 10 * ROWS, rounds)
+    times, peak = harness.fresh(_both_sizes, folder, rounds)
     work = f"{10 * ROWS:,} rows"
-    for name, seconds in large.items():
-        yield Row(work, f"`{name}`", seconds, WORK, small[name], 12)
-    yield Row(work, "all of these", sum(large.values()), WORK, sum(small.values()), 12)
+    for name, t in times.items():
+        yield Row(work, f"`{name}`", t["large"], WORK, t["small"], 12)
+    large, small = (sum(t[size] for t in times.values()) for size in ("large", "small"))
+    yield Row(work, "all of these", large, WORK, small, 12)
     yield Row(work, "peak memory of any process", peak, target=512, unit="MiB")
 
 
