@@ -1,3 +1,3 @@
 """The library's version. The format has its own, in `container.manifest`."""
 
-VERSION = "0.1.0"
+VERSION = "1.0.0"

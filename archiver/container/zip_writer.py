@@ -73,7 +73,7 @@ class ZipTarget(Target):
         version = manifest.FORMAT.encode()
         for name, data in ((manifest.VERSION_NAME, version), (manifest.NAME, manifest_bytes)):
             member = self.create(name, len(data))
-            _run(member.append([data]))
+            member.write(data)
             member.finish()
         index, start, count = b"".join(self._index), self._length, len(self._index)
         versions = _MADE_ON_UNIX | _ZIP64_VERSION, _ZIP64_VERSION
