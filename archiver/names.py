@@ -26,4 +26,4 @@ def is_private(module: str, qualified_name: str) -> bool:
     """Whether a name is one of ours that a later release may drop. Its module must be imported."""
     if module.partition(".")[0] != _PACKAGE or module in _LASTING:
         return False
-    return qualified_name.partition(".")[0] not in getattr(sys.modules[module], "__all__", ())
+    return qualified_name.partition(".")[0] not in getattr(sys.modules.get(module), "__all__", ())

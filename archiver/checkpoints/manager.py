@@ -27,6 +27,7 @@ from archiver.container.workers import run_all
 from archiver.container.writer import WriteOptions
 from archiver.errors import (
     AlteredError,
+    ArchiveChangedError,
     ArchiveError,
     ArchiveNotFoundError,
     CorruptArchiveError,
@@ -160,7 +161,8 @@ class Checkpoints:
             for number in sorted(
                 doomed & self._doomed(self._folder.steps(cached=True), just_saved)
             ):
-                if not detached.living(self._folder.location(number).url):  # By a dask array.
+                is_being_read = detached.living(self._folder.location(number).url)
+                if not is_being_read:
                     self._folder.remove(number)
 
     def _doomed(self, steps: list[Step], just_saved: int | None) -> set[int]:
@@ -189,7 +191,7 @@ class Checkpoints:
                 raise
             except CorruptArchiveError as error:
                 damaged[number] = error
-            except ArchiveNotFoundError as error:
+            except (ArchiveNotFoundError, ArchiveChangedError) as error:
                 if step in lost:
                     damaged[number] = error
                     continue
