@@ -234,6 +234,10 @@ class FolderStore(Store):
         self._check_writable()
         await asyncio.to_thread(self._folder.put, key, value.as_numpy_array().data.cast("B"))
 
+    async def set_partial_values(self, key_start_values: Any) -> None:
+        """zarr before 3.1.3 demands this, though it heeds `supports_partial_writes`."""
+        raise NotImplementedError
+
     async def delete(self, key: str) -> None:
         self._check_writable()
         await asyncio.to_thread(self._folder.delete, key)
