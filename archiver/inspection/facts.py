@@ -122,7 +122,8 @@ def _function(node: Call) -> dict[str, Any]:
     for _, state in node.states:
         if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
             slots = state[1]
-    captured = dict(selection.entries_of(slots.get("__globals__")) or ())
+    entries = selection.entries_of(slots.get("__globals__")) or ()
+    captured = {key: value for key, value in entries if type(key) is str}
     name = _first_text([slots.get("__qualname__"), *node.args])
     # A code object's last two arguments name its free variables and its cells.
     code = node.args[0].args if node.args and type(node.args[0]) is Call else ()
@@ -131,8 +132,7 @@ def _function(node: Call) -> dict[str, Any]:
         "kind": "function",
         "name": f"{_first_text([slots.get('__module__')])}.{name}",
         "globals": [
-            {"name": key, "type": _captured_type(value)}
-            for key, value in sorted(item for item in captured.items() if type(item[0]) is str)
+            {"name": key, "type": _captured_type(value)} for key, value in sorted(captured.items())
         ],
         "closure": [each for each in free if type(each) is str],
     }

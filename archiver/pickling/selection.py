@@ -15,6 +15,7 @@ from archiver.pickling.places import key_label
 
 _MOST_KEYS_COMPARED = 20_000
 _NOT_SEQUENCES = {"builtins.set", "builtins.frozenset", "collections.OrderedDict"}
+_HASHABLE = ATOMS - {bytearray}
 
 
 def entries_of(node: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -132,9 +133,9 @@ def nearest(key: Any, keys: Iterable[Any]) -> str:
 
 
 def is_text(key: Any) -> bool:
-    """Whether a key prints as what it is, and at a bounded cost."""
+    """Whether a key can be hashed, and prints as what it is, at a bounded cost."""
     parts = key if type(key) is tuple else (key,)
     return all(
-        type(part) in ATOMS and (type(part) is not int or part.bit_length() < 4096)
+        type(part) in _HASHABLE and (type(part) is not int or part.bit_length() < 4096)
         for part in parts
     )

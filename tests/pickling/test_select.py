@@ -215,3 +215,11 @@ def test_a_missing_key_beside_one_that_cannot_be_hashed():
     stream = b"ccollections\nOrderedDict\n)R]K\x01sVnear\nK\x02s."
     with pytest.raises(KeyError, match="The nearest: 'near'"):
         archiver.loads(stream, select="nearer")
+
+
+@pytest.mark.parametrize("wrapping", [b"", pickle.TUPLE1])
+def test_an_outline_with_a_key_that_cannot_be_hashed(wrapping):
+    key = pickle.BYTEARRAY8 + (1).to_bytes(8, "little") + b"a" + wrapping
+    stream = b"ccollections\nOrderedDict\n)R" + key + b"K\x01s."
+    children = archiver.open(io.BytesIO(stream)).outline().children
+    assert [child.value for child in children.values()] == [1]
