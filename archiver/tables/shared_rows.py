@@ -26,7 +26,7 @@ from archiver.tables.scratch import Snapshot
 from archiver.tables.tasks import Task
 from archiver.tables.temporary import changed
 
-RECORD = re.compile(r"table-(\d{12})\.json")
+_RECORD = re.compile(r"table-(\d{12})\.json")
 _FILE = re.compile(r"[0-9a-f]{12}-\d+\.bin")
 _LARGEST_RECORD_BYTES = 1 << 30
 _REMEMBERED_COMMITS = 64
@@ -53,6 +53,16 @@ def _files(runs: Iterable[Run] | None) -> set[str]:
     return {block.file for run in runs or () for block in run}
 
 
+def record_numbers(folder: Location) -> list[int]:
+    """A listing takes time, and so can miss both the record that goes and the one that comes."""
+    earlier = None
+    while (names := folder.storage.entries(folder.path).keys()) != earlier:
+        if numbers := [int(match[1]) for match in map(_RECORD.fullmatch, names) if match]:
+            return sorted(numbers)
+        earlier = names
+    return []
+
+
 class SharedRows(NamedRows):
     def __init__(self, engine: Engine, name: str, namespace: str) -> None:
         super().__init__(engine, name, namespace)
@@ -64,12 +74,6 @@ class SharedRows(NamedRows):
         if self.engine.scratch.is_remote:
             return blocks.location(self.folder)
         return Location(LocalStorage(), self.folder)
-
-    def _numbers(self) -> list[int]:
-        storage, path = self._place
-        return sorted(
-            int(match[1]) for match in map(RECORD.fullmatch, storage.entries(path)) if match
-        )
 
     def _record_path(self, number: int) -> str:
         return self._place.child(f"table-{number:012}.json")
@@ -94,7 +98,7 @@ class SharedRows(NamedRows):
 
     def _latest(self) -> _Version:
         with storage_errors(self._place.url, "read the table"):
-            while numbers := self._numbers():
+            while numbers := record_numbers(self._place):
                 if version := self._read(numbers[-1]):
                     return version
         return _Version(0, None)
@@ -144,7 +148,7 @@ class SharedRows(NamedRows):
         if not self._counts(old, commit):
             storage.delete(self._record_path(number))
             return False
-        for earlier in self._numbers():
+        for earlier in record_numbers(self._place):
             if earlier < number:
                 storage.delete(self._record_path(earlier))
         for file in _files(old.runs) - _files(new.runs):

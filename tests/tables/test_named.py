@@ -268,6 +268,23 @@ def test_several_processes_write_at_once(root):
     assert len(rows) == 9 + 18 and len({rows[key] for key in range(9)}) == 1
 
 
+@pytest.mark.parametrize("root", ["files"], indirect=True)
+@pytest.mark.parametrize("unlucky", range(5))
+def test_a_listing_that_falls_between_two_records_does_not_lose_the_table(root, unlucky):
+    calls, entries = itertools.count(), LocalStorage.entries
+
+    def racing(storage, folder):
+        found, misses = entries(storage, folder), next(calls) == unlucky
+        return {name: size for name, size in found.items() if not (misses and "table-" in name)}
+
+    with Session(root=root) as session:
+        session.create_table("t", "ns", 1).put(1, "a")
+        with mock.patch.object(LocalStorage, "entries", racing):
+            table = session.load("t", "ns")
+            table.put(2, "b")
+        assert dict(table) == {1: "a", 2: "b"}
+
+
 def die_at(step):
     """Kill this process just before that one of its steps on the disk."""
     steps, stack = itertools.count(), ExitStack()
