@@ -41,9 +41,10 @@ class Catalog:
     def _layout(self, name: str, namespace: str) -> type[NamedRows] | None:
         """Return the class for the table that is there, if there is one."""
         folder = table_folder(self.engine.root, name, namespace)
-        if lmdb_rows.RECORD not in self._entries(folder):
+        if lmdb_rows.RECORD not in (entries := self._entries(folder)):
             with storage_errors((place := location(folder)).url, "list the tables"):
-                return shared_rows.SharedRows if shared_rows.record_numbers(place) else None
+                numbers = shared_rows.record_numbers(place, entries)
+            return shared_rows.SharedRows if numbers else None
         if not self.engine.on_disk and not roots.is_local_disk(folder):
             raise TableError(
                 f"{location(folder).url}: the table is kept in LMDB, which is not safe on a "

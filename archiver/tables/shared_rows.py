@@ -53,14 +53,17 @@ def _files(runs: Iterable[Run] | None) -> set[str]:
     return {block.file for run in runs or () for block in run}
 
 
-def record_numbers(folder: Location) -> list[int]:
-    """A listing takes time, and so can miss both the record that goes and the one that comes."""
-    earlier = None
-    while (names := folder.storage.entries(folder.path).keys()) != earlier:
-        if numbers := [int(match[1]) for match in map(_RECORD.fullmatch, names) if match]:
-            return sorted(numbers)
-        earlier = names
-    return []
+def record_numbers(folder: Location, listed: Iterable[str] | None = None) -> list[int]:
+    """A listing takes time, and so can miss both the record that goes and the one that comes.
+
+    `listed` is a first listing, if the caller has just made one.
+    """
+    names = set(folder.storage.entries(folder.path) if listed is None else listed)
+    while not (numbers := [int(match[1]) for match in map(_RECORD.fullmatch, names) if match]):
+        earlier, names = names, set(folder.storage.entries(folder.path))
+        if names == earlier:
+            break
+    return sorted(numbers)
 
 
 class SharedRows(NamedRows):
