@@ -9,17 +9,17 @@ from types import EllipsisType
 from typing import Any
 
 from archiver.archive import Archive
-from archiver.container import compression as zstd
 from archiver.container.copying import copy_archive
-from archiver.container.keys import SignedBy, SignWith, public_keys
-from archiver.container.opening import Format, open_target
-from archiver.container.progress import Meter, Progress
-from archiver.container.reader import DamagedChunksError
+from archiver.container.files.opening import Format, open_target
+from archiver.container.format import compression as zstd
+from archiver.container.read.reader import DamagedChunksError
+from archiver.container.signing.keys import SignedBy, SignWith, public_keys
 from archiver.errors import ArchiveChangedError, UsageError
 from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.pickler import dump_one
 from archiver.pickling.trust import Trusted, listed
+from archiver.runtime.progress import Meter, Progress
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.storage.base import Buffer
 from archiver.storage.fileobj import MemorySource

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from archiver.container.collector import collector_paused
-from archiver.container.progress import Meter, Progress
 from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.loading import Loading, LoadOptions, NoMoreDumpsError, untrusted_names
 from archiver.pickling.outline import Outline
 from archiver.pickling.trust import Trusted
+from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.progress import Meter, Progress
 
 if TYPE_CHECKING:
     import pyarrow

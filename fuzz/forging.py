@@ -7,7 +7,7 @@ from zipfile import BadZipFile
 
 import xxhash
 
-from archiver.container import manifest
+from archiver.container.format import manifest
 
 NONSENSE = (AttributeError, BadZipFile, LookupError, StopIteration, TypeError, ValueError)
 """What comes of changing an archive that earlier changes have broken."""

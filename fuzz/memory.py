@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import archiver
-from archiver.container.opening import open_location
+from archiver.container.files.opening import open_location
 from archiver.storage.base import Location, Snapshot, Storage
 from archiver.storage.fileobj import MemorySource
 

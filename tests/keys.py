@@ -4,8 +4,8 @@ from contextlib import closing
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from archiver.container.keys import private_key
-from archiver.container.signing import sign_archive
+from archiver.container.add_signer import sign_archive
+from archiver.container.signing.keys import private_key
 from archiver.pickling.contents import Contents
 
 ALICE, BOB, CAROL = (Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2, 3))

@@ -13,7 +13,7 @@ import pytest
 
 import archiver
 from archiver import limits
-from archiver.container import manifest
+from archiver.container.format import manifest
 from fuzz import memory
 from tests import expendable
 from tests.helpers import forge_stream, forged_manifest, round_trip

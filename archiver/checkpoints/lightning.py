@@ -6,9 +6,9 @@ import os
 from typing import Any, TypeVar
 
 from archiver import api
-from archiver.container.keys import SignedBy, SignWith, private_key, public_keys
-from archiver.container.removal import remove_archive
-from archiver.container.writer import WriteOptions
+from archiver.container.files.removal import remove_archive
+from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
+from archiver.container.write.writer import WriteOptions
 from archiver.errors import MissingLibraryError, UsageError, storage_errors
 from archiver.pickling.trust import Trusted, listed
 from archiver.storage import StorageOptions, locate

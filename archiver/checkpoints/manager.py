@@ -17,14 +17,11 @@ from archiver.checkpoints.background import Background
 from archiver.checkpoints.retention import Best, Mode, Policy
 from archiver.checkpoints.staging import Staging
 from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
-from archiver.container import detached
-from archiver.container.collector import collector_paused, transferring
-from archiver.container.keys import SignWith, private_key, public_keys
-from archiver.container.opening import Format
-from archiver.container.progress import Progress
-from archiver.container.stores import Read, StorePlan
-from archiver.container.workers import run_all
-from archiver.container.writer import WriteOptions
+from archiver.container.files.opening import Format
+from archiver.container.format.records import Read, StorePlan
+from archiver.container.read import detached
+from archiver.container.signing.keys import SignWith, private_key, public_keys
+from archiver.container.write.writer import WriteOptions
 from archiver.errors import (
     AlteredError,
     ArchiveChangedError,
@@ -38,6 +35,9 @@ from archiver.names import public
 from archiver.pickling.metadata import checked_metadata
 from archiver.pickling.recorder import Recorder
 from archiver.pickling.trust import listed
+from archiver.runtime.gc_pause import collector_paused, transferring
+from archiver.runtime.progress import Progress
+from archiver.runtime.threads import run_all
 from archiver.storage import PathOrFile, StorageOptions, locate
 
 _TICK = timedelta(microseconds=1)

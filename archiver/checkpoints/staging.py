@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from archiver.container.stores import ALIGNMENT, CHUNK_BYTES, Packed, Piece, StorePlan
-from archiver.container.workers import run_all
+from archiver.container.format.records import ALIGNMENT, CHUNK_BYTES, Packed, Piece, StorePlan
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Job, Storage
 
 

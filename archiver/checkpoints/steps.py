@@ -13,13 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from archiver.checks import malformed
-from archiver.container import manifest
-from archiver.container.directory import read_manifest
-from archiver.container.garbage import collect_writes
-from archiver.container.opening import OtherFile, OtherFolder, open_location
-from archiver.container.removal import remove_archive
-from archiver.container.workers import run_all
-from archiver.container.write_ids import started, sweep, write_ids_in
+from archiver.container.files.directory import read_manifest
+from archiver.container.files.leftovers import collect_writes
+from archiver.container.files.opening import OtherFile, OtherFolder, open_location
+from archiver.container.files.removal import remove_archive
+from archiver.container.files.write_ids import started, sweep, write_ids_in
+from archiver.container.format import manifest
 from archiver.errors import (
     ArchiveError,
     ArchiveNotFoundError,
@@ -28,6 +27,7 @@ from archiver.errors import (
     UnsupportedVersionError,
     storage_errors,
 )
+from archiver.runtime.threads import run_all
 from archiver.storage import StorageOptions, locate
 from archiver.storage.base import Location
 

@@ -8,7 +8,7 @@ from typing import Any
 from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.rules import kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.stores import Store, StorePlan, cut, reads_into
+from archiver.container.format.records import Store, StorePlan, cut, reads_into
 
 
 def save(kind: str, data: memoryview, saver: Saver) -> int:

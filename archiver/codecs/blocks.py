@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from archiver.checks import require, require_version
-from archiver.container.store_source import StoreSource
-from archiver.container.stores import Chunk, Read, Store
+from archiver.container.format.records import Chunk, Read, Store
+from archiver.container.read.store_source import StoreSource
 from archiver.storage.base import Source
 
 KIND = "blocks"

@@ -21,7 +21,7 @@ from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.registered import REGISTERED
 from archiver.codecs.rules import expect, kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.stores import CHUNK_BYTES, Piece, Read, Store, StorePlan
+from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, StorePlan
 from archiver.errors import RebuildError, printable, storage_errors
 
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from archiver import limits
 from archiver.checks import UPGRADE, malformed, require
 from archiver.codecs import packages, registry
-from archiver.container.collector import collector_paused, transferring
-from archiver.container.progress import Meter
-from archiver.container.reader import ChunkReader, Reader
-from archiver.container.stores import Chunk, Read, Store
+from archiver.container.format.records import Chunk, Read, Store
+from archiver.container.read.reader import ChunkReader, Reader
 from archiver.errors import UnsupportedVersionError, printable
+from archiver.runtime.gc_pause import collector_paused, transferring
+from archiver.runtime.progress import Meter
 
 
 class Incoming(NamedTuple):
@@ -83,7 +83,7 @@ class Loader:
         """Return a reader of these chunks that outlives the archive, if that is at a path."""
         if (location := self.reader.members.location) is None:
             return None
-        from archiver.container.detached import Detacher
+        from archiver.container.read.detached import Detacher
 
         self._detacher = self._detacher or Detacher(self.reader, location)
         return self._detacher.reader(chunks)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol, TypeVar
 
-from archiver.container.stores import StorePlan
+from archiver.container.format.records import StorePlan
 
 
 class Collector(Protocol):

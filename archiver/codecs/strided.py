@@ -11,7 +11,15 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from archiver.checks import require
-from archiver.container.stores import CHUNK_BYTES, Chunk, Piece, Read, Store, StorePlan, reads_into
+from archiver.container.format.records import (
+    CHUNK_BYTES,
+    Chunk,
+    Piece,
+    Read,
+    Store,
+    StorePlan,
+    reads_into,
+)
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at
 

@@ -16,7 +16,7 @@ from archiver import kinds
 from archiver.codecs import strided, table
 from archiver.codecs.numpy import arrays
 from archiver.codecs.saver import Saver
-from archiver.container.stores import CHUNK_BYTES
+from archiver.container.format.records import CHUNK_BYTES
 from archiver.storage.base import Buffer, Source
 from archiver.storage.fileobj import MemorySource
 

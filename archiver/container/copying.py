@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
-from archiver.container.base import Target
-from archiver.container.manifest import Manifest
-from archiver.container.progress import Meter
-from archiver.container.reader import Reader
-from archiver.container.stores import (
+from archiver.container.files.base import Target
+from archiver.container.format.manifest import Manifest
+from archiver.container.format.records import (
     CHUNK_BYTES,
     OWN_PART_BYTES,
     Chunk,
@@ -19,7 +17,9 @@ from archiver.container.stores import (
     Store,
     StorePlan,
 )
-from archiver.container.writer import Writer
+from archiver.container.read.reader import Reader
+from archiver.container.write.writer import Writer
+from archiver.runtime.progress import Meter
 
 
 def copy_archive(

@@ -11,15 +11,15 @@ from __future__ import annotations
 
 from functools import partial
 
-from archiver.container import manifest
-from archiver.container.base import Target
-from archiver.container.directory import DirectoryMembers, DirectoryTarget
-from archiver.container.progress import Meter
-from archiver.container.reader import Reader
-from archiver.container.stores import Store
-from archiver.container.workers import run_all
-from archiver.container.zip_reader import ZipMembers
-from archiver.container.zip_writer import ZipFileTarget
+from archiver.container.files.base import Target
+from archiver.container.files.directory import DirectoryMembers, DirectoryTarget
+from archiver.container.files.zip_reader import ZipMembers
+from archiver.container.files.zip_writer import ZipFileTarget
+from archiver.container.format import manifest
+from archiver.container.format.records import Store
+from archiver.container.read.reader import Reader
+from archiver.runtime.progress import Meter
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Location
 
 

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from archiver.archive import Archive
-from archiver.container.keys import PublicKey, SignedBy, SignWith, private_key, public_keys
+from archiver.container.signing.keys import PublicKey, SignedBy, SignWith, private_key, public_keys
 from archiver.errors import SignatureError, UsageError
 from archiver.federation import receiving, sending
 from archiver.federation.parties import Party, checked_parties, checked_text

@@ -12,12 +12,12 @@ from typing import Any
 
 from archiver.archive import Archive
 from archiver.checks import UPGRADE
-from archiver.container import signatures
-from archiver.container.base import Members
-from archiver.container.garbage import collect_writes
-from archiver.container.keys import PublicKey
-from archiver.container.opening import open_file
-from archiver.container.staging import staging_root
+from archiver.container.files.atomic_file import staging_root
+from archiver.container.files.base import Members
+from archiver.container.files.leftovers import collect_writes
+from archiver.container.files.opening import open_file
+from archiver.container.signing import signatures
+from archiver.container.signing.keys import PublicKey
 from archiver.errors import (
     ArchiveError,
     CorruptArchiveError,

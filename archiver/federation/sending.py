@@ -7,15 +7,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from archiver.container import manifest, signatures
-from archiver.container.base import Target
-from archiver.container.keys import PrivateKey
-from archiver.container.workers import run_all
-from archiver.container.zip_writer import ZipFileTarget
+from archiver.container.files.base import Target
+from archiver.container.files.zip_writer import ZipFileTarget
+from archiver.container.format import manifest
+from archiver.container.signing import signatures
+from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ArchiveError, ConflictError, PathInUseError, storage_errors
 from archiver.federation.parties import listing
 from archiver.federation.slots import Slot
 from archiver.pickling.pickler import dump_one
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink
 from archiver.storage.retries import GaveUpError
 

@@ -7,7 +7,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from archiver.container.source_file import SourceFile
+from archiver.container.files.source_file import SourceFile
 from archiver.foreign.notes import reading
 
 _BATCH_BYTES = 4 << 20

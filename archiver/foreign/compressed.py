@@ -14,9 +14,9 @@ from functools import partial
 from typing import IO, Any
 
 from archiver import limits
-from archiver.container.base import Members
-from archiver.container.opening import OtherFile, open_file
-from archiver.container.source_file import SourceFile
+from archiver.container.files.base import Members
+from archiver.container.files.opening import OtherFile, open_file
+from archiver.container.files.source_file import SourceFile
 from archiver.foreign.notes import reading
 from archiver.pickling.other_files import PickleFile, recognise
 from archiver.storage.base import Source

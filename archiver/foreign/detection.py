@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from archiver.container.source_file import SourceFile
+from archiver.container.files.source_file import SourceFile
 
 _BY_FIRST_BYTES = {
     rb".{4}\0{4}\s*\{": "safetensors",

@@ -13,8 +13,7 @@ import numpy as np
 from archiver import kinds
 from archiver.codecs import registry
 from archiver.codecs.unloaded import Unloaded
-from archiver.container.opening import NewPath
-from archiver.container.progress import Meter, Progress
+from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
 from archiver.foreign import numpy_files, safetensors_files
 from archiver.foreign.notes import counted, note
@@ -25,6 +24,7 @@ from archiver.inspection.numbers import WIDENED
 from archiver.inspection.values import Value
 from archiver.pickling.graph import Call
 from archiver.pickling.places import key_label
+from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 
 _ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")

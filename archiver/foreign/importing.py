@@ -17,9 +17,9 @@ from archiver import api
 from archiver.checks import require
 from archiver.codecs import registry
 from archiver.codecs.unloaded import NUMPY_HAS, Unloaded
-from archiver.container import manifest
-from archiver.container.opening import OtherFile, open_file, open_location, other_folder
-from archiver.container.source_file import SourceFile, Window
+from archiver.container.files.opening import OtherFile, open_file, open_location, other_folder
+from archiver.container.files.source_file import SourceFile, Window
+from archiver.container.format import manifest
 from archiver.errors import ArchiveNotFoundError, UsageError, shown, storage_errors
 from archiver.foreign import compressed, exporting, numpy_files, safetensors_files, unloaded_tensors
 from archiver.foreign.detection import TEXT_SUFFIXES, format_of

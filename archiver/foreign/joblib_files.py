@@ -13,7 +13,7 @@ from typing import Any
 from archiver.checks import require
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect
-from archiver.container.source_file import Window
+from archiver.container.files.source_file import Window
 from archiver.foreign.raw_data import RawData
 from archiver.pickling.graph import Call, Supplied, Symbol
 from archiver.pickling.parser import Parser

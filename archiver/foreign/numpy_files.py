@@ -14,12 +14,12 @@ from numpy.lib import format as npy
 
 from archiver.checks import require
 from archiver.codecs.unloaded import Unloaded
-from archiver.container.progress import Meter
-from archiver.container.zip_reader import ZipFiles
+from archiver.container.files.zip_reader import ZipFiles
 from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import note, reading
 from archiver.foreign.raw_data import RawData
 from archiver.inspection import numbers
+from archiver.runtime.progress import Meter
 from archiver.storage.base import Source
 
 _MAX_HEADER_BYTES = 1 << 20

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from archiver.container.directory import read_manifest
-from archiver.container.opening import NewPath
-from archiver.container.staging import Staging
+from archiver.container.files.atomic_file import Staging
+from archiver.container.files.directory import read_manifest
+from archiver.container.files.opening import NewPath
 from archiver.errors import PathInUseError, storage_errors
 from archiver.storage import StorageOptions, is_device, locate
 from archiver.storage.base import Sink

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from archiver.codecs.loader import Loader
-from archiver.container.stores import CHUNK_BYTES, OWN_PART_BYTES
+from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES
 from archiver.errors import CorruptArchiveError, printable, storage_errors
 from archiver.storage.base import Source
 

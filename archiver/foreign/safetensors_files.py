@@ -14,11 +14,11 @@ from typing import IO, Any
 from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.unloaded import Unloaded
-from archiver.container.progress import Meter
-from archiver.container.source_file import SourceFile, Window
+from archiver.container.files.source_file import SourceFile, Window
 from archiver.errors import UnsupportedVersionError, UsageError, printable, shown
 from archiver.foreign.notes import reading
 from archiver.foreign.raw_data import RawData
+from archiver.runtime.progress import Meter
 
 _SIZE_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from archiver.container.source_file import SourceFile
+from archiver.container.files.source_file import SourceFile
 from archiver.errors import UsageError, printable
 from archiver.foreign.notes import note
 

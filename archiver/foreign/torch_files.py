@@ -15,9 +15,9 @@ from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule, expect
-from archiver.container.opening import OtherFile
-from archiver.container.source_file import SourceFile, Window
-from archiver.container.zip_reader import ZipFiles
+from archiver.container.files.opening import OtherFile
+from archiver.container.files.source_file import SourceFile, Window
+from archiver.container.files.zip_reader import ZipFiles
 from archiver.errors import UnsupportedVersionError, printable
 from archiver.foreign.raw_data import RawData
 from archiver.pickling.graph import Call, Supplied, Symbol

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from archiver import kinds
 from archiver.checks import malformed, require
 from archiver.codecs import strided, table
-from archiver.container.reader import DamagedChunksError
-from archiver.container.store_source import StoreSource
-from archiver.container.stores import Read
+from archiver.container.format.records import Read
+from archiver.container.read.reader import DamagedChunksError
+from archiver.container.read.store_source import StoreSource
 from archiver.inspection.values import Value
 from archiver.pickling.contents import Contents
 from archiver.pickling.graph import Call

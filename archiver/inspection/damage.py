@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any
 
-from archiver.container.progress import Meter, Progress
 from archiver.inspection.values import Value, dumps_of
 from archiver.pickling.contents import Contents
 from archiver.pickling.graph import ATOMS, reachable
+from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 
 

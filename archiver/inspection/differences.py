@@ -7,8 +7,7 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
-from archiver.container.progress import Meter, Progress
-from archiver.container.stores import CHUNK_BYTES
+from archiver.container.format.records import CHUNK_BYTES
 from archiver.inspection import tables, tree
 from archiver.inspection.arrays import array_of, grid_of, inner_archive, source_of
 from archiver.inspection.values import Member, Value, dumps_of
@@ -22,6 +21,7 @@ from archiver.pickling.graph import (
     persistent_id,
     references,
 )
+from archiver.runtime.progress import Meter, Progress
 
 Change = dict[str, Any]
 """Has "change" (added, removed or changed) and "place", and "old" and "new" where they exist."""

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from archiver.codecs import table
-from archiver.container import signatures
-from archiver.container.directory import DirectoryMembers
-from archiver.container.manifest import Manifest
+from archiver.container.files.directory import DirectoryMembers
+from archiver.container.format.manifest import Manifest
+from archiver.container.signing import signatures
 from archiver.errors import MissingLibraryError
 from archiver.pickling import selection
 from archiver.pickling.contents import Contents

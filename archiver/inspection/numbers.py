@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from archiver.codecs.unloaded import NUMPY_HAS, Unloaded
-from archiver.container.progress import Meter
+from archiver.runtime.progress import Meter
 
 _BINS = 10
 FIRST_ITEMS = 8

@@ -9,13 +9,13 @@ from itertools import islice
 from typing import Any
 
 from archiver.codecs.blocks import Grid
-from archiver.container.progress import Meter, Progress
 from archiver.errors import MissingLibraryError, UntrustedError
 from archiver.inspection import numbers, tables, tree
 from archiver.inspection.arrays import array_of, grid_of, inner_archive, source_of
 from archiver.inspection.values import Value, dumps_of
 from archiver.pickling import labelled
 from archiver.pickling.graph import ATOMS
+from archiver.runtime.progress import Meter, Progress
 
 _TREE_DEPTH = 2
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from archiver import kinds
 from archiver.checks import malformed, require
 from archiver.codecs import registry, table
-from archiver.container.stores import Store
+from archiver.container.format.records import Store
 from archiver.errors import SelectionError, printable, shown
 from archiver.inspection import short_texts
 from archiver.pickling import labelled, plain_views, selection

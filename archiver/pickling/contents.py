@@ -10,14 +10,13 @@ from typing import IO, Any
 
 from archiver import limits
 from archiver.checks import RESTORE, malformed, require
-from archiver.container import signatures
-from archiver.container.base import Members
-from archiver.container.collector import collector_paused
-from archiver.container.keys import SignedBy, public_keys
-from archiver.container.manifest import Manifest
-from archiver.container.opening import OtherFile, OtherFolder, open_file, open_members
-from archiver.container.reader import Reader
-from archiver.container.stores import Chunk
+from archiver.container.files.base import Members
+from archiver.container.files.opening import OtherFile, OtherFolder, open_file, open_members
+from archiver.container.format.manifest import Manifest
+from archiver.container.format.records import Chunk
+from archiver.container.read.reader import Reader
+from archiver.container.signing import signatures
+from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import (
     AlteredError,
     ArchiveError,
@@ -32,6 +31,7 @@ from archiver.pickling.nesting import TooDeepError
 from archiver.pickling.other_files import PickleFile, recognise
 from archiver.pickling.outline import Outline, places_of
 from archiver.pickling.parser import Parser
+from archiver.runtime.gc_pause import collector_paused
 from archiver.storage import StorageOptions
 from archiver.storage.base import Buffer
 from archiver.storage.fileobj import MemorySource

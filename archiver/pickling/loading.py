@@ -13,9 +13,7 @@ from typing import Any
 from archiver import limits
 from archiver.codecs import packages, table
 from archiver.codecs.loader import Loader
-from archiver.container.collector import collector_paused
-from archiver.container.progress import Meter, Progress
-from archiver.container.reader import DamagedChunksError
+from archiver.container.read.reader import DamagedChunksError
 from archiver.errors import (
     ArchiveError,
     RebuildError,
@@ -33,6 +31,8 @@ from archiver.pickling.nesting import TooDeepError
 from archiver.pickling.order import Order
 from archiver.pickling.parser import Parser, RawDataAhead
 from archiver.pickling.trust import Trust, Trusted, is_by_value, listed
+from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.progress import Meter, Progress
 from archiver.storage.base import Buffer
 
 

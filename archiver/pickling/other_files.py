@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from archiver import limits
-from archiver.container.base import Members
-from archiver.container.opening import OtherFile, OtherFolder
+from archiver.container.files.base import Members
+from archiver.container.files.opening import OtherFile, OtherFolder
 from archiver.errors import CorruptArchiveError, storage_errors
 from archiver.pickling.parser import RAW_DATA_NAMES, Parser
 

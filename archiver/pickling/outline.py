@@ -10,7 +10,7 @@ from typing import Any
 
 from archiver.checks import malformed
 from archiver.codecs import table
-from archiver.container.manifest import Manifest
+from archiver.container.format.manifest import Manifest
 from archiver.errors import SelectionError, printable
 from archiver.pickling import labelled, plain_views, selection
 from archiver.pickling.graph import ATOMS, Call, Symbol, persistent_id, reachable

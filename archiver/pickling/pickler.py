@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
 
-from archiver.container.collector import collector_paused, transferring
-from archiver.container.keys import SignWith, private_key
-from archiver.container.opening import Format
-from archiver.container.progress import Progress
-from archiver.container.stores import StorePlan
-from archiver.container.writer import WriteOptions
+from archiver.container.files.opening import Format
+from archiver.container.format.records import StorePlan
+from archiver.container.signing.keys import SignWith, private_key
+from archiver.container.write.writer import WriteOptions
 from archiver.errors import UsageError
 from archiver.names import public
 from archiver.pickling.recorder import MIN_BYTES, Recorder
+from archiver.runtime.gc_pause import collector_paused, transferring
+from archiver.runtime.progress import Progress
 from archiver.storage import PathOrFile, StorageOptions
 
 _OLDEST_PROTOCOL = 4

@@ -9,13 +9,13 @@ from typing import Any
 from archiver import limits
 from archiver.codecs import packages
 from archiver.codecs.saver import Saver
-from archiver.container.collector import collector_paused
-from archiver.container.stores import StorePlan, cut
+from archiver.container.format.records import StorePlan, cut
 from archiver.errors import UnpicklableError, printable
 from archiver.pickling import nesting
 from archiver.pickling.metadata import checked_metadata
 from archiver.pickling.places import find_failure
 from archiver.pickling.stream import StreamPickler
+from archiver.runtime.gc_pause import collector_paused
 from archiver.version import VERSION
 
 MIN_BYTES = 64 << 10

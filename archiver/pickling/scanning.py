@@ -15,8 +15,8 @@ from archiver.codecs import registry, table
 from archiver.codecs.frames import scanning
 from archiver.codecs.frames.reading import Dictionaries, FrameStore
 from archiver.codecs.frames.writing import KIND, column_name
-from archiver.container.reader import DamagedChunksError
-from archiver.container.stores import Read, Store
+from archiver.container.format.records import Read, Store
+from archiver.container.read.reader import DamagedChunksError
 from archiver.errors import SelectionError, UsageError, printable, shown
 from archiver.pickling import selection
 from archiver.pickling.contents import Contents

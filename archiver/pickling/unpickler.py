@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from archiver.container.keys import SignedBy
-from archiver.container.progress import Progress
+from archiver.container.signing.keys import SignedBy
 from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.loading import Loading, LoadOptions
 from archiver.pickling.trust import Trusted
+from archiver.runtime.progress import Progress
 from archiver.storage import PathOrFile, StorageOptions
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from archiver.container.collector import collector_paused
 from archiver.errors import storage_errors
+from archiver.runtime.gc_pause import collector_paused
 from archiver.storage import locate
 from archiver.storage.base import Buffer, Location, Sink, shown_url
 from archiver.storage.local import LocalStorage

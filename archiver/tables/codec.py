@@ -19,7 +19,7 @@ from archiver.checks import malformed, require
 from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.rules import kind_rules
 from archiver.codecs.saver import Saver
-from archiver.container.stores import CHUNK_BYTES, Piece, Read, Store, StorePlan
+from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, StorePlan
 from archiver.errors import storage_errors
 from archiver.pickling import inner_archives
 from archiver.storage.base import Buffer

@@ -12,8 +12,8 @@ from contextlib import contextmanager, nullcontext
 from itertools import count, islice
 from typing import Any
 
-from archiver.container.collector import collector_paused
 from archiver.errors import shown
+from archiver.runtime.gc_pause import collector_paused
 from archiver.tables import roots, shuffle, tasks
 from archiver.tables.attempts import Order, pack
 from archiver.tables.blocks import BlockWriter, Run, size_of

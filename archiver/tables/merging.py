@@ -12,7 +12,7 @@ from itertools import chain, compress, islice
 from operator import itemgetter, lt, ne
 from typing import Any
 
-from archiver.container.collector import collector_paused
+from archiver.runtime.gc_pause import collector_paused
 from archiver.tables.keys import encode
 
 Batch = tuple[list[Any], list[Any]]

@@ -17,7 +17,7 @@ from functools import partial
 
 from xxhash import xxh3_64_hexdigest
 
-from archiver.container.write_ids import WRITE_ID, new_write_id, remove_write
+from archiver.container.files.write_ids import WRITE_ID, new_write_id, remove_write
 from archiver.errors import ArchiveError, storage_errors
 from archiver.storage.base import shown_url
 from archiver.tables import roots

@@ -12,10 +12,10 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from archiver.checks import require, require_version
-from archiver.container.collector import collector_paused
-from archiver.container.stores import Store
+from archiver.container.format.records import Store
 from archiver.errors import ArchiveError
 from archiver.pickling.parser import Parser
+from archiver.runtime.gc_pause import collector_paused
 from archiver.storage.base import Buffer
 from archiver.tables import columns
 from archiver.tables import keys as key_bytes

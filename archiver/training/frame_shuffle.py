@@ -11,9 +11,8 @@ import pyarrow as pa
 from archiver.arguments import whole_number
 from archiver.codecs.arrow.streams import Stream
 from archiver.codecs.frames import encoding
-from archiver.container.keys import SignedBy, SignWith
-from archiver.container.opening import Format
-from archiver.container.progress import Meter, Progress
+from archiver.container.files.opening import Format
+from archiver.container.signing.keys import SignedBy, SignWith
 from archiver.errors import (
     ArchiveError,
     DuplicatedKeysError,
@@ -26,6 +25,7 @@ from archiver.names import public
 from archiver.pickling.contents import Contents
 from archiver.pickling.pickler import Pickler
 from archiver.pickling.scanning import Scan
+from archiver.runtime.progress import Meter, Progress
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.training import columns, hashing
 from archiver.training.finding import find_tables

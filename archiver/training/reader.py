@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from archiver.arguments import whole_number
-from archiver.container import digests
-from archiver.container.keys import SignedBy, public_keys
+from archiver.container.format import digests
+from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import ArchiveChangedError, UsageError, shown
 from archiver.names import public
 from archiver.storage import StorageOptions, is_file_object, options_by_path

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from archiver.container import digests
-from archiver.container.keys import SignedBy
+from archiver.container.format import digests
+from archiver.container.signing.keys import SignedBy
 from archiver.errors import ArchiveChangedError, ArchiveNotFoundError, SignatureError
 from archiver.pickling.contents import Contents
 from archiver.pickling.scanning import Scan

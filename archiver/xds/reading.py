@@ -12,8 +12,8 @@ import xarray as xr
 from dask.array.core import normalize_chunks
 
 from archiver.codecs.blocks import positions
-from archiver.container.workers import run_all
 from archiver.errors import ArchiveNotFoundError, UsageError, printable
+from archiver.runtime.threads import run_all
 from archiver.xds import layout
 from archiver.xds.columns import UNFINISHED, Column, Region, check_unmarked, regions
 from archiver.xds.folders import ATTRIBUTES, GROUP, NODE, Folder

@@ -14,7 +14,7 @@ import archiver
 from archiver.checkpoints import Best
 from archiver.checkpoints.distributed import Reader, Writer
 from archiver.codecs.torch import boxes
-from archiver.container.stores import Chunk, Store
+from archiver.container.format.records import Chunk, Store
 from tests.checkpoints.ranks import on_ranks
 from tests.fidelity.corpus import same
 from tests.helpers import bytes_read, forged_manifest

@@ -15,7 +15,7 @@ import pytest
 
 import archiver
 from archiver import SignatureError
-from archiver.container.manifest import seal
+from archiver.container.format.manifest import seal
 from tests.helpers import MIB, ROOT, bytes_read, forge_stream, forged_manifest
 from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB, CAROL_PUB, sign
 

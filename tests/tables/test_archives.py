@@ -15,7 +15,7 @@ import pytest
 
 import archiver
 from archiver import foreign
-from archiver.container.store_source import StoreSource
+from archiver.container.read.store_source import StoreSource
 from archiver.inspection.values import find
 from archiver.pickling.contents import Contents
 from archiver.tables import Session, Table, keys, scanning

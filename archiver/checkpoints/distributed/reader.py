@@ -27,9 +27,9 @@ from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
-from archiver.container.keys import SignedBy, public_keys
-from archiver.container.reader import DamagedChunksError
-from archiver.container.stores import Read
+from archiver.container.format.records import Read
+from archiver.container.read.reader import DamagedChunksError
+from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import UsageError
 from archiver.names import public
 from archiver.pickling.contents import Contents

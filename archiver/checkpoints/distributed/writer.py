@@ -22,11 +22,11 @@ from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, synchronize
 from archiver.codecs.torch.values import NAMES
-from archiver.container import compression as zstd
-from archiver.container import writer as container
-from archiver.container.guests import write_parts
-from archiver.container.keys import SignWith, private_key
-from archiver.container.stores import Chunk, Store
+from archiver.container.format import compression as zstd
+from archiver.container.format.records import Chunk, Store
+from archiver.container.signing.keys import SignWith, private_key
+from archiver.container.write import writer as container
+from archiver.container.write.remote import write_parts
 from archiver.errors import UnpicklableError, UsageError
 from archiver.names import public
 from archiver.pickling.metadata import checked_metadata

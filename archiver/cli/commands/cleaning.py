@@ -20,7 +20,7 @@ def _gc(
     as_json: Json = False,
 ) -> None:
     """Remove what dead writers left, abandoned uploads too."""
-    from archiver.container import garbage
+    from archiver.container.files import leftovers as garbage
 
     seconds = seconds_of(older_than, "--older-than")
     options = storage_options_of(storage)

@@ -16,7 +16,7 @@ def _keygen(
     name: Annotated[str, Argument(metavar="NAME", help="The files' path, without a suffix.")],
 ) -> None:
     """Make a signing key, NAME.key, and its public key, NAME.pub. No file is ever replaced."""
-    from archiver.container.keys import generate
+    from archiver.container.signing.keys import generate
 
     private, public, key = generate(name)
     rows = [(private, "keep this to yourself"), (public, f"give this to others: {key.fingerprint}")]
@@ -33,8 +33,8 @@ def _sign(
 
     A key's passphrase comes from $ARCHIVER_PASSPHRASE, or is asked for on a terminal.
     """
-    from archiver.container.keys import private_key
-    from archiver.container.signing import sign_archive
+    from archiver.container.add_signer import sign_archive
+    from archiver.container.signing.keys import private_key
 
     signer = private_key(key)
     assert signer is not None

@@ -15,7 +15,7 @@ import pyarrow.dataset as ds
 
 from archiver.codecs.arrow.streams import save_stream
 from archiver.codecs.saver import Saver
-from archiver.container.stores import CHUNK_BYTES
+from archiver.container.format.records import CHUNK_BYTES
 
 _BATCH_ROWS = 1 << 16
 _BUFFER_BYTES = 64 << 10

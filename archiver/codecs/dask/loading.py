@@ -17,8 +17,8 @@ from archiver.codecs.dask.spares import Spares, shared
 from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.numpy import dtypes
 from archiver.codecs.rules import kind_rules
-from archiver.container.reader import ChunkReader
-from archiver.container.stores import Store, reads_into
+from archiver.container.format.records import Store, reads_into
+from archiver.container.read.reader import ChunkReader
 
 
 def _read(

@@ -23,8 +23,8 @@ from archiver.codecs import blocks, registry
 from archiver.codecs.blocks import Block, Grid
 from archiver.codecs.numpy import arrays, dtypes
 from archiver.codecs.saver import Saver
-from archiver.container.outlet import Guest, Outlet
-from archiver.container.stores import Chunk, StorePlan, cut
+from archiver.container.format.records import Chunk, StorePlan, cut
+from archiver.container.write.unordered import Guest, Outlet
 from archiver.errors import ArchiveError, UnpicklableError, printable
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from archiver.checks import require
-from archiver.container.stores import Chunk, Read
+from archiver.container.format.records import Chunk, Read
 
 
 def allocate(size: int) -> memoryview:

@@ -19,7 +19,7 @@ from archiver.codecs.frames.gather import Gather, Span, allocate
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.writing import KIND
 from archiver.codecs.loader import Incoming, Loader
-from archiver.container.stores import ALIGNMENT, Read, Store
+from archiver.container.format.records import ALIGNMENT, Read, Store
 
 
 class FrameStore:

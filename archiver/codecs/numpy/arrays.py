@@ -21,7 +21,7 @@ from archiver.codecs.numpy import dtypes, sharing, subclasses
 from archiver.codecs.rules import expect, kind_rules
 from archiver.codecs.saver import Saver
 from archiver.codecs.strided import HostMemory, View
-from archiver.container.stores import Store, StorePlan
+from archiver.container.format.records import Store, StorePlan
 
 _NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")
 _POINTER_BYTES = np.dtype(object).itemsize

@@ -14,7 +14,7 @@ from archiver.codecs.loader import Incoming, Loader
 from archiver.codecs.saver import Saver
 from archiver.codecs.strided import Copy, HostMemory, Memory, View
 from archiver.codecs.torch.values import NAMES, target_device
-from archiver.container.stores import OWN_PART_BYTES, Read, Store
+from archiver.container.format.records import OWN_PART_BYTES, Read, Store
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at, prefer_huge_pages
 

@@ -17,9 +17,9 @@ from typing import IO, Any
 from archiver.checks import require
 from archiver.codecs import table
 from archiver.codecs.rules import expect
-from archiver.container.manifest import VERSION_NAME
-from archiver.container.old_format import STORE_INDEX, STREAM
-from archiver.container.opening import OtherFile, OtherFolder
+from archiver.container.files.old_format import STORE_INDEX, STREAM
+from archiver.container.files.opening import OtherFile, OtherFolder
+from archiver.container.format.manifest import VERSION_NAME
 from archiver.errors import CorruptArchiveError, printable
 from archiver.foreign.graphlab import nodes
 from archiver.foreign.graphlab.files import Files, Folder, Zip, beside

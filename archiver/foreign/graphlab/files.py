@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
 from archiver.checks import malformed
-from archiver.container.directory import read_manifest
-from archiver.container.zip_reader import ZipFiles
+from archiver.container.files.directory import read_manifest
+from archiver.container.files.zip_reader import ZipFiles
 from archiver.errors import CorruptArchiveError, printable, storage_errors
 from archiver.storage.base import Location, Source, replaced_error
 from archiver.storage.fileobj import FileObjectSource

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from archiver.checks import require
-from archiver.container.old_format import STORE_INDEX
+from archiver.container.files.old_format import STORE_INDEX
 from archiver.errors import CorruptArchiveError, UnsupportedVersionError
 from archiver.foreign.graphlab.cursor import Cursor
 from archiver.foreign.graphlab.files import Files, beside

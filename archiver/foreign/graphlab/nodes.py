@@ -10,7 +10,7 @@ from typing import Any
 from archiver.codecs.loader import Loader
 from archiver.codecs.rules import Rule
 from archiver.codecs.table import KINDS
-from archiver.container.old_format import STORE_INDEX
+from archiver.container.files.old_format import STORE_INDEX
 from archiver.foreign.graphlab.files import stays_inside
 from archiver.foreign.graphlab.indexes import OBJECTS, Store, Table
 from archiver.foreign.graphlab.objects import SavedModel

@@ -9,7 +9,7 @@ from __future__ import annotations
 import posixpath
 from contextlib import suppress
 
-from archiver.container.old_format import STREAM
+from archiver.container.files.old_format import STREAM
 from archiver.errors import CorruptArchiveError
 from archiver.foreign.graphlab.archives import OldArchive
 from archiver.foreign.graphlab.files import Folder

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import archiver
-from archiver.container.stores import MAX_CHUNK_BYTES
+from archiver.container.format.records import MAX_CHUNK_BYTES
 from tests.codecs.frames.arrow_data import assert_same_values, random_array
 from tests.fidelity.cases_columnar import Celsius
 from tests.fidelity.exact import same

@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from distributed import get_worker
 
 import archiver
-from archiver.container.outlet import Outlet
-from archiver.container.reader import ChunkReader
+from archiver.container.read.reader import ChunkReader
+from archiver.container.write.unordered import Outlet
 from archiver.storage.local import _FileSink
 from tests.cluster import client  # noqa: F401
 from tests.helpers import MIB

@@ -12,10 +12,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from archiver.container import manifest
-from archiver.container.directory import read_manifest
-from archiver.container.staging import staging_root
-from archiver.container.write_ids import FILE_NAME, WRITE_ID, remove_write, started, write_ids_in
+from archiver.container.files.atomic_file import staging_root
+from archiver.container.files.directory import read_manifest
+from archiver.container.files.write_ids import (
+    FILE_NAME,
+    WRITE_ID,
+    remove_write,
+    started,
+    write_ids_in,
+)
+from archiver.container.format import manifest
 from archiver.errors import ArchiveNotFoundError, storage_errors
 from archiver.storage import StorageOptions, locate
 from archiver.storage.base import Location

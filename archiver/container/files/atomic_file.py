@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from archiver.container.write_ids import STAGED, Claim, sweep
+from archiver.container.files.write_ids import STAGED, Claim, sweep
 from archiver.storage.base import Location, Sink, split
 
 

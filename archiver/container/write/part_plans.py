@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from archiver.container.manifest import STREAM_NAME
-from archiver.container.stores import OWN_PART_BYTES, Chunk, Piece, StorePlan
+from archiver.container.format.manifest import STREAM_NAME
+from archiver.container.format.records import OWN_PART_BYTES, Chunk, Piece, StorePlan
 
 _PART_BYTES = 16 << 20
 """Of a part that small stores share, or that holds a share of a divided store."""

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from archiver.container import digests
-from archiver.container.keys import PrivateKey, PublicKey
-from archiver.container.manifest import Manifest
+from archiver.container.format import digests
+from archiver.container.format.manifest import Manifest
+from archiver.container.signing.keys import PrivateKey, PublicKey
 from archiver.errors import (
     AlteredError,
     CorruptArchiveError,

@@ -10,17 +10,18 @@ import dataclasses
 from contextlib import closing
 from functools import partial
 
-from archiver.container import digests, manifest, signatures
-from archiver.container.base import Members
 from archiver.container.copying import copy_archive
-from archiver.container.directory import DirectoryMembers, DirectoryTarget
-from archiver.container.keys import PrivateKey
-from archiver.container.opening import open_location
-from archiver.container.progress import Meter, Progress
-from archiver.container.reader import Reader
-from archiver.container.stores import Chunk, Read, Store
-from archiver.container.zip_writer import ZipFileTarget
+from archiver.container.files.base import Members
+from archiver.container.files.directory import DirectoryMembers, DirectoryTarget
+from archiver.container.files.opening import open_location
+from archiver.container.files.zip_writer import ZipFileTarget
+from archiver.container.format import digests, manifest
+from archiver.container.format.records import Chunk, Read, Store
+from archiver.container.read.reader import Reader
+from archiver.container.signing import signatures
+from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ConflictError, UsageError, printable, storage_errors
+from archiver.runtime.progress import Meter, Progress
 from archiver.storage.base import Location
 
 

@@ -17,7 +17,7 @@ from functools import partial
 
 import xxhash
 
-from archiver.container.workers import run_all
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Job, Location, split
 
 WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")

@@ -13,12 +13,12 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from archiver.container import digests
-from archiver.container.base import Target
-from archiver.container.directory import DirectoryMembers, read_manifest
-from archiver.container.drafts import Draft, Entry
-from archiver.container.reader import Reader
-from archiver.container.stores import Chunk, Packed, Read
+from archiver.container.files.base import Target
+from archiver.container.files.directory import DirectoryMembers, read_manifest
+from archiver.container.format import digests
+from archiver.container.format.records import Chunk, Packed, Read
+from archiver.container.read.reader import Reader
+from archiver.container.write.part_plans import Draft, Entry
 from archiver.errors import ArchiveError
 from archiver.storage.base import Location
 

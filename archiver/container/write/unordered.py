@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from archiver.container.base import Target
-from archiver.container.guests import guest_prefix, write_parts
-from archiver.container.parts import PartWriter
-from archiver.container.progress import Meter
-from archiver.container.stores import OWN_PART_BYTES, Chunk, StorePlan
+from archiver.container.files.base import Target
+from archiver.container.format.records import OWN_PART_BYTES, Chunk, StorePlan
+from archiver.container.write.parts import PartWriter
+from archiver.container.write.remote import guest_prefix, write_parts
 from archiver.errors import StorageError, UsageError, storage_errors
+from archiver.runtime.progress import Meter
 from archiver.storage.base import Location
 
 

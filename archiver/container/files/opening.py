@@ -8,12 +8,13 @@ from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from archiver.checks import RESTORE
-from archiver.container import manifest, old_format
-from archiver.container.base import Members, Target
-from archiver.container.directory import DirectoryMembers, DirectoryTarget, read_manifest
-from archiver.container.source_file import SourceFile
-from archiver.container.write_ids import WRITE_ID
-from archiver.container.zip_writer import COMMENT, ZipFileTarget, ZipTarget
+from archiver.container.files import old_format
+from archiver.container.files.base import Members, Target
+from archiver.container.files.directory import DirectoryMembers, DirectoryTarget, read_manifest
+from archiver.container.files.source_file import SourceFile
+from archiver.container.files.write_ids import WRITE_ID
+from archiver.container.files.zip_writer import COMMENT, ZipFileTarget, ZipTarget
+from archiver.container.format import manifest
 from archiver.errors import (
     ArchiveChangedError,
     ArchiveNotFoundError,
@@ -27,7 +28,7 @@ from archiver.storage.base import DeniedError, Location, Source
 from archiver.storage.fileobj import FileObjectSink, FileObjectSource, describe
 
 if TYPE_CHECKING:
-    from archiver.container.zip_reader import ZipFiles
+    from archiver.container.files.zip_reader import ZipFiles
 
 Format = Literal["directory", "zip"]
 
@@ -178,7 +179,7 @@ def open_file(source: Source, url: str, location: Location | None) -> Members | 
             )
         if not _is_zip(file):
             return OtherFile(url, file)
-        from archiver.container.zip_reader import ZipFiles, ZipMembers
+        from archiver.container.files.zip_reader import ZipFiles, ZipMembers
 
         files = ZipFiles(file, url)
         if not files.folders_with(manifest.NAME):

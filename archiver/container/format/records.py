@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from archiver.storage.base import Buffer
 
 if TYPE_CHECKING:
-    from archiver.container.outlet import Outlet
+    from archiver.container.write.unordered import Outlet
 
 CHUNK_BYTES = 8 << 20
 """The size to aim for. The memory budget assumes it."""

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
-from archiver.container.base import Target
-from archiver.container.parts import PartWriter
-from archiver.container.progress import Meter
-from archiver.container.stores import Store, StorePlan
-from archiver.container.workers import run_all
+from archiver.container.files.base import Target
+from archiver.container.format.records import Store, StorePlan
+from archiver.container.write.parts import PartWriter
 from archiver.errors import storage_errors
+from archiver.runtime.progress import Meter
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Location, Sink
 
 

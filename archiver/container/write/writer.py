@@ -7,16 +7,18 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from archiver.container import compression as zstd
-from archiver.container import digests, manifest, reuse, signatures
-from archiver.container.base import Target
-from archiver.container.keys import PrivateKey
-from archiver.container.opening import Format, check_format, open_target
-from archiver.container.outlet import Outlet
-from archiver.container.parts import PartWriter
-from archiver.container.progress import Meter, Progress
-from archiver.container.stores import Store, StorePlan
+from archiver.container.files.base import Target
+from archiver.container.files.opening import Format, check_format, open_target
+from archiver.container.format import compression as zstd
+from archiver.container.format import digests, manifest
+from archiver.container.format.records import Store, StorePlan
+from archiver.container.signing import signatures
+from archiver.container.signing.keys import PrivateKey
+from archiver.container.write import reuse
+from archiver.container.write.parts import PartWriter
+from archiver.container.write.unordered import Outlet
 from archiver.errors import ArchiveError, UnpicklableError, storage_errors
+from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 from archiver.storage.base import Location
 

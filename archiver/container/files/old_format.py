@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from archiver.container import manifest
+from archiver.container.format import manifest
 from archiver.storage.base import DeniedError, Location
 
 STREAM, STORE_INDEX = "pickle_archive", "dir_archive.ini"

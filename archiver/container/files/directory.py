@@ -13,10 +13,17 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from archiver import limits
-from archiver.container import manifest, old_format
-from archiver.container.base import Members, Target
-from archiver.container.workers import run_all
-from archiver.container.write_ids import FILE_NAME, STAGED, WRITE_ID, Claim, remove_write, sweep
+from archiver.container.files import old_format
+from archiver.container.files.base import Members, Target
+from archiver.container.files.write_ids import (
+    FILE_NAME,
+    STAGED,
+    WRITE_ID,
+    Claim,
+    remove_write,
+    sweep,
+)
+from archiver.container.format import manifest
 from archiver.errors import (
     ArchiveError,
     ConflictError,
@@ -25,6 +32,7 @@ from archiver.errors import (
     UnsupportedVersionError,
     printable,
 )
+from archiver.runtime.threads import run_all
 from archiver.storage.base import DeniedError, Location, Sink, Snapshot, Source, replaced_error
 from archiver.storage.retries import GaveUpError
 

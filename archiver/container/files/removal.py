@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from archiver.container import manifest
-from archiver.container.directory import read_manifest
-from archiver.container.write_ids import remove_write, sweep
+from archiver.container.files.directory import read_manifest
+from archiver.container.files.write_ids import remove_write, sweep
+from archiver.container.format import manifest
 from archiver.storage.base import Location
 
 

@@ -14,12 +14,9 @@ from functools import partial
 from itertools import chain, count
 from typing import NamedTuple
 
-from archiver.container import compression, digests
-from archiver.container.base import Target
-from archiver.container.drafts import Draft, Drafter, Entry, batches
-from archiver.container.progress import Meter
-from archiver.container.reuse import Base
-from archiver.container.stores import (
+from archiver.container.files.base import Target
+from archiver.container.format import compression, digests
+from archiver.container.format.records import (
     ALIGNMENT,
     CHUNK_BYTES,
     MAX_CHUNK_BYTES,
@@ -29,7 +26,10 @@ from archiver.container.stores import (
     Store,
     StorePlan,
 )
-from archiver.container.workers import run_all
+from archiver.container.write.part_plans import Draft, Drafter, Entry, batches
+from archiver.container.write.reuse import Base
+from archiver.runtime.progress import Meter
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink
 
 _PARTS_AT_ONCE = 4

@@ -13,10 +13,9 @@ from typing import Any
 
 from archiver import limits
 from archiver.checks import RESTORE, UPGRADE, malformed, require
-from archiver.container import compression, digests
-from archiver.container.collector import collector_paused
-from archiver.container.stores import MAX_CHUNK_BYTES, Chunk, Store
-from archiver.container.write_ids import FILE_NAME, WRITE_ID
+from archiver.container.files.write_ids import FILE_NAME, WRITE_ID
+from archiver.container.format import compression, digests
+from archiver.container.format.records import MAX_CHUNK_BYTES, Chunk, Store
 from archiver.errors import (
     ArchiveError,
     CorruptArchiveError,
@@ -24,6 +23,7 @@ from archiver.errors import (
     UnsupportedVersionError,
     printable,
 )
+from archiver.runtime.gc_pause import collector_paused
 
 FORMAT = "2.0"
 NAME = "manifest.json"

@@ -12,10 +12,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, NoReturn
 
 from archiver import limits
-from archiver.container import manifest
-from archiver.container.base import Members
-from archiver.container.source_file import SourceFile, Window
-from archiver.container.zip_writer import OFFSETS_TAG
+from archiver.container.files.base import Members
+from archiver.container.files.source_file import SourceFile, Window
+from archiver.container.files.zip_writer import OFFSETS_TAG
+from archiver.container.format import manifest
 from archiver.errors import ArchiveError, CorruptArchiveError, printable
 from archiver.storage.base import Location, Source
 from archiver.storage.fileobj import fill

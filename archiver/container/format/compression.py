@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from archiver.container.stores import Chunk
+from archiver.container.format.records import Chunk
 from archiver.errors import UsageError
 from archiver.storage.base import Buffer
 

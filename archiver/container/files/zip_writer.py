@@ -11,11 +11,11 @@ import time
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from archiver.container import manifest
-from archiver.container.base import Target
-from archiver.container.staging import Staging
-from archiver.container.stores import ALIGNMENT
-from archiver.container.write_ids import new_write_id
+from archiver.container.files.atomic_file import Staging
+from archiver.container.files.base import Target
+from archiver.container.files.write_ids import new_write_id
+from archiver.container.format import manifest
+from archiver.container.format.records import ALIGNMENT
 from archiver.errors import ConflictError
 from archiver.storage.base import Buffer, Job, Location, Sink, Storage
 

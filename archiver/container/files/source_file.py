@@ -6,7 +6,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from archiver.container.stores import ALIGNMENT
+from archiver.container.format.records import ALIGNMENT
 from archiver.storage.base import Source
 
 _TAIL_BYTES = 66 << 10

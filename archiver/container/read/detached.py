@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from archiver.container import digests
-from archiver.container.base import Members
-from archiver.container.directory import DirectoryMembers, read_manifest
-from archiver.container.reader import ChunkReader, Reader
-from archiver.container.source_file import SourceFile, Window
-from archiver.container.stores import Chunk
-from archiver.container.zip_reader import ZipFiles, ZipMembers
+from archiver.container.files.base import Members
+from archiver.container.files.directory import DirectoryMembers, read_manifest
+from archiver.container.files.source_file import SourceFile, Window
+from archiver.container.files.zip_reader import ZipFiles, ZipMembers
+from archiver.container.format import digests
+from archiver.container.format.records import Chunk
+from archiver.container.read.reader import ChunkReader, Reader
 from archiver.errors import storage_errors
 from archiver.storage.base import Buffer, DeniedError, Location, Source, replaced_error
 

@@ -11,11 +11,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 
 from archiver.checks import RESTORE
-from archiver.container import compression, digests, manifest, signatures
-from archiver.container.base import Members
-from archiver.container.keys import PublicKey
-from archiver.container.progress import Meter
-from archiver.container.stores import (
+from archiver.container.files.base import Members
+from archiver.container.format import compression, digests, manifest
+from archiver.container.format.records import (
     CHUNK_BYTES,
     OWN_PART_BYTES,
     Chunk,
@@ -24,8 +22,11 @@ from archiver.container.stores import (
     Store,
     reads_into,
 )
-from archiver.container.workers import run_all
+from archiver.container.signing import signatures
+from archiver.container.signing.keys import PublicKey
 from archiver.errors import AlteredError, CorruptArchiveError, storage_errors
+from archiver.runtime.progress import Meter
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Source, replaced_error
 
 _ALWAYS_JOIN_BYTES = 256

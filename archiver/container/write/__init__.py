@@ -1,0 +1,1 @@
+"""Write the planned stores as parts, and then commit the manifest."""

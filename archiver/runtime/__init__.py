@@ -1,0 +1,1 @@
+"""Helpers for running work in this process: threads, progress and the garbage collector."""
