@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from archiver.api import copy, dump, dumps, load, loads, open
 from archiver.archive import Archive
-from archiver.codecs.registered import register
+from archiver.codecs.core.registered import register
 from archiver.errors import (
     ArchiveChangedError,
     ArchiveError,

@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 from random import Random
 
-from archiver.codecs import table
+from archiver.codecs.core import table
 
 EDGES = [0, 1, 2, 3, 7, 8, 64, 255, -1, -8, 2**16, 2**24, 2**31 - 1, 2**31, 2**40, 2**62, 2**63]
 ODD_VALUES = [

@@ -14,9 +14,9 @@ from scipy import sparse
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, instance, kind_rules, set_attributes
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, instance, kind_rules, set_attributes
+from archiver.codecs.core.saver import Saver
 
 _COMPRESSED = ("data", "indices", "indptr")
 _PARTS = {

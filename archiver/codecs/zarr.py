@@ -9,9 +9,9 @@ import numcodecs
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, kind_rules
+from archiver.codecs.core.saver import Saver
 
 NUMCODECS = frozenset(
     """adler32 astype bitround blosc bz2 categorize crc32 crc32c delta fixedscaleoffset fletcher32

@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from archiver import kinds
-from archiver.codecs import registry
-from archiver.codecs.unloaded import Unloaded
+from archiver.codecs.core import registry
+from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
 from archiver.foreign import numpy_files, safetensors_files

@@ -15,8 +15,8 @@ import numpy as np
 
 from archiver import api
 from archiver.checks import require
-from archiver.codecs import registry
-from archiver.codecs.unloaded import NUMPY_HAS, Unloaded
+from archiver.codecs.core import registry
+from archiver.codecs.numpy.unloaded import NUMPY_HAS, Unloaded
 from archiver.container.files.opening import OtherFile, open_file, open_location, other_folder
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.format import manifest

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect
 from archiver.container.files.source_file import Window
 from archiver.foreign.raw_data import RawData
 from archiver.pickling.graph import Call, Supplied, Symbol

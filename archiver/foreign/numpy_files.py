@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from archiver.checks import require
-from archiver.codecs.unloaded import Unloaded
+from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.zip_reader import ZipFiles
 from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import note, reading

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
-from archiver.codecs.loader import Loader
+from archiver.codecs.core.loader import Loader
 from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES
 from archiver.errors import CorruptArchiveError, printable, storage_errors
 from archiver.storage.base import Source

@@ -12,8 +12,8 @@ from functools import partial
 from typing import IO, Any
 
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.unloaded import Unloaded
+from archiver.codecs.core import table
+from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.errors import UnsupportedVersionError, UsageError, printable, shown
 from archiver.foreign.notes import reading

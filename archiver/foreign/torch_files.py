@@ -12,9 +12,9 @@ from functools import partial
 from typing import IO, Any
 
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect
+from archiver.codecs.core import table
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect
 from archiver.container.files.opening import OtherFile
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.files.zip_reader import ZipFiles

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from archiver.codecs import table
-from archiver.codecs.rules import Rule
-from archiver.codecs.unloaded import UnloadedParameter
+from archiver.codecs.core import table
+from archiver.codecs.core.rules import Rule
+from archiver.codecs.numpy.unloaded import UnloadedParameter
 from archiver.inspection.arrays import array_of
 from archiver.inspection.values import Value, dumps_of
 from archiver.pickling.contents import Contents
@@ -57,5 +57,5 @@ def _parameter(loader: Any, data: Any, requires_grad: Any) -> UnloadedParameter:
 
 def _is_plain(node: Any) -> bool:
     if type(node) is Symbol:
-        return table.ALLOWED.get(node.name or "", "").startswith(("stdlib", "numpy"))
+        return table.ALLOWED.get(node.name or "", "").startswith(("python.stdlib", "numpy"))
     return type(node.callee) is not Supplied or not node.callee.view

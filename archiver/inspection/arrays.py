@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from archiver import kinds
 from archiver.checks import malformed, require
-from archiver.codecs import strided, table
+from archiver.codecs.arrays import strided
+from archiver.codecs.core import table
 from archiver.container.format.records import Read
 from archiver.container.read.reader import DamagedChunksError
 from archiver.container.read.store_source import StoreSource
@@ -18,15 +19,15 @@ from archiver.pickling.graph import Call
 from archiver.storage.base import Source
 
 if TYPE_CHECKING:  # These import NumPy, which a listing does without.
-    from archiver.codecs.blocks import Block, Grid
-    from archiver.codecs.unloaded import Unloaded
+    from archiver.codecs.arrays.blocks import Block, Grid
+    from archiver.codecs.numpy.unloaded import Unloaded
 
 _DENSE_KINDS = {kinds.PREFIX + name for name in ("numpy_array", "torch_tensor", "torch_empty")}
 
 
 def array_of(value: Value) -> Unloaded | None:
     """Return the data of a dense array or tensor, unread where the file allows that."""
-    from archiver.codecs.unloaded import Unloaded
+    from archiver.codecs.numpy.unloaded import Unloaded
 
     inner, is_plain = value.unwrapped(), value.contents.manifest is None
     view = inner.own_view()
@@ -47,7 +48,7 @@ def grid_of(value: Value) -> Grid | None:
     """Return the blocks of a dask array."""
     if (store := value.store()) is None or store.kind != "blocks":
         return None
-    from archiver.codecs import blocks
+    from archiver.codecs.arrays import blocks
 
     with malformed(url := value.contents.url, "a store's record"):
         return blocks.grid_of(store, value.own_view(), _numpy_dtype(value), url)
@@ -55,7 +56,7 @@ def grid_of(value: Value) -> Grid | None:
 
 def inner_archive(value: Value, block: Block) -> Contents:
     """Return a nested block, opened."""
-    from archiver.codecs.blocks import block_source
+    from archiver.codecs.arrays.blocks import block_source
 
     source = block_source(block, partial(_read, value.contents))
     return value.contents.nested(source.read(0, block.nbytes))
@@ -72,8 +73,8 @@ def source_of(value: Value) -> Source | None:
 
 
 def _joined(value: Value, grid: Grid) -> Unloaded | None:
-    from archiver.codecs.blocks import RowMajorSource
-    from archiver.codecs.unloaded import Unloaded
+    from archiver.codecs.arrays.blocks import RowMajorSource
+    from archiver.codecs.numpy.unloaded import Unloaded
 
     if any(block.nested for block in grid.blocks):
         return None
@@ -92,7 +93,7 @@ def _numpy_dtype(value: Value) -> Any:
 
 
 def _unloaded(value: Value, view: Mapping[str, Any]) -> Unloaded | None:
-    from archiver.codecs.unloaded import Unloaded
+    from archiver.codecs.numpy.unloaded import Unloaded
     from archiver.storage.fileobj import MemorySource
 
     name, dtype = value.node.name or "", view["dtype"]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from archiver.codecs import table
+from archiver.codecs.core import table
 from archiver.container.files.directory import DirectoryMembers
 from archiver.container.format.manifest import Manifest
 from archiver.container.signing import signatures

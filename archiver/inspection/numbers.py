@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from archiver.codecs.unloaded import NUMPY_HAS, Unloaded
+from archiver.codecs.numpy.unloaded import NUMPY_HAS, Unloaded
 from archiver.runtime.progress import Meter
 
 _BINS = 10

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from archiver import kinds
-from archiver.codecs import table
+from archiver.codecs.core import table
 from archiver.errors import printable
 from archiver.pickling.graph import ATOMS, Call, Supplied, Symbol, references
 
@@ -42,7 +42,7 @@ def _is_small_and_standard(root: Any) -> bool:
         node, count = pending.pop(), count + 1
         if count > _MOST_NODES_TO_BUILD or type(node) is Supplied:
             return False
-        if type(node) is Symbol and table.ALLOWED.get(node.name or "") != "stdlib":
+        if type(node) is Symbol and table.ALLOWED.get(node.name or "") != "python.stdlib":
             return False
         if type(node) not in ATOMS:
             pending += islice(references(node), _MOST_NODES_TO_BUILD)

@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from archiver.codecs.blocks import Grid
+from archiver.codecs.arrays.blocks import Grid
 from archiver.errors import MissingLibraryError, UntrustedError
 from archiver.inspection import numbers, tables, tree
 from archiver.inspection.arrays import array_of, grid_of, inner_archive, source_of

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from archiver import kinds
 from archiver.checks import malformed, require
-from archiver.codecs import registry, table
+from archiver.codecs.core import registry, table
 from archiver.container.format.records import Store
 from archiver.errors import SelectionError, printable, shown
 from archiver.inspection import short_texts

@@ -14,8 +14,8 @@ from typing import Any
 
 from archiver import limits
 from archiver.checks import RESTORE, require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import NO_VALUE, Rule, set_attributes
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import NO_VALUE, Rule, set_attributes
 from archiver.errors import ArchiveError, RefusedError, printable
 from archiver.pickling.graph import ATOMS, CONTAINERS, Call, Supplied, Symbol, is_flat
 from archiver.pickling.nesting import NESTS, Nesting

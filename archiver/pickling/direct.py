@@ -7,7 +7,7 @@ from functools import partial
 from typing import IO, Any
 
 from archiver import kinds
-from archiver.codecs.loader import Loader
+from archiver.codecs.core.loader import Loader
 from archiver.pickling import python2
 from archiver.pickling.parser import RAW_DATA_NAMES, RawDataAhead
 from archiver.pickling.trust import Trust

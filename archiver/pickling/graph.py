@@ -12,8 +12,8 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from archiver import kinds
-from archiver.codecs import table
-from archiver.codecs.rules import Rule
+from archiver.codecs.core import table
+from archiver.codecs.core.rules import Rule
 
 if TYPE_CHECKING:
     from archiver.pickling.parser import Parser

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from archiver import limits
-from archiver.codecs import packages, table
-from archiver.codecs.loader import Loader
+from archiver.codecs.core import packages, table
+from archiver.codecs.core.loader import Loader
 from archiver.container.read.reader import DamagedChunksError
 from archiver.errors import (
     ArchiveError,

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from archiver.checks import malformed
-from archiver.codecs import table
+from archiver.codecs.core import table
 from archiver.container.format.manifest import Manifest
 from archiver.errors import SelectionError, printable
 from archiver.pickling import labelled, plain_views, selection

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from archiver import kinds
-from archiver.codecs import table
+from archiver.codecs.core import table
 from archiver.pickling import python2, screening
 from archiver.pickling.graph import MAIN_CLASS, Call, Symbol
 from archiver.pickling.nesting import TUPLE_OPCODES, Nesting

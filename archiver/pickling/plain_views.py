@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.rules import expect
+from archiver.codecs.core import table
+from archiver.codecs.core.rules import expect
 from archiver.pickling.graph import Call, Supplied, Symbol
 
 _HOLDS_OBJECTS = 1

@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from archiver import limits
-from archiver.codecs import packages
-from archiver.codecs.saver import Saver
+from archiver.codecs.core import packages
+from archiver.codecs.core.saver import Saver
 from archiver.container.format.records import StorePlan, cut
 from archiver.errors import UnpicklableError, printable
 from archiver.pickling import nesting

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from archiver.checks import malformed, require
-from archiver.codecs import registry, table
+from archiver.codecs.core import registry, table
 from archiver.codecs.frames import scanning
 from archiver.codecs.frames.reading import Dictionaries, FrameStore
 from archiver.codecs.frames.writing import KIND, column_name

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from archiver.codecs import table
+from archiver.codecs.core import table
 from archiver.errors import SelectionError, UntrustedError, printable, shown
 from archiver.pickling.graph import ATOMS, NAMED_TUPLE, Call, Symbol, reachable
 from archiver.pickling.places import key_label

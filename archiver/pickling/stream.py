@@ -19,9 +19,10 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from archiver import kinds
-from archiver.codecs import binary, registry, table
-from archiver.codecs.registered import REGISTERED
-from archiver.codecs.saver import Saver
+from archiver.codecs.core import registry, table
+from archiver.codecs.core.registered import REGISTERED
+from archiver.codecs.core.saver import Saver
+from archiver.codecs.python import binary
 from archiver.names import is_private
 
 _FRAME_HEADER_BYTES = 9

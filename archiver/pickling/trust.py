@@ -13,8 +13,8 @@ from typing import Any
 
 from archiver import kinds
 from archiver.checks import UPGRADE
-from archiver.codecs import registry, table
-from archiver.codecs.rules import Rule
+from archiver.codecs.core import registry, table
+from archiver.codecs.core.rules import Rule
 from archiver.errors import UnsupportedVersionError, UntrustedError, UsageError, printable
 from archiver.pickling.stream import find_in_main
 

@@ -16,9 +16,9 @@ from typing import Any
 
 from archiver import kinds
 from archiver.checks import malformed, require
-from archiver.codecs.loader import Incoming, Loader
-from archiver.codecs.rules import kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Incoming, Loader
+from archiver.codecs.core.rules import kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, StorePlan
 from archiver.errors import storage_errors
 from archiver.pickling import inner_archives

@@ -9,9 +9,9 @@ import torch
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect, instance, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect, instance, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.training.batch import HOLDERS, Batch
 from archiver.training.keyed import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from archiver.training.reserves import Reserves

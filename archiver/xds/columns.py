@@ -13,7 +13,7 @@ from zarr.storage import StorePath
 
 from archiver import api
 from archiver.checks import require
-from archiver.codecs.blocks import bytes_of
+from archiver.codecs.arrays.blocks import bytes_of
 from archiver.codecs.zarr import build_numcodec
 from archiver.errors import ArchiveError, UntrustedError, UsageError, printable
 from archiver.storage.base import Buffer

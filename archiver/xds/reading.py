@@ -11,7 +11,7 @@ import dask.array as da
 import xarray as xr
 from dask.array.core import normalize_chunks
 
-from archiver.codecs.blocks import positions
+from archiver.codecs.arrays.blocks import positions
 from archiver.errors import ArchiveNotFoundError, UsageError, printable
 from archiver.runtime.threads import run_all
 from archiver.xds import layout

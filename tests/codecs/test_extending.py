@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import archiver
-from archiver.codecs.registered import REGISTERED
+from archiver.codecs.core.registered import REGISTERED
 from tests.helpers import MIB, forged_manifest, python, round_trip
 
 

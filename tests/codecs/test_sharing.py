@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import archiver
-from archiver.codecs import strided
+from archiver.codecs.arrays import strided
 from archiver.codecs.torch import memory
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, round_trip

@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 import torch
 
-from archiver.codecs import registry, table
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import NO_VALUE, Rule
+from archiver.codecs.core import registry, table
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import NO_VALUE, Rule
 from archiver.pickling import builder
 from fuzz import memory, targets
 from fuzz.touching import touch

@@ -18,8 +18,8 @@ from scipy import sparse
 
 import archiver
 from archiver import kinds
-from archiver.codecs import registry, table
-from archiver.codecs.rules import NO_VALUE
+from archiver.codecs.core import registry, table
+from archiver.codecs.core.rules import NO_VALUE
 from fuzz import memory, seeds
 from tests import expendable
 from tests.helpers import forge_stream, forged_manifest

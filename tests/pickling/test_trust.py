@@ -15,7 +15,7 @@ import torch
 
 import archiver
 from archiver import kinds
-from archiver.codecs import registry, table
+from archiver.codecs.core import registry, table
 from tests.helpers import forge_stream, forged_manifest, round_trip
 
 CALLS = []

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import archiver
-from archiver.codecs import registered, table
+from archiver.codecs.core import registered, table
 from archiver.federation import Federation, Party
 from archiver.foreign.graphlab import Graph, Image, SavedModel
 from archiver.tables import Session

@@ -17,7 +17,7 @@ from torch.futures import Future
 
 from archiver import kinds
 from archiver.checkpoints.retention import checked_metrics
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, synchronize

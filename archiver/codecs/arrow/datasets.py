@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 from archiver.codecs.arrow.streams import save_stream
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.saver import Saver
 from archiver.container.format.records import CHUNK_BYTES
 
 _BATCH_ROWS = 1 << 16

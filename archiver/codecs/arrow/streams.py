@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from archiver import kinds
 from archiver.codecs.arrow import tables
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import encoding, writing
 from archiver.codecs.frames.writing import Rows
-from archiver.codecs.saver import Saver
 from archiver.errors import CorruptArchiveError, UnpicklableError, printable
 
 _ARRAY_OVERHEAD_BYTES = 512

@@ -13,13 +13,13 @@ import pyarrow as pa
 
 from archiver import kinds
 from archiver.checks import require
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, instance, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import schemas, writing
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.scanning import rows_without_columns
 from archiver.codecs.frames.writing import Rows, arrow_column, one_array
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, instance, kind_rules
-from archiver.codecs.saver import Saver
 
 _ARRAY_COLUMN = "values"
 

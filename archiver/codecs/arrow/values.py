@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from archiver import kinds
 from archiver.checks import require
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, instance, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import schemas
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, instance, kind_rules
-from archiver.codecs.saver import Saver
 
 
 def _reduce_type(kind: pa.DataType, saver: Saver) -> Any:

@@ -11,12 +11,12 @@ import dask.array as da
 import numpy as np
 
 from archiver.checks import malformed, require
-from archiver.codecs import blocks
-from archiver.codecs.blocks import Block
-from archiver.codecs.dask.spares import Spares, shared
-from archiver.codecs.loader import Incoming, Loader
+from archiver.codecs.arrays import blocks
+from archiver.codecs.arrays.blocks import Block
+from archiver.codecs.core.loader import Incoming, Loader
+from archiver.codecs.core.rules import kind_rules
+from archiver.codecs.dask.buffer_pool import Spares, shared
 from archiver.codecs.numpy import dtypes
-from archiver.codecs.rules import kind_rules
 from archiver.container.format.records import Store, reads_into
 from archiver.container.read.reader import ChunkReader
 

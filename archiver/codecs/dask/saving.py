@@ -19,10 +19,11 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from archiver import kinds
-from archiver.codecs import blocks, registry
-from archiver.codecs.blocks import Block, Grid
+from archiver.codecs.arrays import blocks
+from archiver.codecs.arrays.blocks import Block, Grid
+from archiver.codecs.core import registry
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import arrays, dtypes
-from archiver.codecs.saver import Saver
 from archiver.container.format.records import Chunk, StorePlan, cut
 from archiver.container.write.unordered import Guest, Outlet
 from archiver.errors import ArchiveError, UnpicklableError, printable

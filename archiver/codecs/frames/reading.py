@@ -13,12 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from archiver.checks import require
-from archiver.codecs import registry
+from archiver.codecs.core import registry
+from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.frames import decoding, layouts, schemas
 from archiver.codecs.frames.gather import Gather, Span, allocate
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.writing import KIND
-from archiver.codecs.loader import Incoming, Loader
 from archiver.container.format.records import ALIGNMENT, Read, Store
 
 

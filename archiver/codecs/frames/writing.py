@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import encoding, layouts, schemas
 from archiver.codecs.frames.layouts import Layout, layout_of
-from archiver.codecs.saver import Saver
 from archiver.container.format.records import CHUNK_BYTES, Piece, StorePlan, cut
 
 KIND = "frame"

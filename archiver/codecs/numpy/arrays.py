@@ -15,12 +15,12 @@ import numpy as np
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import strided
-from archiver.codecs.loader import Incoming, Loader
+from archiver.codecs.arrays import strided
+from archiver.codecs.arrays.strided import HostMemory, View
+from archiver.codecs.core.loader import Incoming, Loader
+from archiver.codecs.core.rules import expect, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import dtypes, sharing, subclasses
-from archiver.codecs.rules import expect, kind_rules
-from archiver.codecs.saver import Saver
-from archiver.codecs.strided import HostMemory, View
 from archiver.container.format.records import Store, StorePlan
 
 _NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")

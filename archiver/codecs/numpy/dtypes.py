@@ -9,10 +9,10 @@ import numpy as np
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, kind_rules
-from archiver.codecs.saver import Saver
-from archiver.codecs.strided import Interval
+from archiver.codecs.arrays.strided import Interval
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, kind_rules
+from archiver.codecs.core.saver import Saver
 
 _CODE = re.compile(r"[<>|=]?([biufcSUVO]\d*|[lLqQiIgG]|[mM]8(\[\d*[A-Za-z]{1,2}\])?)")
 _USER_DEFINED = 2

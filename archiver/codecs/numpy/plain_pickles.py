@@ -13,11 +13,11 @@ import numpy as np
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.loader import Loader
+from archiver.codecs.core import table
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect
 from archiver.codecs.numpy import dtypes
 from archiver.codecs.numpy.subclasses import array_class
-from archiver.codecs.rules import Rule, expect
 
 _ALIGNED_STRUCT = 0x80
 

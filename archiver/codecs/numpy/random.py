@@ -8,10 +8,10 @@ import numpy as np
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core import table
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect, kind_rules
+from archiver.codecs.core.saver import Saver
 
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in table.NUMPY_BIT_GENERATORS}
 _MAX_POOL_SIZE = 1 << 12

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from archiver.codecs.strided import Interval, View
+from archiver.codecs.arrays.strided import Interval, View
 
 _MOST_TO_COMPARE = 256
 """Past this many tangled views, they are kept together: larger on disk, but as exact."""

@@ -9,8 +9,14 @@ import numpy as np
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import check_attributes, expect, kind_rules, pickles_like, set_attributes
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import (
+    check_attributes,
+    expect,
+    kind_rules,
+    pickles_like,
+    set_attributes,
+)
 
 _MASKED_INTERNALS = {"_mask", "_fill_value"}
 _INHERITED = {"_optinfo", "_basedict"}

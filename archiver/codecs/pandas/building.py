@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from archiver.checks import require
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, instance, kind_rules
 from archiver.codecs.frames.writing import KIND
-from archiver.codecs.loader import Loader
 from archiver.codecs.pandas.joining import Loaded, checked_codes, join
-from archiver.codecs.rules import expect, instance, kind_rules
 
 try:
     from pandas.api.internals import create_dataframe_from_blocks as _from_blocks

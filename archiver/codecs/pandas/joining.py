@@ -13,12 +13,12 @@ from pandas._libs.sparse import BlockIndex, IntIndex
 
 from archiver.checks import require
 from archiver.codecs.arrow.tables import retyped
+from archiver.codecs.core.rules import expect
 from archiver.codecs.frames import layouts
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.numpy import dtypes
 from archiver.codecs.pandas import text
 from archiver.codecs.pandas.values import MASKED_DTYPES, NUMPY_DTYPE, any_dtype
-from archiver.codecs.rules import expect
 
 
 class Loaded(NamedTuple):

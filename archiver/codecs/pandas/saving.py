@@ -15,12 +15,12 @@ import pandas as pd
 import pyarrow as pa
 
 from archiver import kinds
+from archiver.codecs.core.rules import pickles_like
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import writing
 from archiver.codecs.frames.writing import Rows, column_name
 from archiver.codecs.pandas import splitting
 from archiver.codecs.pandas.splitting import Split, Stored, split
-from archiver.codecs.rules import pickles_like
-from archiver.codecs.saver import Saver
 
 _FLAT_INDEXES = (
     pd.Index,

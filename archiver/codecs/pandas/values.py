@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import zones
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, instance, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, instance, kind_rules
+from archiver.codecs.core.saver import Saver
+from archiver.codecs.python import zones
 
 _UNITS = ("s", "ms", "us", "ns")
 _WESTERN_EASTER = 3

@@ -10,10 +10,10 @@ import polars as pl
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core import table
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect, kind_rules
+from archiver.codecs.core.saver import Saver
 
 _CLASSES = {name: getattr(pl, name) for name in table.POLARS_DTYPES.split() if hasattr(pl, name)}
 

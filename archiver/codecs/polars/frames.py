@@ -14,14 +14,14 @@ import pyarrow as pa
 
 from archiver import kinds
 from archiver.checks import require
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, kind_rules, pickles_like
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import encoding, schemas, writing
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.writing import Column, Rows
-from archiver.codecs.loader import Loader
 from archiver.codecs.polars import dtypes
-from archiver.codecs.rules import expect, kind_rules, pickles_like
-from archiver.codecs.saver import Saver
 
 _KEPT_METADATA = (b"_PL_ENUM", b"_PL_CATEGORICAL")
 _ZERO_COPY = (Layout.FIXED, Layout.BITS)

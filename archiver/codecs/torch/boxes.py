@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from archiver.checks import require
-from archiver.codecs.loader import Incoming, Loader
-from archiver.codecs.rules import expect, kind_rules
+from archiver.codecs.core.loader import Incoming, Loader
+from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.torch.memory import CPU, NUMBER_WIDTHS, host_buffer
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant

@@ -11,9 +11,9 @@ import torch
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch.memory import as_bytes
 from archiver.codecs.torch.values import NAMES, constant
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from archiver.codecs import strided
-from archiver.codecs.loader import Incoming, Loader
-from archiver.codecs.saver import Saver
-from archiver.codecs.strided import Copy, HostMemory, Memory, View
+from archiver.codecs.arrays import strided
+from archiver.codecs.arrays.strided import Copy, HostMemory, Memory, View
+from archiver.codecs.core.loader import Incoming, Loader
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch.values import NAMES, target_device
 from archiver.container.format.records import OWN_PART_BYTES, Read, Store
 from archiver.storage.base import Buffer

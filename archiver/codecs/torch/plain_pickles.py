@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect
+from archiver.codecs.core import table
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect
 from archiver.codecs.torch import layouts, tensors
 from archiver.codecs.torch.memory import as_bytes
 from archiver.codecs.torch.values import constant, target_device

@@ -12,10 +12,10 @@ from torch.nn import Parameter
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import strided
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, kind_rules, set_attributes
-from archiver.codecs.saver import Saver
+from archiver.codecs.arrays import strided
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, kind_rules, set_attributes
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch import layouts
 from archiver.codecs.torch.memory import Storages, as_bytes
 from archiver.codecs.torch.values import NAMES, constant, target_device

@@ -10,10 +10,10 @@ from torch.torch_version import TorchVersion
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core import table
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.errors import RebuildError, UsageError, printable
 
 _TWISTER_WORDS = 624

@@ -10,9 +10,9 @@ from xarray.core.variable import calculate_dimensions
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, instance, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, instance, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.xarray.variables import with_state
 
 

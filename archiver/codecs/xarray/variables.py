@@ -18,9 +18,9 @@ from xarray.indexes import PandasIndex, PandasMultiIndex
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, instance, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, instance, kind_rules
+from archiver.codecs.core.saver import Saver
 
 _BLOCK_BYTES = 32 << 20
 _OBJECT_BYTES = 64

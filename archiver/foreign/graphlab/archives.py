@@ -15,8 +15,8 @@ from functools import cached_property
 from typing import IO, Any
 
 from archiver.checks import require
-from archiver.codecs import table
-from archiver.codecs.rules import expect
+from archiver.codecs.core import table
+from archiver.codecs.core.rules import expect
 from archiver.container.files.old_format import STORE_INDEX, STREAM
 from archiver.container.files.opening import OtherFile, OtherFolder
 from archiver.container.format.manifest import VERSION_NAME

@@ -6,10 +6,10 @@ from typing import Any
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs import registry
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core import registry
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.foreign.graphlab.objects import Graph, Image, SavedModel
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule
-from archiver.codecs.table import KINDS
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule
+from archiver.codecs.core.table import KINDS
 from archiver.container.files.old_format import STORE_INDEX
 from archiver.foreign.graphlab.files import stays_inside
 from archiver.foreign.graphlab.indexes import OBJECTS, Store, Table

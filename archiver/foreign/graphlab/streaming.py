@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from archiver import kinds
 from archiver.codecs.arrow.streams import save_stream
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.saver import Saver
 from archiver.foreign.graphlab import blocks, cells, json_cells
 from archiver.foreign.graphlab.blocks import Cells
 from archiver.foreign.graphlab.files import Files

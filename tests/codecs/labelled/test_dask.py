@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import archiver
-from archiver.codecs import blocks
+from archiver.codecs.arrays import blocks
 from tests.helpers import MIB, archive_bytes, bytes_read, forged_manifest, round_trip
 
 VALUES = np.arange(60.0).reshape(6, 10)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from archiver.codecs.loader import Incoming, Loader
-from archiver.codecs.rules import kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Incoming, Loader
+from archiver.codecs.core.rules import kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.container.format.records import Store, StorePlan, cut, reads_into
 
 

@@ -30,14 +30,14 @@ _TABLES = "archiver.tables"
 _TRAINING = "archiver.training"
 
 KINDS: dict[str, KindInfo] = {
-    "bytes": KindInfo("binary", "bytes", view=True),
-    "bytearray": KindInfo("binary", "bytearray", view=True),
-    "folder": KindInfo("folders", view=True, cls=1),
-    "main_class": KindInfo("stdlib", "type"),
-    "method": KindInfo("stdlib", "method"),
-    "named_tuple": KindInfo("stdlib", cls=0),
-    "path": KindInfo("stdlib", "pathlib.Path"),
-    "zoneinfo": KindInfo("stdlib", "zoneinfo.ZoneInfo"),
+    "bytes": KindInfo("python.binary", "bytes", view=True),
+    "bytearray": KindInfo("python.binary", "bytearray", view=True),
+    "folder": KindInfo("python.folders", view=True, cls=1),
+    "main_class": KindInfo("python.stdlib", "type"),
+    "method": KindInfo("python.stdlib", "method"),
+    "named_tuple": KindInfo("python.stdlib", cls=0),
+    "path": KindInfo("python.stdlib", "pathlib.Path"),
+    "zoneinfo": KindInfo("python.stdlib", "zoneinfo.ZoneInfo"),
     "numpy_array": KindInfo("numpy.arrays", "numpy.ndarray", view=True),
     "numpy_objects": KindInfo("numpy.arrays", "numpy.ndarray", view=True),
     "numpy_unfilled": KindInfo("numpy.arrays", "numpy.ndarray", view=True),
@@ -102,10 +102,10 @@ KINDS: dict[str, KindInfo] = {
     "training_keyed": KindInfo(f"{_TRAINING}.codec", "KeyedTensor", inner=2),
     "training_keyed_jagged": KindInfo(f"{_TRAINING}.codec", "KeyedJaggedTensor", inner=2),
     "training_reserves": KindInfo(f"{_TRAINING}.codec", "Reserves"),
-    "dateutil_weekday": KindInfo("zones", "dateutil.relativedelta.weekday"),
-    "dateutil_zone": KindInfo("zones", "datetime.tzinfo"),
-    "pytz_offset": KindInfo("zones", "datetime.tzinfo"),
-    "pytz_zone": KindInfo("zones", "datetime.tzinfo"),
+    "dateutil_weekday": KindInfo("python.zones", "dateutil.relativedelta.weekday"),
+    "dateutil_zone": KindInfo("python.zones", "datetime.tzinfo"),
+    "pytz_offset": KindInfo("python.zones", "datetime.tzinfo"),
+    "pytz_zone": KindInfo("python.zones", "datetime.tzinfo"),
     "table": KindInfo(f"{_TABLES}.codec", f"{_TABLES}.Table", view=True),
     "dask_array": KindInfo("dask.loading", "dask.array.Array", view=True),
     "xarray_array": KindInfo("xarray.datasets", "xarray.DataArray", inner=0),
@@ -128,10 +128,10 @@ KINDS: dict[str, KindInfo] = {
 }
 
 STORE_KINDS: dict[str, str] = {
-    "bytes": "binary",
-    "bytearray": "binary",
+    "bytes": "python.binary",
+    "bytearray": "python.binary",
     "blocks": "dask.loading",
-    "folder": "folders",
+    "folder": "python.folders",
     "frame": "frames.reading",
     "numpy": "numpy.arrays",
     "numpy-objects": "numpy.arrays",
@@ -159,7 +159,7 @@ FEATURES: dict[str, str] = {
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     _TABLES: (f"{_TABLES}.codec",),
     "archiver.codecs.arrow.streams": ("arrow.streams",),
-    "archiver.codecs.unloaded": ("unloaded",),
+    "archiver.codecs.numpy.unloaded": ("numpy.unloaded",),
     _GRAPHLAB: (f"{_GRAPHLAB}.codec",),
     f"{_GRAPHLAB}.streaming": (f"{_GRAPHLAB}.streaming",),
     "archiver.codecs.xarray.datasets": ("xarray.datasets",),
@@ -169,12 +169,12 @@ REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     "zarr.abc.codec": ("zarr",),
     "xarray": ("xarray.variables", "xarray.datasets"),
     **{_TRAINING + name: (f"{_TRAINING}.codec",) for name in ("", ".keyed", ".reserves")},
-    "builtins": ("stdlib",),
-    "pathlib": ("stdlib",),
-    "zoneinfo": ("stdlib",),
+    "builtins": ("python.stdlib",),
+    "pathlib": ("python.stdlib",),
+    "zoneinfo": ("python.stdlib",),
     "numpy": ("numpy.arrays", "numpy.dtypes", "numpy.random"),
-    "dateutil": ("zones",),
-    "pytz": ("zones",),
+    "dateutil": ("python.zones",),
+    "pytz": ("python.zones",),
     "pandas": ("pandas.saving", "pandas.values"),
     "polars": ("polars.frames", "polars.dtypes"),
     "scipy": ("scipy",),
@@ -231,7 +231,7 @@ TORCH_STORAGES = {
 _PATHS = "Path PosixPath WindowsPath PurePath PurePosixPath PureWindowsPath"
 
 _OTHER_NAMES: dict[str, dict[str, str]] = {
-    "stdlib": {
+    "python.stdlib": {
         "argparse": "Namespace",
         "array": "array _array_reconstructor",
         "builtins": """bool bytearray bytes complex dict Ellipsis float frozenset int list

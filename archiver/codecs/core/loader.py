@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from archiver import limits
 from archiver.checks import UPGRADE, malformed, require
-from archiver.codecs import packages, registry
+from archiver.codecs.core import packages, registry
 from archiver.container.format.records import Chunk, Read, Store
 from archiver.container.read.reader import ChunkReader, Reader
 from archiver.errors import UnsupportedVersionError, printable

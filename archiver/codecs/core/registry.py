@@ -8,12 +8,12 @@ from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from archiver.codecs import plugins, table
-from archiver.codecs.registered import REGISTERED
-from archiver.codecs.rules import Rule
+from archiver.codecs.core import plugins, table
+from archiver.codecs.core.registered import REGISTERED
+from archiver.codecs.core.rules import Rule
 
 if TYPE_CHECKING:
-    from archiver.codecs.saver import Saver
+    from archiver.codecs.core.saver import Saver
 
 Reducer = Callable[[Any, "Saver"], Any]
 
@@ -53,7 +53,7 @@ def reducer(cls: type) -> Reducer | None:
     """Return the reducer for the nearest of a class's bases that has one."""
     for base in cls.__mro__[:-1]:
         if base in REGISTERED:
-            return _module("folders").reduce_folder
+            return _module("python.folders").reduce_folder
         package = str(base.__module__).partition(".")[0]
         if found := plugins.reducer(base, package):
             return found

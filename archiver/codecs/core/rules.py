@@ -11,7 +11,7 @@ from archiver.checks import require
 from archiver.errors import UntrustedError, printable
 
 if TYPE_CHECKING:
-    from archiver.codecs.loader import Loader
+    from archiver.codecs.core.loader import Loader
 
 NO_VALUE: Any = object()
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import expect, kind_rules
+from archiver.codecs.core.saver import Saver
 
 _KEY = re.compile(r"[A-Za-z][\w+-]*(/[\w+-]+)*", re.ASCII)
 

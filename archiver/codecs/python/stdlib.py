@@ -21,9 +21,9 @@ from typing import Any, NoReturn
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Loader
-from archiver.codecs.rules import Rule, expect, kind_rules, set_attributes
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import Rule, expect, kind_rules, set_attributes
+from archiver.codecs.core.saver import Saver
 
 _PATHS: dict[str, type[pathlib.PurePath]] = {
     "Path": pathlib.Path,

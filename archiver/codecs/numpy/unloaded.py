@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from archiver import kinds
-from archiver.codecs import strided, table
+from archiver.codecs.arrays import strided
+from archiver.codecs.core import table
+from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import arrays
-from archiver.codecs.saver import Saver
 from archiver.container.format.records import CHUNK_BYTES
 from archiver.storage.base import Buffer, Source
 from archiver.storage.fileobj import MemorySource

@@ -17,10 +17,10 @@ from typing import Any
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.loader import Incoming, Loader
-from archiver.codecs.registered import REGISTERED
-from archiver.codecs.rules import expect, kind_rules
-from archiver.codecs.saver import Saver
+from archiver.codecs.core.loader import Incoming, Loader
+from archiver.codecs.core.registered import REGISTERED
+from archiver.codecs.core.rules import expect, kind_rules
+from archiver.codecs.core.saver import Saver
 from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, StorePlan
 from archiver.errors import RebuildError, printable, storage_errors
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from archiver.codecs import table
+from archiver.codecs.core import table
 
 GROUP = "archiver.codecs"
 

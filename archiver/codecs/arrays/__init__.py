@@ -1,0 +1,1 @@
+"""Layouts of arrays that several libraries share."""

@@ -1,0 +1,1 @@
+"""What every codec builds on, and the table that finds a codec."""

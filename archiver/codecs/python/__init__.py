@@ -1,0 +1,1 @@
+"""Codecs for the standard library's types, time zones, and objects that save to a folder."""
