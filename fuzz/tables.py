@@ -12,7 +12,8 @@ from uuid import UUID
 import numpy as np
 
 from archiver.checks import malformed
-from archiver.tables import Session, keys
+from archiver.tables import Session
+from archiver.tables.encoding import keys
 from fuzz import forging, memory
 
 _MOMENT = dt.datetime(2020, 2, 29, 1)

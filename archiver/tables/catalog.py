@@ -8,14 +8,15 @@ from functools import partial
 from typing import TypeVar
 
 from archiver.errors import UsageError, shown, storage_errors
-from archiver.tables import lmdb_rows, roots, shared_rows
-from archiver.tables.blocks import location
-from archiver.tables.engine import Engine
+from archiver.tables.backends import lmdb_rows, shared_rows
+from archiver.tables.backends.named import NamedRows, namespace_folder, table_folder
+from archiver.tables.backends.rows import Rows, missing_error
+from archiver.tables.backends.temporary import TemporaryRows
+from archiver.tables.encoding.blocks import location
 from archiver.tables.errors import MissingTableError, TableError
-from archiver.tables.named import NamedRows, namespace_folder, table_folder
-from archiver.tables.rows import Rows, missing_error
-from archiver.tables.scratch import Snapshot
-from archiver.tables.temporary import TemporaryRows
+from archiver.tables.execution.engine import Engine
+from archiver.tables.filesystem import roots
+from archiver.tables.filesystem.scratch import Snapshot
 
 _R = TypeVar("_R", bound=Rows)
 

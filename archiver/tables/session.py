@@ -16,12 +16,13 @@ from archiver.arguments import whole_number
 from archiver.errors import UsageError
 from archiver.names import public
 from archiver.storage.base import shown_url
-from archiver.tables import frames, roots
 from archiver.tables.catalog import Catalog
-from archiver.tables.cluster import ClusterWorkers
-from archiver.tables.engine import Engine
+from archiver.tables.encoding import frames
+from archiver.tables.execution.cluster import ClusterWorkers
+from archiver.tables.execution.engine import Engine
+from archiver.tables.execution.workers import LocalWorkers
+from archiver.tables.filesystem import roots
 from archiver.tables.table import Table, checked_partitions
-from archiver.tables.workers import LocalWorkers
 
 _BEFORE_QUEUES_CLOSE = 100
 

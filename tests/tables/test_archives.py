@@ -18,7 +18,9 @@ from archiver import foreign
 from archiver.container.read.store_source import StoreSource
 from archiver.inspection.values import find
 from archiver.pickling.contents import Contents
-from archiver.tables import Session, Table, keys, scanning
+from archiver.tables import Session, Table
+from archiver.tables.archive import scanning
+from archiver.tables.encoding import keys
 from tests.helpers import digest, forged_manifest, python, records, round_trip
 
 
@@ -155,7 +157,7 @@ def test_scan_gives_keys_and_values_in_key_order(words, path):
 
 
 def test_a_scan_of_many_partitions_reads_several_blocks_at_a_time(session):
-    with mock.patch("archiver.tables.grids.BATCH_ROWS", 5):
+    with mock.patch("archiver.tables.encoding.grids.BATCH_ROWS", 5):
         data = archiver.dumps(session.parallelize(range(2000), 20))
     with (
         archiver.open(io.BytesIO(data)) as archive,

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 
 import archiver
-from archiver.tables import Session, blocks
+from archiver.tables import Session
+from archiver.tables.encoding import blocks
 
 
 def test_a_worker_killed_in_a_shuffle_costs_only_time(client, bucket, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from archiver.tables import keys
+from archiver.tables.encoding import keys
 
 NUMBERS = st.one_of(
     st.integers(-3, 3),

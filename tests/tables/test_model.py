@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import archiver
-from archiver.tables import Session, blocks, keys
+from archiver.tables import Session
+from archiver.tables.encoding import blocks, keys
 
 ODD_KEYS = [None, 1.0, np.int64(2), True, 0.5, Fraction(1, 3), 2**70, b"b", date(2020, 1, 1), ()]
 ODD_KEYS += [(1, "a"), (1.0, None), "", "a\0", "L" * 600, "L" * 600 + "a", "L" * 600 + "b"]

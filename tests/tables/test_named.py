@@ -16,7 +16,10 @@ import pytest
 
 import archiver
 from archiver.storage.local import LocalStorage
-from archiver.tables import Session, environments, lmdb_writing, roots, shipping
+from archiver.tables import Session
+from archiver.tables.backends import environments, lmdb_writing
+from archiver.tables.encoding import shipping
+from archiver.tables.filesystem import roots
 from tests.helpers import python, round_trip
 
 FORK = multiprocessing.get_context("fork")

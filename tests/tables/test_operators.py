@@ -16,7 +16,9 @@ import pyarrow as pa
 import pytest
 
 import archiver
-from archiver.tables import Session, blocks, columns, grids, shuffle, workers
+from archiver.tables import Session
+from archiver.tables.encoding import blocks, columns, grids
+from archiver.tables.execution import shuffle, workers
 from tests.helpers import python
 
 
@@ -216,7 +218,7 @@ def test_shuffles_that_spill_and_merge_in_passes(session, key, value):
         mock.patch.multiple(shuffle, SPILL_BYTES=4000, MOST_RUNS=8),
         mock.patch.multiple(grids, _MERGED_BYTES=1000, BATCH_ROWS=16),
         mock.patch.object(blocks, "BATCH_ROWS", 16),
-        mock.patch("archiver.tables.values.BATCH_ROWS", 50),
+        mock.patch("archiver.tables.encoding.values.BATCH_ROWS", 50),
         mock.patch.object(shuffle, "joined", wraps=shuffle.joined) as joined,
     ):
         table = session.parallelize(iter(pairs), 2, include_key=True)

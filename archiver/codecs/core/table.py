@@ -106,7 +106,7 @@ KINDS: dict[str, KindInfo] = {
     "dateutil_zone": KindInfo("python.zones", "datetime.tzinfo"),
     "pytz_offset": KindInfo("python.zones", "datetime.tzinfo"),
     "pytz_zone": KindInfo("python.zones", "datetime.tzinfo"),
-    "table": KindInfo(f"{_TABLES}.codec", f"{_TABLES}.Table", view=True),
+    "table": KindInfo(f"{_TABLES}.archive.codec", f"{_TABLES}.Table", view=True),
     "dask_array": KindInfo("dask.loading", "dask.array.Array", view=True),
     "xarray_array": KindInfo("xarray.datasets", "xarray.DataArray", inner=0),
     "xarray_dataset": KindInfo("xarray.datasets", "xarray.Dataset"),
@@ -135,7 +135,7 @@ STORE_KINDS: dict[str, str] = {
     "frame": "frames.reading",
     "numpy": "numpy.arrays",
     "numpy-objects": "numpy.arrays",
-    "table": f"{_TABLES}.codec",
+    "table": f"{_TABLES}.archive.codec",
     "torch": "torch.memory",
     "torch-boxes": "torch.boxes",
 }
@@ -147,7 +147,7 @@ FRAME_READERS: dict[str, str] = {
 }
 """By the "library" of a frame store's view."""
 
-ROW_READERS: dict[str, str] = {"table": f"{_TABLES}.scanning"}
+ROW_READERS: dict[str, str] = {"table": f"{_TABLES}.archive.scanning"}
 """By the kind of a store that has rows, and is no frame."""
 
 FEATURES: dict[str, str] = {
@@ -157,7 +157,7 @@ FEATURES: dict[str, str] = {
 """What lower layers, and other features, may reach by name."""
 
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
-    _TABLES: (f"{_TABLES}.codec",),
+    _TABLES: (f"{_TABLES}.archive.codec",),
     "archiver.codecs.arrow.streams": ("arrow.streams",),
     "archiver.codecs.numpy.unloaded": ("numpy.unloaded",),
     _GRAPHLAB: (f"{_GRAPHLAB}.codec",),

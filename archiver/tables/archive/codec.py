@@ -23,10 +23,11 @@ from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, S
 from archiver.errors import storage_errors
 from archiver.pickling import inner_archives
 from archiver.storage.base import Buffer
-from archiver.tables import blocks, columns, store, values
-from archiver.tables.blocks import Block, BlockWriter, Run
+from archiver.tables.archive import store
 from archiver.tables.catalog import Catalog
-from archiver.tables.keys import encode_each
+from archiver.tables.encoding import blocks, columns, values
+from archiver.tables.encoding.blocks import Block, BlockWriter, Run
+from archiver.tables.encoding.keys import encode_each
 from archiver.tables.session import active_catalog
 from archiver.tables.table import Table
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from archiver.tables import blocks, columns
-from archiver.tables.blocks import Block, BlockWriter, Run
-from archiver.tables.values import BATCH_BYTES, BATCH_ROWS
+from archiver.tables.encoding import blocks, columns
+from archiver.tables.encoding.blocks import Block, BlockWriter, Run
+from archiver.tables.encoding.values import BATCH_BYTES, BATCH_ROWS
 
 _WIDEST_TEXT = 128
 _NUMBER_KEY_BYTES = 10

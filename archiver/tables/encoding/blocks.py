@@ -20,11 +20,17 @@ from archiver.runtime.gc_pause import collector_paused
 from archiver.storage import locate
 from archiver.storage.base import Buffer, Location, Sink, shown_url
 from archiver.storage.local import LocalStorage
-from archiver.tables import columns, shipping
-from archiver.tables import keys as key_bytes
+from archiver.tables.encoding import columns, shipping
+from archiver.tables.encoding import keys as key_bytes
+from archiver.tables.encoding.merging import Batch
+from archiver.tables.encoding.values import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    PROTOCOL,
+    dumps_apart,
+    estimate_bytes,
+)
 from archiver.tables.errors import TableError
-from archiver.tables.merging import Batch
-from archiver.tables.values import BATCH_BYTES, BATCH_ROWS, PROTOCOL, dumps_apart, estimate_bytes
 
 ENCODED, PICKLED = "encoded", "pickled"
 """Keys are their bytes end to end, or one pickle of a list where that is faster to read."""

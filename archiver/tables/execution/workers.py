@@ -14,8 +14,8 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
 from typing import Any, Protocol
 
-from archiver.tables.attempts import Order, Outcome, attempt, result_of
 from archiver.tables.errors import TableError
+from archiver.tables.execution.attempts import Order, Outcome, attempt, result_of
 
 _GRACE_SECONDS = 1.0
 """How long the other tasks of a failed operator may go on, which spares new processes."""

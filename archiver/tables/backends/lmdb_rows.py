@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 import lmdb
 from xxhash import xxh3_64_intdigest
 
-from archiver.tables import blocks, lmdb_writing, shipping, values
-from archiver.tables.engine import Engine
-from archiver.tables.environments import (
+from archiver.tables.backends import lmdb_writing
+from archiver.tables.backends.environments import (
     GUARD,
     LONGEST_KEY,
     Environment,
@@ -33,13 +32,15 @@ from archiver.tables.environments import (
     stored_row,
     whole_row,
 )
-from archiver.tables.keys import decode_all, encode, partition_of
-from archiver.tables.lmdb_writing import DISK, failures, partition_path
-from archiver.tables.locks import FileLock
-from archiver.tables.merging import Batch
-from archiver.tables.named import FORMAT, NamedRows, damaged, parse_record
-from archiver.tables.rows import MAX_PARTITIONS
-from archiver.tables.scratch import Snapshot
+from archiver.tables.backends.lmdb_writing import DISK, failures, partition_path
+from archiver.tables.backends.named import FORMAT, NamedRows, damaged, parse_record
+from archiver.tables.backends.rows import MAX_PARTITIONS
+from archiver.tables.encoding import blocks, shipping, values
+from archiver.tables.encoding.keys import decode_all, encode, partition_of
+from archiver.tables.encoding.merging import Batch
+from archiver.tables.execution.engine import Engine
+from archiver.tables.filesystem.locks import FileLock
+from archiver.tables.filesystem.scratch import Snapshot
 
 RECORD = "table.json"
 _LOCK, _STAMP, _STAGED = "lock", "stamp", "table.json.new"

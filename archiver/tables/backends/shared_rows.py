@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 from archiver.errors import ArchiveChangedError, ConflictError, storage_errors
 from archiver.storage.base import Location
 from archiver.storage.local import LocalStorage
-from archiver.tables import blocks, values
-from archiver.tables.blocks import Block, BlockWriter, MissingRowsError, Run
-from archiver.tables.engine import Engine
-from archiver.tables.keys import canonical
-from archiver.tables.named import FORMAT, NamedRows, damaged, parse_record
-from archiver.tables.rows import ABSENT, Finder
-from archiver.tables.scratch import Snapshot
-from archiver.tables.tasks import Task
-from archiver.tables.temporary import changed
+from archiver.tables.backends.named import FORMAT, NamedRows, damaged, parse_record
+from archiver.tables.backends.rows import ABSENT, Finder
+from archiver.tables.backends.temporary import changed
+from archiver.tables.encoding import blocks, values
+from archiver.tables.encoding.blocks import Block, BlockWriter, MissingRowsError, Run
+from archiver.tables.encoding.keys import canonical
+from archiver.tables.execution.engine import Engine
+from archiver.tables.execution.tasks import Task
+from archiver.tables.filesystem.scratch import Snapshot
 
 _RECORD = re.compile(r"table-(\d{12})\.json")
 _FILE = re.compile(r"[0-9a-f]{12}-\d+\.bin")

@@ -13,13 +13,14 @@ from operator import length_hint
 from typing import Any
 
 from archiver.errors import shown
-from archiver.tables import blocks, merging, shuffle
-from archiver.tables.blocks import BlockWriter, Run
+from archiver.tables.encoding import blocks, merging
+from archiver.tables.encoding.blocks import BlockWriter, Run
+from archiver.tables.encoding.keys import decode, encode
+from archiver.tables.encoding.merging import Batch, Cursor
+from archiver.tables.encoding.values import Pace
 from archiver.tables.errors import ArgumentTypeError
-from archiver.tables.keys import decode, encode
-from archiver.tables.merging import Batch, Cursor
-from archiver.tables.shuffle import Spiller, Spills, unzip
-from archiver.tables.values import Pace
+from archiver.tables.execution import shuffle
+from archiver.tables.execution.shuffle import Spiller, Spills, unzip
 
 Func = Callable[..., Any]
 DELETED: Any = object()

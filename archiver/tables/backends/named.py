@@ -8,11 +8,11 @@ from typing import Any
 
 from archiver.checks import require_version
 from archiver.errors import printable
-from archiver.tables import roots
-from archiver.tables.engine import Engine
+from archiver.tables.backends.rows import Rows
 from archiver.tables.errors import TableError
-from archiver.tables.rows import Rows
-from archiver.tables.scratch import Snapshot
+from archiver.tables.execution.engine import Engine
+from archiver.tables.filesystem import roots
+from archiver.tables.filesystem.scratch import Snapshot
 
 FORMAT = 1
 

@@ -14,14 +14,15 @@ from typing import Any
 
 from archiver.errors import shown
 from archiver.runtime.gc_pause import collector_paused
-from archiver.tables import roots, shuffle, tasks
-from archiver.tables.attempts import Order, pack
-from archiver.tables.blocks import BlockWriter, Run, size_of
+from archiver.tables.encoding.blocks import BlockWriter, Run, size_of
+from archiver.tables.encoding.values import BATCH_ROWS, Pace
 from archiver.tables.errors import ArgumentTypeError, TableError
-from archiver.tables.scratch import Forget, Scratch, Snapshot
-from archiver.tables.shuffle import Spiller, Spills
-from archiver.tables.values import BATCH_ROWS, Pace
-from archiver.tables.workers import LocalWorkers, Workers, run_here
+from archiver.tables.execution import shuffle, tasks
+from archiver.tables.execution.attempts import Order, pack
+from archiver.tables.execution.shuffle import Spiller, Spills
+from archiver.tables.execution.workers import LocalWorkers, Workers, run_here
+from archiver.tables.filesystem import roots
+from archiver.tables.filesystem.scratch import Forget, Scratch, Snapshot
 
 Function = Callable[..., Any]
 _SMALL_BYTES = 256 << 10

@@ -13,7 +13,7 @@ from operator import itemgetter, lt, ne
 from typing import Any
 
 from archiver.runtime.gc_pause import collector_paused
-from archiver.tables.keys import encode
+from archiver.tables.encoding.keys import encode
 
 Batch = tuple[list[Any], list[Any]]
 """Keys, and their values. In a stream, keys rise within a batch and from each to the next."""

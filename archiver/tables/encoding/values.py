@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from archiver.errors import UnpicklableError, printable, shown
-from archiver.tables import shipping
+from archiver.tables.encoding import shipping
 
 PROTOCOL = 5
 BATCH_BYTES = 256 << 10

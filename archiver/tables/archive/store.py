@@ -17,10 +17,10 @@ from archiver.errors import ArchiveError
 from archiver.pickling.parser import Parser
 from archiver.runtime.gc_pause import collector_paused
 from archiver.storage.base import Buffer
-from archiver.tables import columns
-from archiver.tables import keys as key_bytes
-from archiver.tables.merging import is_rising
-from archiver.tables.rows import MAX_PARTITIONS
+from archiver.tables.backends.rows import MAX_PARTITIONS
+from archiver.tables.encoding import columns
+from archiver.tables.encoding import keys as key_bytes
+from archiver.tables.encoding.merging import is_rising
 
 KIND = "table"
 VERSION = 1

@@ -20,9 +20,9 @@ from xxhash import xxh3_64_hexdigest
 from archiver.container.files.write_ids import WRITE_ID, new_write_id, remove_write
 from archiver.errors import ArchiveError, storage_errors
 from archiver.storage.base import shown_url
-from archiver.tables import roots
-from archiver.tables.blocks import Run, location
-from archiver.tables.locks import FileLock
+from archiver.tables.encoding.blocks import Run, location
+from archiver.tables.filesystem import roots
+from archiver.tables.filesystem.locks import FileLock
 
 Forget = Callable[[str, str, str], None]
 """`forget(session, name, namespace)` removes what a session that has ended left in a table."""

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import lmdb
 from blake3 import blake3
 
-from archiver.tables.values import BATCH_BYTES, BATCH_ROWS
+from archiver.tables.encoding.values import BATCH_BYTES, BATCH_ROWS
 
 LONGEST_KEY = 479
 """A longer key is stored as this much of it and its hash, which makes the 511 that LMDB takes."""

@@ -22,10 +22,11 @@ from archiver.pickling.outline import Outline
 from archiver.pickling.scanning import SPELLED
 from archiver.pickling.trust import Trusted
 from archiver.storage.base import Buffer
-from archiver.tables import merging, store
-from archiver.tables.merging import Batch
-from archiver.tables.store import StoredBlock
-from archiver.tables.values import BATCH_ROWS
+from archiver.tables.archive import store
+from archiver.tables.archive.store import StoredBlock
+from archiver.tables.encoding import merging
+from archiver.tables.encoding.merging import Batch
+from archiver.tables.encoding.values import BATCH_ROWS
 
 _CACHED_CHUNKS = 16
 _AHEAD_BYTES = 96 << 20

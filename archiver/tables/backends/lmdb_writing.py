@@ -22,18 +22,18 @@ from xxhash import xxh3_64_intdigest
 from archiver.errors import storage_errors
 from archiver.storage import system
 from archiver.storage.local import LocalStorage
-from archiver.tables import blocks, values
-from archiver.tables.blocks import Run
-from archiver.tables.environments import (
+from archiver.tables.backends.environments import (
     LONGEST_KEY,
     SMALLEST_MAP_BYTES,
     Environment,
     environment,
     stored_row,
 )
-from archiver.tables.keys import encode_each
-from archiver.tables.named import damaged
-from archiver.tables.tasks import Task
+from archiver.tables.backends.named import damaged
+from archiver.tables.encoding import blocks, values
+from archiver.tables.encoding.blocks import Run
+from archiver.tables.encoding.keys import encode_each
+from archiver.tables.execution.tasks import Task
 
 JOURNAL = "journal"
 _TRANSACTION_BYTES = 32 << 20

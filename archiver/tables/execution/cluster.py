@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from archiver.errors import MissingLibraryError, printable
-from archiver.tables.attempts import Order, Outcome, attempt, result_of
 from archiver.tables.errors import ArgumentTypeError, TableError
+from archiver.tables.execution.attempts import Order, Outcome, attempt, result_of
 
 _LOOK_SECONDS = 1.0
 PATIENCE_SECONDS = 120.0

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from archiver.errors import ArchiveError, UnpicklableError, printable
-from archiver.tables import shipping
+from archiver.tables.encoding import shipping
 from archiver.tables.errors import TableError
-from archiver.tables.tasks import Task
+from archiver.tables.execution.tasks import Task
 
 
 class Order(NamedTuple):

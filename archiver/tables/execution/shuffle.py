@@ -10,13 +10,19 @@ from typing import Any
 import numpy as np
 
 from archiver.errors import shown
-from archiver.tables import blocks, columns, grids, merging
-from archiver.tables.blocks import BlockWriter, Run
+from archiver.tables.encoding import blocks, columns, grids, merging
+from archiver.tables.encoding.blocks import BlockWriter, Run
+from archiver.tables.encoding.grids import Grid, Unfit
+from archiver.tables.encoding.keys import (
+    canonical_all,
+    encode_bulk,
+    encode_each,
+    partitions_of,
+    split_bulk,
+)
+from archiver.tables.encoding.merging import Batch, Combine
+from archiver.tables.encoding.values import BATCH_ROWS, estimate_bytes
 from archiver.tables.errors import ArgumentTypeError
-from archiver.tables.grids import Grid, Unfit
-from archiver.tables.keys import canonical_all, encode_bulk, encode_each, partitions_of, split_bulk
-from archiver.tables.merging import Batch, Combine
-from archiver.tables.values import BATCH_ROWS, estimate_bytes
 
 SPILL_BYTES = 160 << 20
 MOST_RUNS = 48

@@ -10,13 +10,13 @@ from operator import attrgetter
 from typing import Any
 
 from archiver.errors import shown
-from archiver.tables import blocks, shipping, values
-from archiver.tables.blocks import Block
-from archiver.tables.engine import Engine
+from archiver.tables.encoding import blocks, shipping, values
+from archiver.tables.encoding.blocks import Block
+from archiver.tables.encoding.keys import canonical, encode, partition_of
+from archiver.tables.encoding.merging import Batch
 from archiver.tables.errors import MissingTableError, TableError
-from archiver.tables.keys import canonical, encode, partition_of
-from archiver.tables.merging import Batch
-from archiver.tables.scratch import Snapshot
+from archiver.tables.execution.engine import Engine
+from archiver.tables.filesystem.scratch import Snapshot
 
 MAX_PARTITIONS = 1 << 16
 ABSENT: Any = object()

@@ -7,12 +7,13 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from archiver.tables import merging, shipping, tasks, values
-from archiver.tables.blocks import Run
-from archiver.tables.engine import Engine
-from archiver.tables.keys import canonical, encode, partition_of
-from archiver.tables.rows import ABSENT, Finder, Rows
-from archiver.tables.scratch import Snapshot
+from archiver.tables.backends.rows import ABSENT, Finder, Rows
+from archiver.tables.encoding import merging, shipping, values
+from archiver.tables.encoding.blocks import Run
+from archiver.tables.encoding.keys import canonical, encode, partition_of
+from archiver.tables.execution import tasks
+from archiver.tables.execution.engine import Engine
+from archiver.tables.filesystem.scratch import Snapshot
 
 _WAITING_BYTES = 32 << 20
 _CHANGE_BYTES = 200

@@ -1,0 +1,1 @@
+"""Keys, values and blocks of rows as bytes."""

@@ -1,0 +1,1 @@
+"""The folders and locks of a session."""
