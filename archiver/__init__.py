@@ -16,8 +16,8 @@ from archiver.errors import (
     UnsupportedVersionError,
     UntrustedError,
 )
-from archiver.pickling.pickler import Pickler
-from archiver.pickling.unpickler import Unpickler
+from archiver.pickler import Pickler
+from archiver.unpickler import Unpickler
 from archiver.version import VERSION as __version__
 
 if TYPE_CHECKING:

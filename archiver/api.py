@@ -16,9 +16,9 @@ from archiver.container.read.reader import DamagedChunksError
 from archiver.container.signing.keys import SignedBy, SignWith, public_keys
 from archiver.errors import ArchiveChangedError, UsageError
 from archiver.names import public
-from archiver.pickling.contents import Contents
-from archiver.pickling.pickler import dump_one
-from archiver.pickling.trust import Trusted, listed
+from archiver.pickler import dump_one
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.trust import Trusted, listed
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.storage.base import Buffer

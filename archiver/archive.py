@@ -10,12 +10,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from archiver.names import public
-from archiver.pickling.contents import Contents
-from archiver.pickling.loading import Loading, LoadOptions, NoMoreDumpsError, untrusted_names
-from archiver.pickling.outline import Outline
-from archiver.pickling.trust import Trusted
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.loading import Loading, LoadOptions, NoMoreDumpsError, untrusted_names
+from archiver.pickling.load.trust import Trusted
 from archiver.runtime.gc_pause import collector_paused
 from archiver.runtime.progress import Meter, Progress
+from archiver.tree.outline import Outline
 
 if TYPE_CHECKING:
     import pyarrow
@@ -119,7 +119,7 @@ class Archive:
             columns: Names, in the order wanted. By default, all but those of Python objects.
             rows: A slice of row numbers.
         """
-        from archiver.pickling.scanning import scan
+        from archiver.tree.scanning import scan
 
         return scan(self._contents, select, columns, rows)
 

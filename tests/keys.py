@@ -6,7 +6,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from archiver.container.add_signer import sign_archive
 from archiver.container.signing.keys import private_key
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
 
 ALICE, BOB, CAROL = (Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2, 3))
 ALICE_PUB, BOB_PUB, CAROL_PUB = (key.public_key() for key in (ALICE, BOB, CAROL))

@@ -10,7 +10,7 @@ from archiver.container.files.removal import remove_archive
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
 from archiver.container.write.writer import WriteOptions
 from archiver.errors import MissingLibraryError, UsageError, storage_errors
-from archiver.pickling.trust import Trusted, listed
+from archiver.pickling.load.trust import Trusted, listed
 from archiver.storage import StorageOptions, locate
 
 try:

@@ -15,7 +15,6 @@ from archiver import api
 from archiver.checkpoints import retention
 from archiver.checkpoints.background import Background
 from archiver.checkpoints.retention import Best, Mode, Policy
-from archiver.checkpoints.staging import Staging
 from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
 from archiver.container.files.opening import Format
 from archiver.container.format.records import Read, StorePlan
@@ -32,9 +31,10 @@ from archiver.errors import (
     UsageError,
 )
 from archiver.names import public
-from archiver.pickling.metadata import checked_metadata
-from archiver.pickling.recorder import Recorder
-from archiver.pickling.trust import listed
+from archiver.pickling.load.trust import listed
+from archiver.pickling.save.host_copy import Staging
+from archiver.pickling.save.metadata import checked_metadata
+from archiver.pickling.save.planner import Recorder
 from archiver.runtime.gc_pause import collector_paused, transferring
 from archiver.runtime.progress import Progress
 from archiver.runtime.threads import run_all

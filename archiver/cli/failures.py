@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from archiver.cli.terminal import complain
 from archiver.errors import ArchiveError, UntrustedError, printable
-from archiver.pickling.trust import is_by_value
+from archiver.pickling.load.trust import is_by_value
 
 CHECK_FAILED = 1
 ERROR = 2

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from archiver.errors import UsageError
-from archiver.pickling.trust import Trust
+from archiver.pickling.load.trust import Trust
 from archiver.storage import StorageOptions
 
 Path = Annotated[str, Argument(metavar="PATH", help="An archive, or a pickle: a path or a URL.")]

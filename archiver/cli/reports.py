@@ -10,7 +10,7 @@ from typing import Any
 from archiver.cli.terminal import Line, Span, aligned, glyphs
 from archiver.errors import printable
 from archiver.foreign.notes import counted
-from archiver.pickling.outline import format_size
+from archiver.tree.outline import format_size
 
 Report = dict[str, Any]
 

@@ -17,7 +17,7 @@ from archiver.federation import receiving, sending
 from archiver.federation.parties import Party, checked_parties, checked_text
 from archiver.federation.slots import Slot, inbox
 from archiver.names import public
-from archiver.pickling.trust import Trust, Trusted, listed
+from archiver.pickling.load.trust import Trust, Trusted, listed
 from archiver.storage import StorageOptions, locate
 
 if TYPE_CHECKING:

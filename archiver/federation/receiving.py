@@ -28,7 +28,7 @@ from archiver.errors import (
 from archiver.federation import slots
 from archiver.federation.parties import listing
 from archiver.federation.slots import Slot
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
 from archiver.storage.base import Location, split
 
 _PAUSES = {False: (0.001, 1 / 8, 0.5), True: (0.02, 1 / 4, 5.0)}

@@ -15,7 +15,7 @@ from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ArchiveError, ConflictError, PathInUseError, storage_errors
 from archiver.federation.parties import listing
 from archiver.federation.slots import Slot
-from archiver.pickling.pickler import dump_one
+from archiver.pickler import dump_one
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink
 from archiver.storage.retries import GaveUpError

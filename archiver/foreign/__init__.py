@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from archiver.pickling.trust import Trusted
+from archiver.pickling.load.trust import Trusted
 from archiver.storage import StorageOptions
 
 __all__ = ["read", "write"]
@@ -42,7 +42,7 @@ def read(
     `--from`.
     """
     from archiver.foreign import importing
-    from archiver.foreign.text_files import TextOptions
+    from archiver.foreign.text.text_files import TextOptions
 
     options = TextOptions(
         text_format=text_format,

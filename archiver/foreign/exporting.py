@@ -15,17 +15,17 @@ from archiver.codecs.core import registry
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
-from archiver.foreign import numpy_files, safetensors_files
+from archiver.foreign.arrays import numpy_files, safetensors_files
 from archiver.foreign.notes import counted, note
 from archiver.foreign.output import replacing
 from archiver.inspection import tables
-from archiver.inspection.arrays import array_of
 from archiver.inspection.numbers import WIDENED
-from archiver.inspection.values import Value
-from archiver.pickling.graph import Call
-from archiver.pickling.places import key_label
+from archiver.pickling.parse.graph import Call
+from archiver.pickling.save.places import key_label
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
+from archiver.tree.arrays import array_of
+from archiver.tree.node import Value
 
 _ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
 _TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
@@ -210,8 +210,9 @@ def _write_arrays(root: Any, output: _Output, suffix: str, meter: Meter) -> None
 def _write_table(root: Any, output: _Output, suffix: str, raw: bool, meter: Meter) -> None:
     import pyarrow as pa
 
-    from archiver.foreign import arrow_files, csv_export
-    from archiver.pickling.scanning import spelled
+    from archiver.foreign import arrow_files
+    from archiver.foreign.text import csv_export
+    from archiver.tree.scanning import spelled
 
     def metered() -> Iterator[pa.RecordBatch]:
         for batch in table:

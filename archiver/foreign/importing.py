@@ -21,15 +21,17 @@ from archiver.container.files.opening import OtherFile, open_file, open_location
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.format import manifest
 from archiver.errors import ArchiveNotFoundError, UsageError, shown, storage_errors
-from archiver.foreign import compressed, exporting, numpy_files, safetensors_files, unloaded_tensors
+from archiver.foreign import exporting
+from archiver.foreign.arrays import numpy_files, safetensors_files, unloaded_tensors
 from archiver.foreign.detection import TEXT_SUFFIXES, format_of
 from archiver.foreign.notes import note, reading
-from archiver.foreign.raw_data import RawData
-from archiver.foreign.text_files import TextOptions, utf8_path
-from archiver.pickling.contents import Contents
-from archiver.pickling.loading import Loading, LoadOptions
-from archiver.pickling.pickler import Pickler
-from archiver.pickling.trust import Trusted, listed
+from archiver.foreign.text.text_files import TextOptions, utf8_path
+from archiver.pickler import Pickler
+from archiver.pickling.formats import compressed
+from archiver.pickling.formats.raw_data import RawData
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.loading import Loading, LoadOptions
+from archiver.pickling.load.trust import Trusted, listed
 from archiver.storage import StorageOptions, is_device, locate, options_by_path
 from archiver.storage.base import Location, Source, shown_url, split
 from archiver.storage.fileobj import FileObjectSource
@@ -221,7 +223,7 @@ class _Importer:
             return arrow_files.read_parquet(file, url)
         if format == "Feather":
             return arrow_files.read_feather(file, url)
-        from archiver.foreign import csv_files, json_lines
+        from archiver.foreign.text import csv_files, json_lines
 
         path = utf8_path(file, url, local, self._options.encoding, self._cleanup)
         if format == "jsonl":

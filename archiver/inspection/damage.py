@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any
 
-from archiver.inspection.values import Value, dumps_of
-from archiver.pickling.contents import Contents
-from archiver.pickling.graph import ATOMS, reachable
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.parse.graph import ATOMS, reachable
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
+from archiver.tree.node import Value, dumps_of
 
 
 def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:

@@ -9,10 +9,8 @@ from typing import Any
 
 from archiver.container.format.records import CHUNK_BYTES
 from archiver.inspection import tables, tree
-from archiver.inspection.arrays import array_of, grid_of, inner_archive, source_of
-from archiver.inspection.values import Member, Value, dumps_of
-from archiver.pickling.contents import Contents
-from archiver.pickling.graph import (
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.parse.graph import (
     ATOMS,
     Call,
     Supplied,
@@ -22,6 +20,8 @@ from archiver.pickling.graph import (
     references,
 )
 from archiver.runtime.progress import Meter, Progress
+from archiver.tree.arrays import array_of, grid_of, inner_archive, source_of
+from archiver.tree.node import Member, Value, dumps_of
 
 Change = dict[str, Any]
 """Has "change" (added, removed or changed) and "place", and "old" and "new" where they exist."""

@@ -11,10 +11,10 @@ from archiver.container.files.directory import DirectoryMembers
 from archiver.container.format.manifest import Manifest
 from archiver.container.signing import signatures
 from archiver.errors import MissingLibraryError
-from archiver.pickling import selection
-from archiver.pickling.contents import Contents
-from archiver.pickling.graph import Call, Symbol, reachable
-from archiver.pickling.trust import Trust, is_by_value
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.trust import Trust, is_by_value
+from archiver.pickling.parse.graph import Call, Symbol, reachable
+from archiver.tree import containers as selection
 
 _PACKAGE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
 _VERSION = re.compile(r"[0-9][A-Za-z0-9.!]*")

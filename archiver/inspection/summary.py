@@ -11,11 +11,11 @@ from typing import Any
 from archiver.codecs.arrays.blocks import Grid
 from archiver.errors import MissingLibraryError, UntrustedError
 from archiver.inspection import numbers, tables, tree
-from archiver.inspection.arrays import array_of, grid_of, inner_archive, source_of
-from archiver.inspection.values import Value, dumps_of
-from archiver.pickling import labelled
-from archiver.pickling.graph import ATOMS
+from archiver.pickling.parse.graph import ATOMS
 from archiver.runtime.progress import Meter, Progress
+from archiver.tree import labelled
+from archiver.tree.arrays import array_of, grid_of, inner_archive, source_of
+from archiver.tree.node import Value, dumps_of
 
 _TREE_DEPTH = 2
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from archiver.inspection.values import Member, Value
-from archiver.pickling import labelled
-from archiver.pickling.graph import ATOMS
+from archiver.pickling.parse.graph import ATOMS
+from archiver.tree import labelled
+from archiver.tree.node import Member, Value
 
 MAX_DEPTH = 100
 _FOLD = {"list": (10, 5), "other": (40, 20)}

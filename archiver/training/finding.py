@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from archiver.checks import malformed
 from archiver.codecs.frames.writing import KIND
 from archiver.errors import UsageError
-from archiver.pickling import scanning, selection
-from archiver.pickling.contents import Contents
-from archiver.pickling.graph import persistent_id
-from archiver.pickling.places import key_label
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.parse.graph import persistent_id
+from archiver.pickling.save.places import key_label
+from archiver.tree import containers as selection
+from archiver.tree import scanning
 
 _MOST_KEYS_SHOWN = 8
 

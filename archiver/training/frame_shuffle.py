@@ -22,14 +22,14 @@ from archiver.errors import (
     shown,
 )
 from archiver.names import public
-from archiver.pickling.contents import Contents
-from archiver.pickling.pickler import Pickler
-from archiver.pickling.scanning import Scan
+from archiver.pickler import Pickler
+from archiver.pickling.load.contents import Contents
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.training import columns, hashing
 from archiver.training.finding import find_tables
 from archiver.training.sorting import RepeatedHashError, Sorter
+from archiver.tree.scanning import Scan
 
 _TRANSFER_BYTES = 96 << 20
 """Of the limit, for the partitions that are being read or written."""

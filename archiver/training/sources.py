@@ -14,13 +14,13 @@ import pyarrow as pa
 from archiver.container.format import digests
 from archiver.container.signing.keys import SignedBy
 from archiver.errors import ArchiveChangedError, ArchiveNotFoundError, SignatureError
-from archiver.pickling.contents import Contents
-from archiver.pickling.scanning import Scan
+from archiver.pickling.load.contents import Contents
 from archiver.storage import StorageOptions, locate
 from archiver.storage.local import LocalStorage
 from archiver.training.features import Feature
 from archiver.training.finding import find_tables
 from archiver.training.recipe import Recipe
+from archiver.tree.scanning import Scan
 
 _MOST_OPEN = 16
 

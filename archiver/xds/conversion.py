@@ -11,13 +11,13 @@ from archiver.xds import libraries
 
 def read(location: Location, note: Callable[[str], None]) -> Any:
     libraries.require()
-    from archiver.xds import importing
+    from archiver.foreign.zarr import importing
 
     return importing.read(location, note)
 
 
 def write(build: Callable[[], Any], location: Location, where: str, *, create_only: bool) -> None:
     libraries.require()
-    from archiver.xds import exporting
+    from archiver.foreign.zarr import exporting
 
     exporting.write(build(), location, where, create_only=create_only)

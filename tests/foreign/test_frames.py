@@ -7,8 +7,8 @@ import pytest
 
 import archiver
 from archiver import foreign
-from archiver.inspection import values
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
+from archiver.tree import node as values
 
 MONTHS = pd.period_range("2024-01", periods=2, freq="M")
 BINS = pd.cut([5, 99, 1], [0, 2, 9])

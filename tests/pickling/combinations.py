@@ -21,7 +21,7 @@ import torch
 from archiver.codecs.core import registry, table
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import NO_VALUE, Rule
-from archiver.pickling import builder
+from archiver.pickling.load import builder
 from fuzz import memory, targets
 from fuzz.touching import touch
 from tests import expendable

@@ -8,7 +8,7 @@ import random
 import pytest
 
 import archiver
-from archiver.pickling import screening
+from archiver.pickling.parse import screening
 
 
 def random_value(rng, depth=3):

@@ -10,8 +10,8 @@ import typer
 import archiver
 from archiver.archive import StoreSummary
 from archiver.cli.commands import app
-from archiver.pickling.outline import Outline
 from archiver.training import DuplicatedKeysError, keyed, reserves
+from archiver.tree.outline import Outline
 from tests.helpers import ROOT
 
 NOT_MADE_BY_CALLERS = {"Archive", "Table"}

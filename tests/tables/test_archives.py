@@ -16,11 +16,11 @@ import pytest
 import archiver
 from archiver import foreign
 from archiver.container.read.store_source import StoreSource
-from archiver.inspection.values import find
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
 from archiver.tables import Session, Table
 from archiver.tables.archive import scanning
 from archiver.tables.encoding import keys
+from archiver.tree.node import find
 from tests.helpers import digest, forged_manifest, python, records, round_trip
 
 

@@ -32,13 +32,13 @@ from archiver.container.read.reader import DamagedChunksError
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import UsageError
 from archiver.names import public
-from archiver.pickling.contents import Contents
-from archiver.pickling.graph import persistent_id
-from archiver.pickling.loading import Loading, LoadOptions
-from archiver.pickling.selection import follow
-from archiver.pickling.trust import Trusted, listed
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.loading import Loading, LoadOptions
+from archiver.pickling.load.trust import Trusted, listed
+from archiver.pickling.parse.graph import persistent_id
 from archiver.storage import StorageOptions
 from archiver.storage.base import replaced_error
+from archiver.tree.containers import follow
 
 _TENSOR_KINDS = {kinds.PREFIX + name for name in ("torch_tensor", "torch_boxes", "torch_empty")}
 

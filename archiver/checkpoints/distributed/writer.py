@@ -29,8 +29,8 @@ from archiver.container.write import writer as container
 from archiver.container.write.remote import write_parts
 from archiver.errors import UnpicklableError, UsageError
 from archiver.names import public
-from archiver.pickling.metadata import checked_metadata
-from archiver.pickling.recorder import Recorder
+from archiver.pickling.save.metadata import checked_metadata
+from archiver.pickling.save.planner import Recorder
 from archiver.storage import StorageOptions, locate
 
 KEYS = "distributed_keys"

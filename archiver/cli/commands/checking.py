@@ -11,7 +11,7 @@ from archiver.cli.application import command
 from archiver.cli.failures import CHECK_FAILED, explain
 from archiver.cli.options import Json, Path, StorageSettings, storage_options_of
 from archiver.errors import CorruptArchiveError, SignatureError
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
 from archiver.storage import options_by_path
 
 

@@ -26,8 +26,8 @@ from archiver.cli.options import (
     storage_options_of,
     trusted_of,
 )
-from archiver.inspection import values
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
+from archiver.tree import node as values
 
 
 @command("cp", "run/ s3://bucket/run.zip", "run/ small.zip --compression zstd")
@@ -100,7 +100,7 @@ def _import(
     """
     from archiver.foreign.importing import import_files
     from archiver.foreign.output import unused
-    from archiver.foreign.text_files import TextOptions
+    from archiver.foreign.text.text_files import TextOptions
 
     for_target = storage_options_of(target_settings)
     target = target if force else unused(target, for_target)

@@ -19,8 +19,8 @@ from archiver.cli.options import (
     trusted_of,
 )
 from archiver.errors import ArchiveNotFoundError
-from archiver.inspection import values
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
+from archiver.tree import node as values
 
 
 @command("ls", "checkpoint.zip", "s3://bucket/run model --depth 1")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from archiver.cli import terminal
 from archiver.cli.application import command
 from archiver.cli.options import ArchivePath, StorageSettings, storage_options_of
-from archiver.pickling.contents import Contents
+from archiver.pickling.load.contents import Contents
 
 
 @command("keygen", "alice")

@@ -26,6 +26,7 @@ class KindInfo(NamedTuple):
 
 
 _GRAPHLAB = "archiver.foreign.graphlab"
+_GRAPHLAB_READER = "archiver.pickling.formats.graphlab"
 _TABLES = "archiver.tables"
 _TRAINING = "archiver.training"
 
@@ -121,10 +122,10 @@ KINDS: dict[str, KindInfo] = {
     "xarray_range_index": KindInfo("xarray.variables", "xarray.indexes.RangeIndex"),
     "zarr_codec": KindInfo("zarr", "zarr codec"),
     "zarr_numcodec": KindInfo("zarr", "numcodecs codec"),
-    "graphlab_graph": KindInfo(f"{_GRAPHLAB}.codec", f"{_GRAPHLAB}.Graph"),
-    "graphlab_image": KindInfo(f"{_GRAPHLAB}.codec", f"{_GRAPHLAB}.Image"),
-    "graphlab_model": KindInfo(f"{_GRAPHLAB}.codec", f"{_GRAPHLAB}.SavedModel"),
-    "graphlab_table": KindInfo(f"{_GRAPHLAB}.codec", "pandas.DataFrame", view=True),
+    "graphlab_graph": KindInfo(f"{_GRAPHLAB_READER}.codec", f"{_GRAPHLAB}.Graph"),
+    "graphlab_image": KindInfo(f"{_GRAPHLAB_READER}.codec", f"{_GRAPHLAB}.Image"),
+    "graphlab_model": KindInfo(f"{_GRAPHLAB_READER}.codec", f"{_GRAPHLAB}.SavedModel"),
+    "graphlab_table": KindInfo(f"{_GRAPHLAB_READER}.codec", "pandas.DataFrame", view=True),
 }
 
 STORE_KINDS: dict[str, str] = {
@@ -151,7 +152,7 @@ ROW_READERS: dict[str, str] = {"table": f"{_TABLES}.archive.scanning"}
 """By the kind of a store that has rows, and is no frame."""
 
 FEATURES: dict[str, str] = {
-    "inner archives": "archiver.pickling.inner_archives",
+    "inner archives": "archiver.pickling.save.inner_archives",
     "zarr": "archiver.xds.conversion",
 }
 """What lower layers, and other features, may reach by name."""
@@ -160,8 +161,8 @@ REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     _TABLES: (f"{_TABLES}.archive.codec",),
     "archiver.codecs.arrow.streams": ("arrow.streams",),
     "archiver.codecs.numpy.unloaded": ("numpy.unloaded",),
-    _GRAPHLAB: (f"{_GRAPHLAB}.codec",),
-    f"{_GRAPHLAB}.streaming": (f"{_GRAPHLAB}.streaming",),
+    _GRAPHLAB: (f"{_GRAPHLAB_READER}.codec",),
+    f"{_GRAPHLAB_READER}.streaming": (f"{_GRAPHLAB_READER}.streaming",),
     "archiver.codecs.xarray.datasets": ("xarray.datasets",),
     "dask.array.core": ("dask.saving",),
     "dask.array._array_expr._collection": ("dask.saving",),

@@ -9,7 +9,7 @@ from archiver.storage.base import DeniedError, Location
 
 STREAM, STORE_INDEX = "pickle_archive", "dir_archive.ini"
 
-_REMOVAL_MODULE = "archiver.foreign.graphlab.removal"
+_REMOVAL_MODULE = "archiver.pickling.formats.graphlab.removal"
 
 
 def _start_of(location: Location, name: str) -> bytes | None:

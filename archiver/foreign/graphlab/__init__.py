@@ -4,7 +4,7 @@
 scripts import.
 """
 
-from archiver.foreign.graphlab.objects import Graph, Image, SavedModel
 from archiver.foreign.graphlab.picklers import GLPickler, GLUnpickler
+from archiver.pickling.formats.graphlab.objects import Graph, Image, SavedModel
 
 __all__ = ["GLPickler", "GLUnpickler", "Graph", "Image", "SavedModel"]

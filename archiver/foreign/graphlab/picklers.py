@@ -8,9 +8,9 @@ from typing import Any
 
 from archiver.errors import storage_errors
 from archiver.names import public
-from archiver.pickling.pickler import Pickler
-from archiver.pickling.unpickler import Unpickler
+from archiver.pickler import Pickler
 from archiver.storage import locate
+from archiver.unpickler import Unpickler
 
 
 @public("archiver.foreign.graphlab")

@@ -21,7 +21,7 @@ from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, StorePlan
 from archiver.errors import storage_errors
-from archiver.pickling import inner_archives
+from archiver.pickling.save import inner_archives
 from archiver.storage.base import Buffer
 from archiver.tables.archive import store
 from archiver.tables.catalog import Catalog

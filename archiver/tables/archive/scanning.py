@@ -16,17 +16,17 @@ from archiver.codecs.frames.scanning import rows_without_columns
 from archiver.container.format.records import Read, Store
 from archiver.container.read.store_source import StoreSource
 from archiver.errors import RebuildError, UnsupportedVersionError, UntrustedError, shown
-from archiver.pickling.contents import Contents
-from archiver.pickling.loading import Loading, LoadOptions
-from archiver.pickling.outline import Outline
-from archiver.pickling.scanning import SPELLED
-from archiver.pickling.trust import Trusted
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.loading import Loading, LoadOptions
+from archiver.pickling.load.trust import Trusted
 from archiver.storage.base import Buffer
 from archiver.tables.archive import store
 from archiver.tables.archive.store import StoredBlock
 from archiver.tables.encoding import merging
 from archiver.tables.encoding.merging import Batch
 from archiver.tables.encoding.values import BATCH_ROWS
+from archiver.tree.outline import Outline
+from archiver.tree.scanning import SPELLED
 
 _CACHED_CHUNKS = 16
 _AHEAD_BYTES = 96 << 20

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from archiver.checks import require, require_version
 from archiver.container.format.records import Store
 from archiver.errors import ArchiveError
-from archiver.pickling.parser import Parser
+from archiver.pickling.parse.parser import Parser
 from archiver.runtime.gc_pause import collector_paused
 from archiver.storage.base import Buffer
 from archiver.tables.backends.rows import MAX_PARTITIONS

@@ -8,9 +8,9 @@ from itertools import repeat
 from typing import Any
 
 from archiver.errors import MissingLibraryError, SelectionError, UsageError, shown
-from archiver.pickling.selection import nearest
 from archiver.tables.encoding.values import BATCH_ROWS
 from archiver.tables.errors import ArgumentTypeError
+from archiver.tree.containers import nearest
 
 _Columns = list[list[Any]]
 

@@ -19,7 +19,7 @@ import cloudpickle
 
 from archiver import kinds
 from archiver.errors import UnsupportedVersionError, printable
-from archiver.pickling.stream import find_in_main
+from archiver.pickling.save.stream import find_in_main
 
 _MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
 _IN_SCRIPT = "__main__."

@@ -11,7 +11,8 @@ import pytest
 
 import archiver
 from archiver.errors import UnsupportedVersionError
-from archiver.foreign.graphlab import Image, SavedModel, blocks, segments, streaming
+from archiver.foreign.graphlab import Image, SavedModel
+from archiver.pickling.formats.graphlab import blocks, segments, streaming
 from tests.foreign.graphlab import writer
 from tests.foreign.graphlab.samples import cells, imported, tagged
 from tests.foreign.graphlab.writer import Block, Id, u64, write_blocks, write_frame

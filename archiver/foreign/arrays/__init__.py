@@ -1,0 +1,1 @@
+"""Files of arrays: npy, npz, safetensors and the tensors of `torch.save`."""

@@ -1,0 +1,195 @@
+"""CSV and TSV as people save them, in two passes: one to choose the types, one to convert.
+
+Arrow's reader cuts a regular file into cells. Any other goes to the standard library's, which is
+slower, but takes odd rows one by one and knows their lines.
+"""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from archiver.errors import SelectionError, UsageError, shown
+from archiver.foreign.notes import counted, note
+from archiver.foreign.text import csv_types
+from archiver.foreign.text.csv_layout import Layout, layout_of, stray_quote
+from archiver.foreign.text.text_files import TextOptions, undecodable
+from archiver.tree.containers import nearest
+
+_BLOCK_BYTES = 1 << 20
+_MAX_CELL_CHARACTERS = 16 << 20
+
+_Cells = list[Any]
+"""Some rows, as an array of text for each column."""
+
+
+def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa.RecordBatchReader:
+    with _python_reader(url):
+        layout = layout_of(path, url, options, likely_delimiter)
+    names = _distinct(layout.names, url)
+    for name in options.text:
+        if name not in names:
+            raise SelectionError(f"{url}: there is no column {name!r}. {nearest(name, names)}")
+    careful = partial(_by_python, path, url, layout, options.pad)
+    # With one column, an empty line may be a missing value, and Arrow would not count it.
+    is_regular = not layout.is_spaced and len(names) > 1 and layout.delimiter.isascii()
+    cut: Callable[[], Iterator[_Cells]] = (
+        partial(_by_arrow, path, layout) if is_regular else careful
+    )
+    try:
+        survey = _Survey(cut(), names, options)
+    except pa.ArrowInvalid:
+        survey = _Survey((cut := careful)(), names, options)
+    if cut is not careful and (survey.has_line_breaks or _has_stray_quote(path, layout)):
+        for _ in careful():  # Arrow lets a stray quote swallow the rows after it.
+            pass
+    if survey.blank_rows:
+        note(url, f"left out {counted(survey.blank_rows, 'blank row')}.")
+    kept = [n for n, column in enumerate(survey.columns) if layout.names[n] or not column.is_empty]
+    columns = [survey.columns[number] for number in kept]
+    converts = csv_types.conversions(columns, url, options.decimal, layout.delimiter)
+    types = [convert(pa.array([], pa.string())).type for convert in converts]
+    schema = pa.schema(zip((column.name for column in columns), types))
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        for cells in map(_without_blank_rows, cut()):
+            if survey.has_line_breaks and layout.has_crlf:
+                cells = [pc.replace_substring(each, "\r\n", "\n") for each in cells]
+            arrays = [convert(cells[number]) for number, convert in zip(kept, converts)]
+            yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+    return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def _has_stray_quote(path: str, layout: Layout) -> bool:
+    """Whether a quote stands inside a cell, or the file ends in a quoted one.
+
+    Arrow reads `"Hi" she said` as `Hi she said`, and a last cell `"Hi, sh` as `Hi, sh`.
+    """
+    if not layout.quote:
+        return False
+    other = b'[^"\r\n%s]' % re.escape(layout.delimiter.encode())
+    pattern, last = re.compile(b'"(?<=%s")%s' % (other, other)), b""
+    with open(path, "rb") as file:
+        file.seek(layout.bytes_before)
+        while block := file.read(_BLOCK_BYTES):
+            if pattern.search(last + block):
+                return True
+            last = block[-2:]
+        file.seek(max(file.tell() - 2 * _BLOCK_BYTES, layout.bytes_before))  # Arrow's longest row.
+        last_lines = file.read().rstrip().splitlines()[-1:]
+    try:
+        list(layout.reader(line.decode(errors="replace") for line in last_lines))
+    except csv.Error:
+        return True
+    return False
+
+
+class _Survey:
+    def __init__(self, pieces: Iterator[_Cells], names: list[str], options: TextOptions) -> None:
+        self.columns = [csv_types.Column(name, as_text=name in options.text) for name in names]
+        self.blank_rows, self.has_line_breaks = 0, False
+        for piece in pieces:
+            kept = _without_blank_rows(piece)
+            self.blank_rows += len(piece[0]) - len(kept[0])
+            for column, cells in zip(self.columns, kept):
+                column.observe(cells)
+                text = cells.buffers()[2].to_pybytes() if cells.buffers()[2] else b""
+                self.has_line_breaks |= b"\n" in text or b"\r" in text
+
+
+def _without_blank_rows(columns: _Cells) -> _Cells:
+    blank = None
+    for cells in columns:
+        empty = pc.equal(pc.utf8_trim_whitespace(cells), "")
+        blank = empty if blank is None else pc.and_(blank, empty)
+        if not blank.true_count:
+            return columns
+    return [cells.filter(pc.invert(blank)) for cells in columns]
+
+
+def _distinct(header: list[str], url: str) -> list[str]:
+    names: dict[str, None] = {}
+    taken = set(header)
+    for number, given in enumerate(header, 1):
+        name = base = given or f"column_{number}"
+        copy = 1
+        while name in names or (name != given and name in taken):
+            name = f"{base}_{(copy := copy + 1)}"
+        if given and name != given:
+            note(url, f"a second column {shown(given)} is named {shown(name)}.")
+        names[name] = None
+    return list(names)
+
+
+def _by_arrow(path: str, layout: Layout) -> Iterator[_Cells]:
+    names = [str(number) for number in range(len(layout.names))]
+    with pa.OSFile(path) as file:
+        data = file.get_stream(layout.bytes_before, file.size() - layout.bytes_before)
+        for batch in pyarrow.csv.open_csv(
+            data,
+            pyarrow.csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.delimiter,
+                quote_char=layout.quote or False,
+                newlines_in_values=True,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        ):
+            yield batch.columns
+
+
+@contextmanager
+def _python_reader(url: str) -> Iterator[None]:
+    limit = csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    try:
+        yield
+    except UnicodeError as error:
+        raise undecodable(url, "UTF-8", error) from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _by_python(path: str, url: str, layout: Layout, pad: bool) -> Iterator[_Cells]:
+    width = len(layout.names)
+    named = max((number for number, name in enumerate(layout.names, 1) if name), default=width)
+    rows, size, line = [], 0, layout.lines_before + 1
+    with _python_reader(url), open(path, encoding="utf-8", newline="") as file:
+        file.seek(layout.bytes_before)
+        reader = layout.reader(file)
+        try:
+            for cells in reader:
+                is_short = len(cells) < named and not pad and any(map(str.strip, cells))
+                if is_short or any(map(str.strip, cells[width:])):
+                    raise _ragged(url, line, cells, named, layout.delimiter)
+                if cells or width == 1:
+                    rows.append(cells[:width] + [""] * (width - len(cells)))
+                size += sum(map(len, cells)) + 8 * width
+                line = layout.lines_before + reader.line_num + 1
+                if size >= _BLOCK_BYTES and rows:
+                    yield [pa.array(column, pa.string()) for column in zip(*rows)]
+                    rows, size = [], 0
+        except csv.Error as error:
+            raise stray_quote(url, line, error) from None
+    if rows:
+        yield [pa.array(column, pa.string()) for column in zip(*rows)]
+
+
+def _ragged(url: str, line: int, cells: list[str], width: int, delimiter: str) -> UsageError:
+    remedy = (
+        "Mend or remove that line, or pass --pad to fill short rows with missing values."
+        if len(cells) < width
+        else f"Quote the cells that hold a {delimiter!r}, or check --delimiter and --header."
+    )
+    return UsageError(
+        f"{url}: line {line} has {counted(len(cells), 'cell')}, and the table has {width}: "
+        f"{shown(delimiter.join(cells))}. {remedy}"
+    )

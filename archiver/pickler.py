@@ -1,0 +1,146 @@
+"""`Pickler`: dump one object or several into an archive, and commit them together."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import warnings
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Any
+
+from archiver.container.files.opening import Format
+from archiver.container.format.records import StorePlan
+from archiver.container.signing.keys import SignWith, private_key
+from archiver.container.write.writer import WriteOptions
+from archiver.errors import UsageError
+from archiver.names import public
+from archiver.pickling.save.planner import MIN_BYTES, Recorder
+from archiver.runtime.gc_pause import collector_paused, transferring
+from archiver.runtime.progress import Progress
+from archiver.storage import PathOrFile, StorageOptions
+
+_OLDEST_PROTOCOL = 4
+"""Older protocols cannot name nested classes, nor hold more than 4 GiB."""
+
+
+@public("archiver")
+class Pickler:
+    """Write objects in turn, with one memo, and commit them all on `close`.
+
+    Until then, and after any failure, the path holds what it held before. `protocol` is passed to
+    objects' `__reduce_ex__`; anything below 4 means 4. Bytes below `min_bytes_to_save` may stay in
+    the pickle stream. The other options are those of `dump`.
+    """
+
+    def __init__(
+        self,
+        path: PathOrFile,
+        protocol: int | None = -1,
+        min_bytes_to_save: int = MIN_BYTES,
+        *,
+        format: Format | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        compression: str | None = None,
+        base: PathOrFile | None = None,
+        sign_with: SignWith = None,
+        durable: bool = True,
+        progress: Progress = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._open = self._failed = False
+        if not isinstance(min_bytes_to_save, int | float) or min_bytes_to_save < 0:
+            raise UsageError(f"min_bytes_to_save={min_bytes_to_save!r} is not a size in bytes.")
+        self._recorder = Recorder(metadata, _checked_protocol(protocol), min_bytes_to_save)
+        key = private_key(sign_with)
+        options = WriteOptions(format, compression, durable, progress, storage_options, key)
+        self._writer, self._process = options.open(path, base), os.getpid()
+        self._recorder.saver.url = self._writer.url
+        self._writer.begin()
+        self._open = True
+
+    def dump(self, obj: Any) -> None:
+        """Add an object. On return, the caller may change it. A failure aborts the archive."""
+        self._add(obj, commit=False)
+
+    def close(self) -> None:
+        """Commit. Closing again does nothing."""
+        if self._failed:
+            self._failed = False
+            raise UsageError(
+                f"{self._writer.url}: nothing was saved, because a dump failed. Start again "
+                "with a new Pickler."
+            )
+        if self._open:
+            try:
+                self._commit([])
+            finally:
+                self._end()
+
+    def _add(self, obj: Any, *, commit: bool) -> None:
+        if not self._open:
+            state = "aborted by a failed dump" if self._failed else "closed"
+            raise UsageError(f"{self._writer.url}: this Pickler is {state}. Use a new one.")
+        try:
+            with collector_paused(), self._recorder.saver.cleanup:
+                plans = self._recorder.walk(obj)
+                with transferring([plan.size for plan in plans]):
+                    if commit:
+                        self._commit(plans)
+                        self._end()
+                    else:
+                        self._writer.write(plans)
+                del plans
+        except BaseException:
+            self._failed = True
+            self._end()
+            raise
+
+    def _commit(self, plans: list[StorePlan]) -> None:
+        self._writer.commit(plans, self._recorder.stream(), self._recorder.content())
+
+    def _end(self) -> None:
+        self._open = False
+        self._writer.abort()  # Does nothing after a commit.
+        self._recorder.forget()
+        self._recorder.saver.views.clear()
+        self._writer.stores.clear()
+
+    def __enter__(self) -> Pickler:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._failed = False
+            self._end()
+
+    def __del__(self) -> None:
+        if getattr(self, "_open", False) and self._process == os.getpid():
+            self._end()
+            warnings.warn(
+                f"{self._writer.url}: a Pickler was never closed, so nothing was saved. Call "
+                "close(), or use a with block.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def dump_one(obj: Any, path: Any, **options: Any) -> None:
+    """Dump and commit in one step, which spares the copy that keeps small stores for `close`.
+
+    `path` may also be a container's `Target`.
+    """
+    with Pickler(path, **options) as pickler:
+        pickler._add(obj, commit=True)
+
+
+def _checked_protocol(protocol: int | None) -> int:
+    if protocol is None or (isinstance(protocol, int) and protocol < 0):
+        return pickle.HIGHEST_PROTOCOL
+    if not isinstance(protocol, int) or protocol > pickle.HIGHEST_PROTOCOL:
+        raise UsageError(f"protocol={protocol!r} is unknown. Use -1, for the highest.")
+    return max(protocol, _OLDEST_PROTOCOL)

@@ -1,0 +1,107 @@
+"""What stands in for the old library's own classes."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from archiver.errors import (
+    MissingLibraryError,
+    PathInUseError,
+    UsageError,
+    shown,
+    storage_errors,
+)
+from archiver.names import public
+from archiver.pickling.formats.graphlab.files import stays_inside
+from archiver.pickling.formats.graphlab.indexes import SOURCE_ID, TARGET_ID, VERTEX_ID
+from archiver.storage import StorageOptions, locate
+from archiver.storage.base import split
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@public("archiver.foreign.graphlab")
+@dataclass(frozen=True)
+class Image:
+    """One value of an image column."""
+
+    width: int
+    height: int
+    channels: int
+    format: str
+    """One of "jpeg", "png", "raw" and "undefined"."""
+    data: bytes = field(repr=False)
+    """A whole JPEG or PNG file. If raw, a byte for each channel of each pixel, row by row."""
+
+
+@public("archiver.foreign.graphlab")
+@dataclass(eq=False, repr=False)
+class Graph:
+    """An SGraph: a directed graph that may have loops and parallel edges."""
+
+    vertices: pandas.DataFrame
+    """The column `__id`, and the attributes."""
+    edges: pandas.DataFrame
+    """The columns `__src_id` and `__dst_id`, and the attributes."""
+
+    def to_networkx(self) -> Any:
+        """Return a `networkx.MultiDiGraph`. An attribute whose value is missing is left out."""
+        try:
+            import networkx
+        except ImportError:
+            raise MissingLibraryError("to_networkx needs the package networkx.") from None
+
+        graph = networkx.MultiDiGraph()
+        graph.add_nodes_from((row.pop(VERTEX_ID), row) for row in _rows(self.vertices))
+        graph.add_edges_from(
+            (row.pop(SOURCE_ID), row.pop(TARGET_ID), None, row) for row in _rows(self.edges)
+        )
+        return graph
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.vertices)} vertices and {len(self.edges)} edges>"
+
+
+def _rows(frame: pandas.DataFrame) -> list[dict[Any, Any]]:
+    import pandas as pd
+
+    rows: list[dict[Any, Any]] = [{} for _ in range(len(frame))]
+    for name, column in frame.items():
+        for row, value in zip(rows, column.tolist()):
+            if value is not None and value is not pd.NA and value is not pd.NaT:
+                row[name] = value
+    return rows
+
+
+@public("archiver.foreign.graphlab")
+@dataclass(repr=False)
+class SavedModel:
+    """A toolkit model, kept as its files. Only the old library can run it."""
+
+    name: str
+    """The toolkit's name for its class, or "" if the files do not say."""
+    files: dict[str, bytes]
+    """By their paths in the model's folder, joined with `/`."""
+
+    def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
+        """Write the files to a new or empty folder, which `turicreate.load_model` can open."""
+        location = locate(path, storage_options)
+        storage, url = location.storage, location.url
+        for name in self.files:
+            if not stays_inside(name):
+                raise UsageError(
+                    f"{url}: the model's file {shown(name)} would lie outside this "
+                    "folder, so nothing was written. Rename it in `files`."
+                )
+        with storage_errors(url, "write the model"):
+            if storage.kind(location.path) == "file" or storage.entries(location.path):
+                raise PathInUseError(f"{url}: something is there. Use a new or empty folder.")
+            for name, data in self.files.items():
+                storage.make_folder(split(location.child(name))[0])
+                storage.create(location.child(name), len(data)).write_whole(data)
+
+    def __repr__(self) -> str:
+        return f"<SavedModel {self.name!r} of {len(self.files)} files>"

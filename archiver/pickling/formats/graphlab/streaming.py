@@ -1,0 +1,153 @@
+"""Read a table as Arrow batches, in bounded memory, and save it as a frame store that way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from archiver import kinds
+from archiver.codecs.arrow.streams import save_stream
+from archiver.codecs.core.saver import Saver
+from archiver.pickling.formats.graphlab import blocks, cells, json_cells
+from archiver.pickling.formats.graphlab.blocks import Cells
+from archiver.pickling.formats.graphlab.files import Files
+from archiver.pickling.formats.graphlab.indexes import Column, Table, Type, field_name
+from archiver.pickling.formats.graphlab.objects import Image
+from archiver.pickling.formats.graphlab.segments import Block, Segments
+
+_IMAGE = pa.struct(
+    [(name, pa.uint64()) for name in ("width", "height", "channels")]
+    + [("format", pa.string()), ("data", pa.large_binary())]
+)
+_JSON = {b"archiver.encoding": b"json"}
+"""Marks a field whose values Arrow has no type for."""
+
+_BATCH_BYTES = 8 << 20
+_OBJECT_OVERHEAD = 4
+"""About how many times its stored bytes a value takes, as Python objects or as JSON."""
+
+
+class UnloadedTable:
+    """A table's rows, or its first `rows`. It is saved as the pandas object that it stands for."""
+
+    def __init__(self, files: Files, table: Table, rows: int | None = None) -> None:
+        self.table, self._files = table, files
+        self._rows = table.rows if rows is None else min(rows, table.rows)
+        segments = Segments(files)
+        surveys = [_survey(segments, column, self._rows) for column in table.columns.values()]
+        self.schema = pa.schema(
+            pa.field(field_name(label), kind or pa.large_string(), metadata=None if kind else _JSON)
+            for label, (kind, _) in zip(table.columns, surveys)
+        )
+        row_bytes = sum(max(survey.row_bytes, 8) for survey in surveys)
+        self._batch_rows = max(int(_BATCH_BYTES / max(row_bytes, 1)), 1)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        segments = Segments(self._files)
+        columns = [_Rows(segments, column) for column in self.table.columns.values()]
+        for start in range(0, self._rows, self._batch_rows):
+            count = min(self._batch_rows, self._rows - start)
+            arrays = [
+                pa.concat_arrays([_as_arrow(part, field) for part in column.take(count)])
+                for column, field in zip(columns, self.schema)
+            ]
+            yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+    def reader(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches())
+
+
+class _Rows:
+    """A column's rows, from front to back."""
+
+    def __init__(self, segments: Segments, column: Column) -> None:
+        self._pieces = map(segments.cells, segments.blocks(column))
+        self._piece: Cells = []
+        self._used = 0
+
+    def take(self, count: int) -> Iterator[Cells]:
+        while count:
+            if self._used == len(self._piece):
+                self._piece, self._used = next(self._pieces), 0
+            part = self._piece[self._used : self._used + count]
+            self._used, count = self._used + len(part), count - len(part)
+            yield part
+
+
+class _Survey(NamedTuple):
+    type: pa.DataType | None
+    row_bytes: float
+    """In the block where rows are heaviest."""
+
+
+def _survey(segments: Segments, column: Column, rows: int) -> _Survey:
+    """A schema comes before its batches, but only the values tell if text is all UTF-8."""
+    found = list(_covering(segments.blocks(column), rows))
+    is_mixed = any(block.flags & blocks.MIXED for block in found)
+    if column.type in (Type.INT, Type.FLOAT) and not is_mixed:
+        return _Survey(cells.ARROW_TYPES[column.type], 8)
+    if column.type in (Type.LIST, Type.DICT, Type.IMAGE):
+        kind = _IMAGE if column.type is Type.IMAGE and not is_mixed else None
+        return _Survey(kind, max(map(_stored_row_bytes, found), default=0))
+    types, row_bytes = set(), 0.0
+    for block in found:
+        piece = segments.cells(block)
+        types.add(cells.type_of(piece))
+        if isinstance(piece, list):
+            size = _OBJECT_OVERHEAD * sum(map(_unpacked_bytes, piece)) / block.rows
+            row_bytes = max(row_bytes, size, _stored_row_bytes(block))
+        else:
+            row_bytes = max(row_bytes, piece.nbytes / block.rows)
+    return _Survey(cells.common_type(types, column.type), row_bytes)
+
+
+def _covering(found: Iterable[Block], rows: int) -> Iterator[Block]:
+    for block in found:
+        if rows <= 0:
+            return
+        rows -= block.rows
+        yield block
+
+
+def _stored_row_bytes(block: Block) -> float:
+    return _OBJECT_OVERHEAD * block.raw_bytes / block.rows
+
+
+def _unpacked_bytes(value: Any) -> int:
+    """Strings and arrays can be far larger than their blocks."""
+    return len(value) if type(value) in (str, bytes) else getattr(value, "nbytes", 0)
+
+
+def _as_arrow(part: Cells, field: pa.Field) -> pa.Array:
+    if field.type != _IMAGE and field.metadata != _JSON:
+        return part.cast(field.type)
+    convert: Callable[[Any], Any] = asdict if field.type == _IMAGE else json_cells.encoded
+    return pa.array([v if v is None else convert(v) for v in cells.objects(part)], field.type)
+
+
+def _from_arrow(column: pa.ChunkedArray, field: pa.Field) -> Cells:
+    if field.metadata == _JSON:
+        return [text and json_cells.decoded(text) for text in column.to_pylist()]
+    if field.type == _IMAGE:
+        return [fields and Image(**fields) for fields in column.to_pylist()]
+    return column
+
+
+def restored(table: pa.Table, labels: list[Any] | None) -> Any:
+    """Return, from a saved `UnloadedTable`, what loading its files would have."""
+    return cells.pandas_object(map(_from_arrow, table.columns, table.schema), labels)
+
+
+def _reduce(unloaded: UnloadedTable, saver: Saver) -> Any:
+    _, (number,) = save_stream(unloaded, unloaded.schema, unloaded.batches, saver)
+    view, table = saver.views[number], unloaded.table
+    del view["columns"]
+    view.update(table.view())
+    view["shape"][0] = 0  # The rows are counted as they are written.
+    return kinds.graphlab_table, (number,) if table.is_array else (number, list(table.columns))
+
+
+REDUCERS = {UnloadedTable: _reduce}

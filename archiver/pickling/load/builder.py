@@ -1,0 +1,323 @@
+"""Turn an inert graph into objects, in the order in which pickle would have made them.
+
+Invariant: a name on the allow-list is served by its rule alone, and a call's result gets only the
+items and state that the rule permits. Everything else must be trusted.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable
+from itertools import chain, repeat
+from typing import Any
+
+from archiver import limits
+from archiver.checks import RESTORE, require
+from archiver.codecs.core.loader import Loader
+from archiver.codecs.core.rules import NO_VALUE, Rule, set_attributes
+from archiver.errors import ArchiveError, RefusedError, printable
+from archiver.pickling.load.trust import Trust
+from archiver.pickling.parse.graph import ATOMS, CONTAINERS, Call, Supplied, Symbol, is_flat
+from archiver.pickling.parse.nesting import NESTS, Nesting
+
+_UNBUILT: Any = object()
+
+_Steps = Generator[Any, Any, Any]
+"""Yields the nodes that it needs, and is sent their objects. Depth then costs no stack."""
+
+
+class Builder:
+    """Keeps one memo, so that later dumps refer to the objects of earlier ones."""
+
+    def __init__(self, trust: Trust, loader: Loader) -> None:
+        self._trust, self._loader = trust, loader
+        self._built: dict[int, Any] = {}
+        self._rules: dict[Symbol, Rule | None] = {}
+        self._roots: list[Any] = []  # Keeps the nodes alive, so that no id is used twice.
+        self._path: list[Any] = []
+        """The nodes that are being built, outermost first."""
+        self._called_at: dict[int, tuple[int, list[Any]]] = {}
+        """For each call that waits for arguments: its place in the path, and those to complete."""
+        self._open: dict[int, tuple[Any, deque[Any]]] = {}
+        """For each container that is being filled: the object, and what it still lacks."""
+        self._nesting = Nesting()
+        self._depths: dict[int, int] = {}
+        """For a node that holds values which rules made of other values: how deep that goes."""
+
+    def build(self, node: Any) -> Any:
+        self._roots.append(node)
+        built, waiting = self._built, []
+        path = self._path = []
+        self._called_at, self._open = {}, {}
+        while True:
+            kind = type(node)
+            value = node if kind in ATOMS else built.get(id(node), _UNBUILT)
+            if value is _UNBUILT:
+                if kind in CONTAINERS and self._keep(node):
+                    value = built[id(node)] = node
+                elif kind is Call and (build := self._leaf_builder(node)):
+                    value = built[id(node)] = self._checked(node, build, self._loader, *node.args)
+                else:
+                    waiting.append(self._steps(node))
+                    path.append(node)
+                    value = None
+            while waiting:
+                try:
+                    node = waiting[-1].send(value)
+                    break
+                except StopIteration as done:
+                    waiting.pop()
+                    path.pop()
+                    value = done.value
+            else:
+                return value
+
+    def _keep(self, container: Any) -> bool:
+        """Whether a container holds only atoms and flat containers, and so needs no building."""
+        is_dict = type(container) is dict
+        if is_dict and not ATOMS.issuperset(map(type, container)):
+            return False
+        for item in container.values() if is_dict else container:
+            if type(item) not in ATOMS:
+                if type(item) not in CONTAINERS or not is_flat(item):
+                    return False
+                if self._built.setdefault(id(item), item) is not item:
+                    return False
+        return True
+
+    def _leaf_builder(self, node: Call) -> Callable[..., Any] | None:
+        """Spare the commonest call its steps: a rule's, of atoms, with nothing done to it after."""
+        rule = self._rules.get(node.callee) if type(node.callee) is Symbol else None
+        if rule is None or node.states or node.kwargs or node.items or node.pairs:
+            return None
+        return rule.build if ATOMS.issuperset(map(type, node.args)) else None
+
+    def _steps(self, node: Any) -> _Steps:
+        kind = type(node)
+        if kind is Call:
+            return self._call(node)
+        if kind is dict:
+            return self._dict(node)
+        if kind is list or kind is set:
+            return self._mutable(node)
+        if kind is tuple or kind is frozenset:
+            return self._immutable(node)
+        if kind is Symbol:
+            return self._symbol(node)
+        raise self._malformed(f"it holds a {kind.__name__}")
+
+    def _begin(self, node: Any, items: Any) -> tuple[Any, deque[Any]]:
+        """Start to fill a container, or go on where a cycle has interrupted that."""
+        result, rest = self._open.get(id(node)) or (type(node)(), deque(items))
+        self._built[id(node)], self._open[id(node)] = result, (result, rest)
+        return result, rest
+
+    def _dict(self, node: dict[Any, Any]) -> _Steps:
+        result, rest = self._begin(node, node.items())
+        while count := len(rest):
+            key, value = rest[0]
+            key = key if type(key) in ATOMS else (yield key)
+            value = value if type(value) in ATOMS else (yield value)
+            if len(rest) == count:
+                rest.popleft()
+                result[key] = value
+        self._open.pop(id(node), None)
+        if self._depths:
+            self._measure(node, node.values(), 0)
+        return result
+
+    def _mutable(self, node: list[Any] | set[Any]) -> _Steps:
+        result, rest = self._begin(node, node)
+        add = result.append if isinstance(result, list) else result.add
+        while count := len(rest):
+            item = rest[0] if type(rest[0]) in ATOMS else (yield rest[0])
+            if len(rest) == count:
+                rest.popleft()
+                add(item)
+        self._open.pop(id(node), None)
+        if self._depths:
+            self._measure(node, node, 0)
+        return result
+
+    def _measure(self, node: Any, parts: Iterable[Any], step: int) -> None:
+        """Libraries walk, hash and free their nested types by recursion in C, with no check."""
+        depth = step + max(map(self._depths.get, map(id, parts), repeat(0)), default=0)
+        if depth > self._depths.get(id(node), 0) and self._loader.restricted:
+            limits.VALUE_DEPTH.check(depth, self._loader.url)
+            self._depths[id(node)] = depth
+
+    def _complete_arguments(self, start: int, unfinished: list[Any]) -> _Steps:
+        """A cycle has led back to a call. Fill the containers in its arguments before it is made.
+
+        The cycle stays open at the first object on it that exists, or else at its last container.
+        """
+        containers = []
+        for place in range(start + 1, len(self._path) - 1):
+            node = self._path[place]
+            if type(node) is Call and id(node) in self._built:
+                break
+            if type(node) in (dict, list, set):
+                containers.append(node)
+        else:
+            if containers:
+                self._open.pop(id(containers.pop()), None)
+        unfinished += containers  # Shared, since the next item may lead back to the call again.
+        while unfinished:
+            if id(node := unfinished.pop()) in self._open:
+                del self._built[id(node)]
+                yield node
+
+    def _immutable(self, node: Any) -> _Steps:
+        items = []
+        for item in node:
+            items.append(item if type(item) in ATOMS else (yield item))
+        if self._depths:
+            self._measure(node, node, 0)
+        result = self._nesting.add(tuple(items)) if type(node) is tuple else frozenset(items)
+        # A cycle may have built this node while its items were being built.
+        return self._built.setdefault(id(node), result)
+
+    def _symbol(self, node: Symbol) -> _Steps:
+        if node.name is None or (node.definition and not self._trust.has_class(node.name)):
+            return (yield node.definition)  # Not memoized here: it may refer to itself.
+        if rule := self._rule(node):
+            if rule.value is NO_VALUE:
+                raise self._malformed(f"it passes {node.name} around, which may only be called")
+            value = rule.value
+        else:
+            self._trust.check([node.name], self._loader.url)
+            value = self._trust.resolve(node.module, node.name)
+        self._built[id(node)] = value
+        return value
+
+    def _rule(self, callee: Any) -> Rule | None:
+        if type(callee) is Supplied:
+            return callee.rule
+        if type(callee) is not Symbol or callee.name is None:
+            return None
+        if callee not in self._rules:
+            self._rules[callee] = self._trust.rule(callee.name)
+        return self._rules[callee]
+
+    def _check_callee(self, callee: Any) -> None:
+        """Refuse to call the result of a rule: it could be a real class from the allow-list."""
+        while self._rule(callee) is None:
+            if type(callee) is Symbol and callee.name is not None:
+                return
+            inner = callee.definition if type(callee) is Symbol else callee
+            if type(inner) is not Call:
+                break
+            callee = inner.callee
+        if self._loader.restricted:
+            raise self._malformed("it calls something that is only data")
+
+    def _call(self, node: Call) -> _Steps:
+        rule = self._rule(node.callee)
+        if rule is None:
+            self._check_callee(node.callee)
+            callee = yield node.callee
+        start, unfinished = self._called_at.get(id(node)) or (None, [])
+        self._called_at[id(node)] = len(self._path) - 1, unfinished
+        if start is not None:
+            yield from self._complete_arguments(start, unfinished)
+        args, is_leaf = [], True
+        for arg in node.args:
+            if type(arg) not in ATOMS:
+                arg, is_leaf = (yield arg), False
+            args.append(arg)
+        kwargs = (yield node.kwargs) if node.kwargs else {}
+        self._called_at.pop(id(node), None)
+        if id(node) in self._built:  # A cycle through the arguments has built it.
+            return self._built[id(node)]
+        if rule is not None:
+            obj = self._checked(node, _create, rule, self._loader, node, args)
+            if not is_leaf:
+                if nests := isinstance(obj, NESTS):
+                    self._nesting.add(obj)
+                self._measure(node, node.args, 0 if nests else 1)
+        elif node.kwargs is None:
+            obj = callee(*args)
+        else:
+            obj = callee.__new__(callee, *args, **kwargs)
+        self._built[id(node)] = obj
+        if node.items or node.pairs or node.states:
+            obj = yield from self._fill(node, rule, obj)
+        return obj
+
+    def _fill(self, node: Call, rule: Rule | None, obj: Any) -> _Steps:
+        if node.items:
+            items = yield node.items
+            if hasattr(obj, "extend"):
+                obj.extend(items)
+            else:
+                for item in items:
+                    obj.append(item)
+        for key, value in node.pairs or ():
+            key = key if type(key) in ATOMS else (yield key)
+            obj[key] = value if type(value) in ATOMS else (yield value)
+        for setter, state in node.states:
+            state = yield state
+            if setter is None and rule is None:
+                _set_state(obj, state)
+            elif setter is None:
+                obj = self._checked(node, _apply_state, rule, self._loader, obj, state)
+                self._built[id(node)] = obj
+            elif setter_rule := self._rule(setter):
+                call = Call(setter, ())
+                self._checked(call, _create, setter_rule, self._loader, call, [obj, state])
+            else:
+                self._check_callee(setter)
+                (yield setter)(obj, state)
+        # CPython frees a list or a dict without recursion, and so whatever is held through one.
+        if type(obj) in (deque, defaultdict):
+            held = chain(node.items or (), *node.pairs or ())
+            self._measure(node, [each for each in held if type(each) is Call], 1)
+        elif rule and node.states and rule.set_state is not set_attributes:
+            self._measure(node, [state for _, state in node.states], 1)
+        return obj
+
+    def _checked(self, node: Call, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except (ArchiveError, ImportError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._malformed(f"{node.name or 'an array'} refuses it ({error})") from error
+
+    def _malformed(self, cause: str) -> RefusedError:
+        remedy = (
+            "If you trust the writer, pass trusted=True." if self._loader.restricted else RESTORE
+        )
+        return RefusedError(
+            f"{self._loader.url}: the pickle stream cannot be loaded as data: "
+            f"{printable(cause, 400)}.{self._loader.version_note()} {remedy}"
+        )
+
+
+def _create(rule: Rule, loader: Loader, node: Call, args: list[Any]) -> Any:
+    if rule.build is None or node.kwargs:
+        raise ValueError("it may not be called")
+    require(rule.items or not node.items, "it takes no items")
+    require(rule.pairs or not node.pairs, "it takes no entries")
+    if len(node.states) > 1:  # What one state has made may be checked and used before the next.
+        require(sum(setter is None for setter, _ in node.states) < 2, "its state is set twice")
+    return rule.build(loader, *args)
+
+
+def _apply_state(rule: Rule, loader: Loader, obj: Any, state: Any) -> Any:
+    if rule.set_state is None:
+        raise ValueError("it takes no state")
+    return rule.set_state(loader, obj, state)
+
+
+def _set_state(obj: Any, state: Any) -> None:
+    """Do what pickle's BUILD does."""
+    if (setter := getattr(obj, "__setstate__", None)) is not None:
+        setter(state)
+        return
+    attributes, slots = state if type(state) is tuple and len(state) == 2 else (state, None)
+    for name, value in (attributes or {}).items():
+        obj.__dict__[sys.intern(name) if type(name) is str else name] = value
+    for name, value in (slots or {}).items():
+        setattr(obj, name, value)

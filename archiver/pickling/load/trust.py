@@ -1,0 +1,152 @@
+"""Decide which names a load may use, and find what the trusted ones mean.
+
+Invariant: a name is imported only if the caller trusted it, letter for letter, or trusted all.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Any
+
+from archiver import kinds
+from archiver.checks import UPGRADE
+from archiver.codecs.core import registry, table
+from archiver.codecs.core.rules import Rule
+from archiver.errors import UnsupportedVersionError, UntrustedError, UsageError, printable
+from archiver.pickling.save.stream import find_in_main
+
+Trusted = bool | str | type | Iterable[Any]
+
+_MOST_NAMES_SHOWN = 30
+
+
+def _canonical(name: str) -> str:
+    """A script's classes are in `__mp_main__` when multiprocessing runs it again."""
+    return f"__main__.{name.partition('.')[2]}" if name.startswith("__mp_main__.") else name
+
+
+def _name_of(definition: Any) -> str:
+    name = getattr(definition, "__qualname__", None) or getattr(definition, "__name__", None)
+    if not isinstance(name, str):
+        raise UsageError(
+            f"expected a class, a function or a dotted name, not a {type(definition).__name__}."
+        )
+    return _canonical(f"{pickle.whichmodule(definition, name)}.{name}")  # type: ignore[attr-defined]
+
+
+def _dotted(entry: Any, option: str) -> str:
+    if not isinstance(entry, str):
+        return _name_of(entry)
+    if "*" in entry or "." not in entry:
+        raise UsageError(
+            f"{option} has {entry!r}. Name each class or function in full, as in "
+            "'package.module.Class'. There are no wildcards."
+        )
+    return _canonical(entry)
+
+
+def is_by_value(name: str) -> bool:
+    """Whether a name is one by which cloudpickle rebuilds code."""
+    return name.startswith("cloudpickle.")
+
+
+def listed(trusted: Trusted | None) -> Any:
+    """Return True, or the entries as a list, which can be read more than once."""
+    if trusted is None or isinstance(trusted, bool):
+        return trusted or []
+    is_one = isinstance(trusted, str | type) or not isinstance(trusted, Iterable)
+    return [trusted] if is_one else list(trusted)  # type: ignore[arg-type]
+
+
+class Trust:
+    def __init__(self, trusted: Trusted = (), rename: Mapping[str, Any] | None = None) -> None:
+        self.everything = trusted is True
+        if rename is not None and not isinstance(rename, Mapping):
+            raise UsageError("rename must be a dict: {'old.module.Class': 'new.module.Class'}.")
+        entries, rename = [] if self.everything else listed(trusted), rename or {}
+        self._names = {_dotted(entry, "trusted") for entry in entries}
+        self._renames = {_dotted(a, "rename"): _dotted(b, "rename") for a, b in rename.items()}
+        given = (*entries, *rename.values())
+        self._objects = {_name_of(entry): entry for entry in given if not isinstance(entry, str)}
+
+    def renamed(self, name: str) -> str:
+        name = _canonical(name)
+        return self._renames.get(name, name)
+
+    def has_class(self, name: str) -> bool:
+        """Whether a class of the writer's `__main__` is known here by name."""
+        name = self.renamed(name)
+        in_main = name.startswith("__main__.")
+        return not in_main or name in self._objects or bool(find_in_main(name.partition(".")[2]))
+
+    def rule(self, name: str) -> Rule | None:
+        """Return the rule that stands in for a name, or None if the real thing is meant."""
+        name = self.renamed(name)
+        if name not in table.ALLOWED:
+            return None
+        # A concrete path from another system cannot be made here, however much it is trusted.
+        always = name.startswith((kinds.PREFIX, "pathlib.")) or name in table.MOVED
+        return registry.rule(name) if always or not self.everything else None
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        if self.everything:
+            return []
+        needed = {self.renamed(name) for name in names} - table.ALLOWED.keys()
+        return sorted(name for name in needed if name not in self._names or is_by_value(name))
+
+    def check(self, names: Iterable[str], url: str) -> None:
+        names = list(names)
+        for name in names:
+            if name.startswith(kinds.PREFIX) and name not in table.ALLOWED:
+                raise UnsupportedVersionError(
+                    f"{url}: the archive holds a kind of object, {printable(name)}, that this "
+                    f"archiver does not know. {UPGRADE}"
+                )
+        if missing := self.missing(names):
+            raise UntrustedError(f"{url}: {_explain(missing)}", missing)
+
+    def resolve(self, module: str, name: str) -> Any:
+        """Import what a name means. The caller has checked that it is trusted."""
+        new = self.renamed(name)
+        if new in self._objects:
+            return self._objects[new]
+        if new == name:
+            return _get(importlib.import_module(module), name[len(module) + 1 :].split("."))
+        steps = new.split(".")
+        for count in range(len(steps) - 1, 1, -1):  # Where does the module's name end?
+            candidate = ".".join(steps[:count])
+            try:
+                return _get(importlib.import_module(candidate), steps[count:])
+            except ModuleNotFoundError as error:
+                if not f"{candidate}.".startswith(f"{error.name}."):
+                    raise
+        return _get(importlib.import_module(steps[0]), steps[1:])
+
+
+def _get(module: Any, path: list[str]) -> Any:
+    try:
+        return reduce(getattr, path, module)
+    except AttributeError:
+        message = f"{module.__name__} has no {'.'.join(path)}"
+        raise ImportError(message, name=f"{module.__name__}.{path[0]}") from None
+
+
+def _explain(missing: list[str]) -> str:
+    named = [printable(name, 120) for name in missing if not is_by_value(name)]
+    shown = ", ".join(named[:_MOST_NAMES_SHOWN])
+    if len(named) > _MOST_NAMES_SHOWN:
+        shown += f" and {len(named) - _MOST_NAMES_SHOWN} more"
+    if len(named) == len(missing):
+        return (
+            f"loading would use names that are not trusted: {shown}. If you know each of them, "
+            "and what it can do with any arguments, list them in trusted=[...]. Or select= a "
+            "part that is only data."
+        )
+    return (
+        "the archive holds code that was pickled by value, such as a lambda or a local class"
+        f"{f', and uses {shown}' if named else ''}. Loading runs that code, so it needs "
+        "trusted=True: pass that only if you trust the writer. Or select= a part that is only data."
+    )

@@ -1,0 +1,197 @@
+"""Screen a pickle's opcodes on their way to the C unpickler, which trusts two things too far.
+
+It sizes its memo by the highest index that it meets, and it hashes a key however deeply that nests.
+So each index is checked here, and each tuple is followed by BINPERSID, which shows it to the
+parser. A regular expression passes over all other opcodes, at about the unpickler's own speed.
+
+Invariant: the unpickler gets no frames, so it cuts the bytes into the same opcodes as this does.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import pickletools
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import IO, Any
+
+from archiver.pickling.parse.nesting import TUPLE_OPCODES
+
+ANNOUNCEMENT = None
+"""The persistent id which says that the next is the stream's own, and not a tuple to measure."""
+
+_FIRST_BLOCK_BYTES, _BLOCK_BYTES = 1 << 9, 1 << 18
+_SHORT_BYTES = 100
+"""The longest text that the expression passes. More would take it longer to compile."""
+_FREE_INDEX_BITS = 16
+_RUN = 7
+"""So many more numbers of one width are passed in one step, where they follow."""
+_MOST_REPEATS = 500
+"""Each costs the expression memory until its match ends."""
+
+_COUNT_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_WIDTHS = {ord(opcode.code): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
+"""The size of each opcode's argument, or below zero a code for how that is told."""
+_TWO_LINES = pickle.GLOBAL + pickle.INST
+_PUTS = pickle.PUT + pickle.LONG_BINPUT
+_FRAME_OR_STOP = pickle.FRAME + pickle.STOP
+_STOP = ord(pickle.STOP)
+_REPLACED = {
+    ord(pickle.FRAME): b"",
+    ord(pickle.BINPERSID): pickle.NONE + pickle.BINPERSID + pickle.POP + pickle.BINPERSID,
+}
+_WATCHED = pickle.STOP + _PUTS + bytes(_REPLACED)
+
+
+def _codes(width: int) -> bytes:
+    special = _WATCHED + TUPLE_OPCODES + _TWO_LINES
+    codes = bytes(code for code in _WIDTHS if _WIDTHS[code] == width and code not in special)
+    return b"[%s]" % re.escape(codes)
+
+
+@cache
+def _passer(index_bits: int) -> Callable[[bytes, int], Any]:
+    """Return a matcher of whole opcodes that need no attention."""
+
+    def short(padding: bytes) -> bytes:
+        sizes = (rb"\x%02x%s.{%d}" % (size, padding, size) for size in range(_SHORT_BYTES + 1))
+        return b"(?:%s)" % b"|".join(sizes)
+
+    highest = (1 << min(index_bits, 32)) - 1
+    fixed = [_codes(width) + b"." * width for width in (1, 8, 2, 4)]
+    with_argument = [
+        *(b"%s(?:%s|)" % (each, each * _RUN) for each in fixed),
+        _codes(pickletools.TAKEN_FROM_ARGUMENT1) + short(b""),
+        pickle.LONG_BINPUT + b"".join(rb"[\0-\x%02x]" % n for n in highest.to_bytes(4, "little")),
+        pickle.BINUNICODE + short(rb"\0\0\0"),
+        _codes(pickletools.UP_TO_NEWLINE) + rb"[^\n]*\n",
+        pickle.PUT + rb"[0-9]{1,%d}\n" % (len(str(highest)) - 1),
+    ]
+    bare = _codes(0) + b"*"
+    pattern = b"%s(?:(?:%s)%s){0,%d}" % (bare, b"|".join(with_argument), bare, _MOST_REPEATS)
+    return re.compile(pattern, re.DOTALL).match
+
+
+def screened(file: IO[bytes]) -> IO[bytes]:
+    """Return a file's pickles, screened. After each, `file` stands at that pickle's end."""
+    return io.BufferedReader(_Screen(file), _BLOCK_BYTES // 4)
+
+
+class _Screen(io.RawIOBase):
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._ready = memoryview(b"")
+        self._block_bytes = _FIRST_BLOCK_BYTES
+        self._unread = b""
+        """The start of an opcode that the last block cut short."""
+        self._payload_bytes = 0
+        """What is still to come of a long argument, which needs no look."""
+        self._size: int | None = None
+        self._frame_end = 0
+        self._screened_bytes, self._index_bits = 0, _FREE_INDEX_BITS
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            if self._payload_bytes:
+                part = memoryview(buffer)[: self._payload_bytes]
+                count: int = self._file.readinto(part)  # type: ignore[attr-defined]
+                self._payload_bytes -= count
+                return count
+            # Doubling what is unread keeps the cost of a very long line linear.
+            if not (more := self._file.read(max(self._block_bytes, len(self._unread)))):
+                self._screen(self._unread)  # It may be an opcode to refuse.
+                return 0
+            self._block_bytes = min(4 * self._block_bytes, _BLOCK_BYTES)
+            self._ready = memoryview(self._screen(self._unread + more))
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def _screen(self, block: bytes) -> bytes:
+        """Return what may be unpickled of a block.
+
+        Only its first opcode is ever refused, since a later one may be raw data that an earlier
+        one announces.
+        """
+        pieces: list[bytes] = []
+        start, at, size = 0, 0, len(block)
+        passer = _passer(self._index_bits)
+        while (at := passer(block, at).end()) < size:
+            code = block[at]
+            if code in TUPLE_OPCODES:
+                pieces += block[start : at + 1], pickle.BINPERSID
+                start = at = at + 1
+                continue
+            try:
+                end = self._end_of(block, at)
+            except ValueError:
+                if not at:
+                    raise
+                break
+            if end is None:
+                break
+            if code in _WATCHED:
+                if code in _REPLACED:
+                    pieces += block[start:at], _REPLACED[code]
+                    start = end
+                elif code == _STOP:
+                    self._file.seek(end - size, io.SEEK_CUR)
+                    self._block_bytes, at = _FIRST_BLOCK_BYTES, (size := end)
+                    break
+                passer = _passer(self._index_bits)
+            self._payload_bytes, at = max(end - size, 0), min(end, size)
+        self._unread = block[at:size]
+        self._screened_bytes += at
+        return b"".join([*pieces, block[start:at]])
+
+    def _end_of(self, block: bytes, at: int) -> int | None:
+        """Return where an opcode ends, or None if the block ends before that can be told."""
+        code, start = block[at], at + 1
+        if (width := _WIDTHS.get(code)) is None:
+            raise ValueError(f"{block[at:start]!r} is not an opcode")
+        if width == pickletools.UP_TO_NEWLINE:
+            end = block.find(b"\n", start) + 1
+            end = block.find(b"\n", end) + 1 if end and code in _TWO_LINES else end
+        else:
+            end = start + _COUNT_BYTES.get(width, width)
+        if not 0 < end <= len(block):
+            return None
+        if width in _COUNT_BYTES:
+            end += int.from_bytes(block[start:end], "little")
+            # The unpickler takes the memory before it knows that the bytes are there.
+            if (beyond := end - len(block)) > _BLOCK_BYTES and beyond > self._bytes_left():
+                raise ValueError("it is cut short")
+            return end
+        if code in _PUTS:
+            text = block[start:end]
+            self._check_index(int(text) if width < 0 else int.from_bytes(text, "little"), at)
+        elif code in _FRAME_OR_STOP:  # Another unpickler would refuse a frame that is cut short.
+            position = self._file.tell() - len(block) + end
+            if code == _STOP and position < self._frame_end:
+                raise ValueError("it ends in the middle of a frame")
+            size = int.from_bytes(block[start:end], "little")
+            self._frame_end = max(self._frame_end, position + size)
+        return end
+
+    def _bytes_left(self) -> int:
+        position = self._file.tell()
+        if self._size is None:
+            self._size = self._file.seek(0, io.SEEK_END)
+            self._file.seek(position)
+        return self._size - position
+
+    def _check_index(self, index: int, at: int) -> None:
+        """A pickler counts up from zero, and spends several bytes on each entry."""
+        if index > (1 << _FREE_INDEX_BITS) + self._screened_bytes + at:
+            raise ValueError("an index of its memo is higher than it has objects")
+        self._index_bits = max(self._index_bits, index.bit_length())

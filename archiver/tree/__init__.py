@@ -1,0 +1,1 @@
+"""The tree of a saved object: what is at each key, and how to reach its bytes."""
