@@ -13,7 +13,7 @@ from archiver.names import public
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.loading import Loading, LoadOptions, NoMoreDumpsError, untrusted_names
 from archiver.pickling.load.trust import Trusted
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.runtime.progress import Meter, Progress
 from archiver.tree.outline import Outline
 
@@ -97,7 +97,7 @@ class Archive:
         )
         loading = Loading(self._contents, options)
         # One pause for all the steps, which ends when their records have been freed.
-        with collector_paused() if self._manifest else nullcontext():
+        with gc_paused() if self._manifest else nullcontext():
             with closing(loading):
                 obj = loading.load(last=True)
             del loading

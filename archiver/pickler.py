@@ -15,8 +15,8 @@ from archiver.container.signing.keys import SignWith, private_key
 from archiver.container.write.writer import WriteOptions
 from archiver.errors import UsageError
 from archiver.names import public
-from archiver.pickling.save.planner import MIN_BYTES, Recorder
-from archiver.runtime.gc_pause import collector_paused, transferring
+from archiver.pickling.save.planner import MIN_BYTES, Planner
+from archiver.runtime.gc_pause import gc_paused, transferring
 from archiver.runtime.progress import Progress
 from archiver.storage import PathOrFile, StorageOptions
 
@@ -51,7 +51,7 @@ class Pickler:
         self._open = self._failed = False
         if not isinstance(min_bytes_to_save, int | float) or min_bytes_to_save < 0:
             raise UsageError(f"min_bytes_to_save={min_bytes_to_save!r} is not a size in bytes.")
-        self._recorder = Recorder(metadata, _checked_protocol(protocol), min_bytes_to_save)
+        self._recorder = Planner(metadata, _checked_protocol(protocol), min_bytes_to_save)
         key = private_key(sign_with)
         options = WriteOptions(format, compression, durable, progress, storage_options, key)
         self._writer, self._process = options.open(path, base), os.getpid()
@@ -82,7 +82,7 @@ class Pickler:
             state = "aborted by a failed dump" if self._failed else "closed"
             raise UsageError(f"{self._writer.url}: this Pickler is {state}. Use a new one.")
         try:
-            with collector_paused(), self._recorder.saver.cleanup:
+            with gc_paused(), self._recorder.saver.cleanup:
                 plans = self._recorder.walk(obj)
                 with transferring([plan.size for plan in plans]):
                     if commit:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import archiver
 from archiver.container.files.opening import open_location
-from archiver.storage.base import Location, Snapshot, Storage
+from archiver.storage.base import Location, Storage, WholeFile
 from archiver.storage.fileobj import MemorySource
 
 _SIZES = struct.Struct("<HI")
@@ -80,7 +80,7 @@ class _Folder(Storage):
         return self._files[path]
 
     def read(self, path, limit):
-        return Snapshot(self._bytes(path)[: limit + 1])
+        return WholeFile(self._bytes(path)[: limit + 1])
 
     def open(self, path):
         return MemorySource(self._bytes(path))

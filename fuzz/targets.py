@@ -17,7 +17,7 @@ _MOST_NODES = 40
 _MOST_DUMPS = 4
 
 
-class Target(NamedTuple):
+class ContainerWriter(NamedTuple):
     seeds: Callable
     changes: list
     """Functions `(files, mutator, donor)`, where `donor` is the files of a seed."""
@@ -125,25 +125,27 @@ def _keys_or_table(files):
 _verify = archiver.Archive.verify
 
 TARGETS = {
-    "manifest": Target(
+    "manifest": ContainerWriter(
         seeds.containers,
         [*[forging.change_manifest] * 9, forging.change_chunk],
         _each(_describe, _verify, _look, _load),
     ),
-    "zip": Target(seeds.zips, [_change_file, *[_change_zip_record] * 3], _each(_verify, _load)),
-    "outline": Target(
+    "zip": ContainerWriter(
+        seeds.zips, [_change_file, *[_change_zip_record] * 3], _each(_verify, _load)
+    ),
+    "outline": ContainerWriter(
         seeds.streams,
         [*[_change_stream] * 3, forging.change_record],
         _each(_describe, _look),
     ),
-    "unpickler": Target(seeds.streams, [_change_stream], _each(_select, _load)),
-    "codecs": Target(
+    "unpickler": ContainerWriter(seeds.streams, [_change_stream], _each(_select, _load)),
+    "codecs": ContainerWriter(
         seeds.stores,
         [forging.change_record, forging.change_record, forging.change_chunk],
         _each(_scan, _load),
     ),
-    "tables": Target(
+    "tables": ContainerWriter(
         lambda: [*tables.key_seeds(), *seeds.table_stores() * 2], [tables.change], _keys_or_table
     ),
-    "graphlab": Target(graphlab.seeds, [graphlab.change], _each(_look, _load, _import)),
+    "graphlab": ContainerWriter(graphlab.seeds, [graphlab.change], _each(_look, _load, _import)),
 }

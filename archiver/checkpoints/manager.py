@@ -32,10 +32,10 @@ from archiver.errors import (
 )
 from archiver.names import public
 from archiver.pickling.load.trust import listed
-from archiver.pickling.save.host_copy import Staging
+from archiver.pickling.save.host_copy import HostCopy
 from archiver.pickling.save.metadata import checked_metadata
-from archiver.pickling.save.planner import Recorder
-from archiver.runtime.gc_pause import collector_paused, transferring
+from archiver.pickling.save.planner import Planner
+from archiver.runtime.gc_pause import gc_paused, transferring
 from archiver.runtime.progress import Progress
 from archiver.runtime.threads import run_all
 from archiver.storage import PathOrFile, StorageOptions, locate
@@ -77,7 +77,7 @@ class Checkpoints:
         self._incremental, self._metadata = incremental, checked_metadata(metadata)
         key = private_key(sign_with)
         self._options = WriteOptions(format, compression, durable, progress, storage_options, key)
-        self._background, self._staging = Background(), Staging()
+        self._background, self._staging = Background(), HostCopy()
 
     def path(self, step: int) -> str:
         """Return where a step's archive is, or would be."""
@@ -110,10 +110,10 @@ class Checkpoints:
         """
         number, scores = _checked_step(step), retention.checked_metrics(metrics)
         self._background.wait()
-        recorder = Recorder(self._metadata)
+        recorder = Planner(self._metadata)
         recorder.saver.url = self._folder.location(number).url
         try:
-            with collector_paused(), recorder.saver.cleanup:
+            with gc_paused(), recorder.saver.cleanup:
                 plans = recorder.walk(state)
                 with transferring([plan.size for plan in plans]):
                     if not background:
@@ -127,7 +127,7 @@ class Checkpoints:
         return self._background.start(partial(self._write, number, scores, recorder, plans))
 
     def _write(
-        self, number: int, metrics: dict[str, float], recorder: Recorder, plans: list[StorePlan]
+        self, number: int, metrics: dict[str, float], recorder: Planner, plans: list[StorePlan]
     ) -> None:
         steps = self._folder.steps(cached=True)
         latest = latest_of(steps)
@@ -153,19 +153,19 @@ class Checkpoints:
 
     def _prune(self, steps: list[Step], just_saved: int | None = None) -> None:
         self._folder.sweep()
-        if doomed := self._doomed(steps, just_saved):
+        if to_delete := self._to_delete(steps, just_saved):
             # Another process may have saved them again, or removed the steps that we rely on.
             best = [policy for policy in self._policies if isinstance(policy, Best)]
-            self._folder.forget(doomed | retention.kept(best, steps))
+            self._folder.forget(to_delete | retention.kept(best, steps))
             retention.warn_of_unknown_metrics(best, steps)
             for number in sorted(
-                doomed & self._doomed(self._folder.steps(cached=True), just_saved)
+                to_delete & self._to_delete(self._folder.steps(cached=True), just_saved)
             ):
-                is_being_read = detached.living(self._folder.location(number).url)
+                is_being_read = detached.open_readers(self._folder.location(number).url)
                 if not is_being_read:
                     self._folder.remove(number)
 
-    def _doomed(self, steps: list[Step], just_saved: int | None) -> set[int]:
+    def _to_delete(self, steps: list[Step], just_saved: int | None) -> set[int]:
         """A step whose manifest cannot be read is neither counted nor removed."""
         readable = [step for step in steps if step.is_readable] if self._policies else []
         older = {step.number for step in readable[:-1] if step.number != just_saved}
@@ -241,9 +241,9 @@ class Checkpoints:
     def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
         """Verify what dask arrays will read later, while an older step can still take its place."""
         location = self._folder.location(step)
-        earlier = detached.living(location.url)
+        earlier = detached.open_readers(location.url)
         state = self._load(step, options)
-        lazy = detached.living(location.url) if options.get("verify", True) else {}
+        lazy = detached.open_readers(location.url) if options.get("verify", True) else {}
         new = lazy.keys() - earlier.keys()
         checks = (partial(reader.read, map(Read, lazy[reader])) for reader in new)
         run_all(checks, location.storage.threads)

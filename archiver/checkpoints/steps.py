@@ -100,14 +100,16 @@ class StepFolder:
     def _read(self, number: int, into: dict[str, Step]) -> None:
         location = self.location(number)
         try:
-            members = open_location(location)
-            if isinstance(members, OtherFolder):
+            container = open_location(location)
+            if isinstance(container, OtherFolder):
                 return
-            if isinstance(members, OtherFile):
-                members.file.close()
+            if isinstance(container, OtherFile):
+                container.file.close()
                 raise CorruptArchiveError
-            with closing(members):
-                step = _described(number, manifest.decode(members.manifest, location.url), location)
+            with closing(container):
+                step = _described(
+                    number, manifest.decode(container.manifest, location.url), location
+                )
         except ArchiveNotFoundError:
             return
         except (CorruptArchiveError, UnsupportedVersionError):

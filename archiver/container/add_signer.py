@@ -11,13 +11,13 @@ from contextlib import closing
 from functools import partial
 
 from archiver.container.copying import copy_archive
-from archiver.container.files.base import Members
-from archiver.container.files.directory import DirectoryMembers, DirectoryTarget
+from archiver.container.files.base import ContainerReader
+from archiver.container.files.directory import DirectoryReader, DirectoryWriter
 from archiver.container.files.opening import open_location
-from archiver.container.files.zip_writer import ZipFileTarget
+from archiver.container.files.zip_writer import ZipFileWriter
 from archiver.container.format import digests, manifest
 from archiver.container.format.records import Chunk, Read, Store
-from archiver.container.read.reader import Reader
+from archiver.container.read.reader import ArchiveReader
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ConflictError, UsageError, printable, storage_errors
@@ -25,14 +25,14 @@ from archiver.runtime.progress import Meter, Progress
 from archiver.storage.base import Location
 
 
-def sign_archive(reader: Reader, key: PrivateKey, progress: Progress = False) -> bool:
+def sign_archive(reader: ArchiveReader, key: PrivateKey, progress: Progress = False) -> bool:
     """Add a signer to the archive that `reader` reads. Return False if it is one already."""
-    source, location = reader.manifest, reader.members.location
+    source, location = reader.manifest, reader.container.location
     if location is None:
         raise UsageError(
             f"{reader.url}: this cannot be signed in place. Copy it to a path with `archiver cp`."
         )
-    if others := reader.members.other_files(source.parts):
+    if others := reader.container.other_files(source.parts):
         raise UsageError(
             f"{reader.url}: signing writes the zip again, which would lose {printable(others[0])} "
             "and any other file that is not the archive's. Sign a copy from `archiver cp`."
@@ -46,7 +46,7 @@ def sign_archive(reader: Reader, key: PrivateKey, progress: Progress = False) ->
         raise UsageError(f"{reader.url}: it has {len(kept)} signatures, and can take no more.")
     records = [*kept, signatures.record(content, key)]
     signed = dataclasses.replace(source, content_bytes=content, signatures=records)
-    container = DirectoryTarget if isinstance(reader.members, DirectoryMembers) else ZipFileTarget
+    container = DirectoryWriter if isinstance(reader.container, DirectoryReader) else ZipFileWriter
     with storage_errors(reader.url, "sign the archive"):
         target = container(location, create_only=False)
     target.before_commit = partial(_check_unchanged, reader, location)
@@ -54,7 +54,7 @@ def sign_archive(reader: Reader, key: PrivateKey, progress: Progress = False) ->
     return True
 
 
-def _content_with_strong_digests(reader: Reader, meter: Meter) -> bytes:
+def _content_with_strong_digests(reader: ArchiveReader, meter: Meter) -> bytes:
     """Read and verify every chunk. Content that has BLAKE3 digests keeps its exact bytes."""
     source, strong = reader.manifest, dict[Chunk, str]()
     is_strong = source.content["algorithm"] == digests.SIGNED
@@ -75,12 +75,12 @@ def _content_with_strong_digests(reader: Reader, meter: Meter) -> bytes:
     return manifest.encode_content(source.content, digests.SIGNED, stream, stores)
 
 
-def _check_unchanged(reader: Reader, location: Location) -> None:
+def _check_unchanged(reader: ArchiveReader, location: Location) -> None:
     reader.close()  # Windows replaces no file that is open.
     found = open_location(location)
-    if isinstance(found, Members):
+    if isinstance(found, ContainerReader):
         found.close()
-        if found.manifest == reader.members.manifest:
+        if found.manifest == reader.container.manifest:
             return
     raise ConflictError(
         f"{reader.url}: the archive changed while it was being signed, and was left as it is "

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 
-from archiver.container.files.base import Target
+from archiver.container.files.base import ContainerWriter
 from archiver.container.format.manifest import Manifest
 from archiver.container.format.records import (
     CHUNK_BYTES,
@@ -17,14 +17,14 @@ from archiver.container.format.records import (
     Store,
     StorePlan,
 )
-from archiver.container.read.reader import Reader
-from archiver.container.write.writer import Writer
+from archiver.container.read.reader import ArchiveReader
+from archiver.container.write.writer import ArchiveWriter
 from archiver.runtime.progress import Meter
 
 
 def copy_archive(
-    reader: Reader,
-    target: Target,
+    reader: ArchiveReader,
+    target: ContainerWriter,
     level: int | None,
     keep_compression: bool,
     meter: Meter,
@@ -38,7 +38,7 @@ def copy_archive(
     manifest = signed or reader.manifest
     source = _Chunks(reader, keep_compression)
     with closing(meter), reader.pin([manifest.stream, *manifest.stores]):
-        writer = Writer(target, level, meter, manifest.content["algorithm"])
+        writer = ArchiveWriter(target, level, meter, manifest.content["algorithm"])
         writer.begin()
         if keep_compression and _copy_unread(reader, target, writer, meter, signed):
             return
@@ -46,22 +46,26 @@ def copy_archive(
 
 
 def _copy_unread(
-    reader: Reader, target: Target, writer: Writer, meter: Meter, signed: Manifest | None
+    reader: ArchiveReader,
+    target: ContainerWriter,
+    writer: ArchiveWriter,
+    meter: Meter,
+    signed: Manifest | None,
 ) -> bool:
-    if not (signed or reader.members.remote):
+    if not (signed or reader.container.remote):
         return False
     from archiver.container.server_copy import copy_on_server, copy_parts
 
     with writer.aborting():
         if signed:
-            origin = reader.members.location
+            origin = reader.container.location
             assert origin is not None
             return target.copies_from(origin) and copy_parts(signed, origin, target, meter)
         return copy_on_server(reader, target, meter)
 
 
 class _Chunks:
-    def __init__(self, reader: Reader, keep_compression: bool) -> None:
+    def __init__(self, reader: ArchiveReader, keep_compression: bool) -> None:
         self._reader, self._keep = reader, keep_compression
         small = (store for store in reader.manifest.stores if store.nbytes < OWN_PART_BYTES)
         self._small = self._read_ahead([chunk for store in small for chunk in store.chunks])

@@ -11,37 +11,37 @@ from __future__ import annotations
 
 from functools import partial
 
-from archiver.container.files.base import Target
-from archiver.container.files.directory import DirectoryMembers, DirectoryTarget
-from archiver.container.files.zip_reader import ZipMembers
-from archiver.container.files.zip_writer import ZipFileTarget
+from archiver.container.files.base import ContainerWriter
+from archiver.container.files.directory import DirectoryReader, DirectoryWriter
+from archiver.container.files.zip_reader import ZipReader
+from archiver.container.files.zip_writer import ZipFileWriter
 from archiver.container.format import manifest
 from archiver.container.format.records import Store
-from archiver.container.read.reader import Reader
+from archiver.container.read.reader import ArchiveReader
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Location
 
 
-def copy_on_server(reader: Reader, target: Target, meter: Meter) -> bool:
+def copy_on_server(reader: ArchiveReader, target: ContainerWriter, meter: Meter) -> bool:
     """Fill and commit a target that has begun, or return False if the caller has to.
 
     That includes a source that is damaged or has changed: reading it gives the better error.
     """
-    members, origin, place = reader.members, reader.members.location, target.location
-    if not (origin and place and members.remote and place.storage.copies_from(origin.storage)):
+    container, origin, place = reader.container, reader.container.location, target.location
+    if not (origin and place and container.remote and place.storage.copies_from(origin.storage)):
         return False
-    if isinstance(members, ZipMembers) != isinstance(target, ZipFileTarget):
+    if isinstance(container, ZipReader) != isinstance(target, ZipFileWriter):
         return False
     if place.storage.kind(place.path) and reader.find_damage():
         return False
-    if isinstance(members, ZipMembers) and isinstance(target, ZipFileTarget):
-        size = members.source.size()
-        if not target.commit_copy(origin, size, members.source.revision):
+    if isinstance(container, ZipReader) and isinstance(target, ZipFileWriter):
+        size = container.source.size()
+        if not target.commit_copy(origin, size, container.source.revision):
             return False
         meter.advance(size, 0)
         return True
-    assert isinstance(members, DirectoryMembers) and isinstance(target, DirectoryTarget)
+    assert isinstance(container, DirectoryReader) and isinstance(target, DirectoryWriter)
     return _has_all_parts(origin, reader.manifest) and copy_parts(
         reader.manifest, origin, target, meter
     )
@@ -55,7 +55,9 @@ def _has_all_parts(origin: Location, source: manifest.Manifest) -> bool:
     return all(found.get(name.partition("/")[2]) == size for name, size in source.parts.items())
 
 
-def copy_parts(source: manifest.Manifest, origin: Location, target: Target, meter: Meter) -> bool:
+def copy_parts(
+    source: manifest.Manifest, origin: Location, target: ContainerWriter, meter: Meter
+) -> bool:
     """Link a directory's parts, or have the server copy them, and commit. False if refused."""
     names = {name: f"{target.write_id}/{name.partition('/')[2]}" for name in source.parts}
     refused: list[str] = []

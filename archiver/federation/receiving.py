@@ -13,7 +13,7 @@ from typing import Any
 from archiver.archive import Archive
 from archiver.checks import UPGRADE
 from archiver.container.files.atomic_file import staging_root
-from archiver.container.files.base import Members
+from archiver.container.files.base import ContainerReader
 from archiver.container.files.leftovers import collect_writes
 from archiver.container.files.opening import open_file
 from archiver.container.signing import signatures
@@ -108,7 +108,7 @@ def _opened(slot: Slot, keys: Sequence[PublicKey] | None) -> Contents:
     refusal = SignatureError if keys else CorruptArchiveError
     with storage_errors(location.url, "read the message"), signatures.demanded(keys):
         found = open_file(location.storage.open(location.path), location.url, location)
-    if not isinstance(found, Members):
+    if not isinstance(found, ContainerReader):
         found.file.close()
         raise refusal(f"{location.url}: this file is not a message. Remove it, and ask again.")
     found.location = None  # The file is about to go, so no value may count on reading it later.

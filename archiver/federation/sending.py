@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from archiver.container.files.base import Target
-from archiver.container.files.zip_writer import ZipFileTarget
+from archiver.container.files.base import ContainerWriter
+from archiver.container.files.zip_writer import ZipFileWriter
 from archiver.container.format import manifest
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import PrivateKey
@@ -32,10 +32,10 @@ def _unread(slot: Slot) -> ConflictError:
     )
 
 
-def _zip_for(slot: Slot) -> ZipFileTarget:
+def _zip_for(slot: Slot) -> ZipFileWriter:
     try:
         with storage_errors(slot.location.url, "send the message"):
-            return ZipFileTarget(slot.location, create_only=True)
+            return ZipFileWriter(slot.location, create_only=True)
     except ConflictError:
         if slot.is_empty_file():
             raise PathInUseError(
@@ -45,7 +45,7 @@ def _zip_for(slot: Slot) -> ZipFileTarget:
         raise _unread(slot) from None
 
 
-class _Zips(Target):
+class _Zips(ContainerWriter):
     """A new zip for each slot, all with the same parts. None is begun if one slot is taken."""
 
     concurrent = False
@@ -67,9 +67,9 @@ class _Zips(Target):
     def prepare(self, buffers: list[Buffer]) -> Sequence[Buffer]:
         return self._zips[0].prepare(buffers)
 
-    def expect(self, size: int) -> None:
+    def preallocate(self, size: int) -> None:
         for each in self._zips:
-            each.expect(size)
+            each.preallocate(size)
 
     def release(self) -> None:
         for each in self._zips:

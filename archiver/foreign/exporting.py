@@ -25,7 +25,7 @@ from archiver.pickling.save.places import key_label
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 from archiver.tree.arrays import array_of
-from archiver.tree.node import Value
+from archiver.tree.node import Node
 
 _ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
 _TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
@@ -44,14 +44,14 @@ def write(
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """`obj` may be a `Value`, which is then read from its archive piece by piece."""
+    """`obj` may be a `Node`, which is then read from its archive piece by piece."""
     location = locate(path, storage_options)
     suffix = f".{str(path).rstrip('/').rpartition('.')[2].lower()}"
     if suffix not in SUFFIXES:
         raise UsageError(f"{location.url}: the name must end in one of {', '.join(SUFFIXES)}.")
-    root = _Stored(obj) if isinstance(obj, Value) else _Live(obj, f"{location.url}: ")
+    root = _Stored(obj) if isinstance(obj, Node) else _Live(obj, f"{location.url}: ")
     if suffix == ".zarr":
-        build = obj.build if isinstance(obj, Value) else lambda: obj
+        build = obj.build if isinstance(obj, Node) else lambda: obj
         location = locate(path, storage_options, durable=False)
         registry.feature("zarr").write(
             build, location, root.where, create_only=isinstance(path, NewPath)
@@ -102,7 +102,7 @@ class _Live:
 class _Stored:
     """A value of an archive."""
 
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Node) -> None:
         self._value, self.where, self.type = value, value.where, value.type
         self.metadata = value.contents.metadata
         self.array = partial(array_of, value)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from archiver.container.files.atomic_file import Staging
+from archiver.container.files.atomic_file import AtomicFile
 from archiver.container.files.directory import read_manifest
 from archiver.container.files.opening import NewPath
 from archiver.errors import PathInUseError, storage_errors
@@ -56,7 +56,7 @@ def replacing(target: Any, storage_options: StorageOptions = None) -> Iterator[I
             return
         if storage.kind(path) == "folder":
             raise PathInUseError(f"{location.url}: this is a folder. Name a file.")
-        staging, sink = Staging(location), None
+        staging, sink = AtomicFile(location), None
         try:
             sink = staging.begin(create_only=isinstance(target, NewPath))
             raw = _SinkFile(sink, location.url)

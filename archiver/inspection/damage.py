@@ -9,7 +9,7 @@ from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import ATOMS, reachable
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
-from archiver.tree.node import Value, dumps_of
+from archiver.tree.node import Node, dumps_of
 
 
 def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class _Survey:
         self.intact: list[str] = []
         """The outermost places that hold none, and that `select` reaches."""
 
-    def add(self, root: Value) -> None:
+    def add(self, root: Node) -> None:
         seen, pending = set(), [(root, True)]
         while pending:
             value, is_selectable = pending.pop()
@@ -70,7 +70,7 @@ class _Survey:
                 self.damaged.append(value.place)
             pending += reversed(children)
 
-    def _is_hit(self, value: Value) -> bool:
+    def _is_hit(self, value: Node) -> bool:
         nodes = () if type(value.node) in ATOMS else reachable(value.node)
         numbers = (value.at(node).own_view().get("store") for node in nodes)
         return any(type(number) is int and number in self._stores for number in numbers)

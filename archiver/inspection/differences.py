@@ -21,7 +21,7 @@ from archiver.pickling.parse.graph import (
 )
 from archiver.runtime.progress import Meter, Progress
 from archiver.tree.arrays import array_of, grid_of, inner_archive, source_of
-from archiver.tree.node import Member, Value, dumps_of
+from archiver.tree.node import Member, Node, dumps_of
 
 Change = dict[str, Any]
 """Has "change" (added, removed or changed) and "place", and "old" and "new" where they exist."""
@@ -34,7 +34,7 @@ _KEY_DEPTH = 6
 def differences(old: Contents, new: Contents, progress: Progress = False) -> list[Change]:
     with closing(Meter(progress, "Comparing")) as meter:
         comparison = _Comparison(meter)
-        metadata = (Value(each.metadata, each) for each in (old, new))
+        metadata = (Node(each.metadata, each) for each in (old, new))
         comparison.add(*(value.at(value.node, "metadata") for value in metadata))
         if old.manifest is None or _fingerprint(old) != _fingerprint(new):
             for before, after in list(zip_longest(dumps_of(old), dumps_of(new))):
@@ -52,7 +52,7 @@ def _digests(store: Any) -> Any:
     return store and (store.kind, repr(store.meta), [chunk[:2] for chunk in store.chunks])
 
 
-def _change(old: Value | None, new: Value | None, **details: Any) -> Change:
+def _change(old: Node | None, new: Node | None, **details: Any) -> Change:
     sides = {name: tree.describe(each) for name, each in (("old", old), ("new", new)) if each}
     kind = "changed" if old and new else "removed" if old else "added"
     places = [side.pop("place") for side in sides.values()]
@@ -66,7 +66,7 @@ class _Comparison:
         self._met: set[tuple[int, int]] = set()
         """Pairs of nodes whose differences, if they have any, are dealt with."""
 
-    def add(self, old: Value | None, new: Value | None) -> None:
+    def add(self, old: Node | None, new: Node | None) -> None:
         pending = [iter([(old, new)])]  # Generators, so that depth costs no stack.
         while pending:
             if (pair := next(pending[-1], None)) is None:
@@ -74,7 +74,7 @@ class _Comparison:
             else:
                 pending.append(self._compare(*pair))
 
-    def _compare(self, old: Value | None, new: Value | None) -> Iterator[Any]:
+    def _compare(self, old: Node | None, new: Node | None) -> Iterator[Any]:
         if old is None or new is None or old.type != new.type:
             self.changes.append(_change(old, new))
             return
@@ -102,7 +102,7 @@ class _Comparison:
         self._met.add((id(a), id(b)))
         return len(self._met) > count
 
-    def _data(self, old: Value, new: Value) -> dict[str, Any] | None:
+    def _data(self, old: Node, new: Node) -> dict[str, Any] | None:
         """Return how the data of two arrays or tables differ, or None."""
         if (old.shape, old.columns) != (new.shape, new.columns):
             return {}
@@ -139,7 +139,7 @@ class _Comparison:
                 details = {"columns": ["value"]} if comparison.changes else None
         return details
 
-    def _same(self, old: Value, new: Value) -> bool:
+    def _same(self, old: Node, new: Node) -> bool:
         """Whether two values are made in the same way, apart from pairs that have been met."""
         pending = [(old.node, new.node)]
         seen: set[tuple[int, int]] = set()
@@ -171,7 +171,7 @@ class _Comparison:
             pending += zip(*parts)
         return True
 
-    def _same_bulk(self, old: Value, new: Value, a: Any, b: Any) -> bool:
+    def _same_bulk(self, old: Node, new: Node, a: Any, b: Any) -> bool:
         before, after = old.at(a), new.at(b)
         if _same_digests(before, after):
             return True
@@ -185,27 +185,27 @@ class _Comparison:
         return was_compared or self._data(before, after) is None
 
 
-def _has_data(old: Value, new: Value) -> bool:
+def _has_data(old: Node, new: Node) -> bool:
     """Whether `_data` compares all that there is to two values."""
     return "batches" in old.own_view() or "batches" in new.own_view() or bool(array_of(old))
 
 
-def _is_opaque(value: Value) -> bool:
+def _is_opaque(value: Node) -> bool:
     """Whether a foreign file keeps a value as neither an array nor a table."""
     is_foreign = type(value.node) is Call and type(value.node.callee) is Supplied
     return is_foreign and "shape" not in value.own_view()
 
 
-def _settings(value: Value) -> str:
+def _settings(value: Node) -> str:
     layout = ("store", "offset", "strides", "conj", "neg")
     return repr([item for item in value.own_view().items() if item[0] not in layout])
 
 
-def _meta(value: Value) -> Any:
+def _meta(value: Node) -> Any:
     return (store := value.store()) and store.meta
 
 
-def _same_digests(old: Value, new: Value) -> bool:
+def _same_digests(old: Node, new: Node) -> bool:
     old, new = old.unwrapped(), new.unwrapped()
     if not (old.contents.manifest and new.contents.manifest):
         return False
@@ -213,7 +213,7 @@ def _same_digests(old: Value, new: Value) -> bool:
     return views[0] == views[1] and _digests(old.store()) == _digests(new.store())
 
 
-def _same_bytes(old: Value, new: Value) -> bool:
+def _same_bytes(old: Node, new: Node) -> bool:
     """Digests cannot settle it between archives with different algorithms."""
     a, b = source_of(old), source_of(new)
     if a is None or b is None or a.size() != b.size():
@@ -224,7 +224,7 @@ def _same_bytes(old: Value, new: Value) -> bool:
     return all(a.read(*span) == b.read(*span) for span in spans)
 
 
-def _same_blocks(old: Value, new: Value) -> bool:
+def _same_blocks(old: Node, new: Node) -> bool:
     """Compare dask arrays that have nested blocks, whose bytes differ from dump to dump."""
     a, b = grid_of(old), grid_of(new)
     if a is None or b is None or a.sizes != b.sizes or old.dtype != new.dtype:
@@ -240,7 +240,7 @@ def _same_blocks(old: Value, new: Value) -> bool:
     return True
 
 
-def _paired(old: Value, new: Value) -> Iterator[tuple[Value | None, Value | None]]:
+def _paired(old: Node, new: Node) -> Iterator[tuple[Node | None, Node | None]]:
     before, after = _by_key(old.members()), _by_key(new.members())
     for key, member in before.items():
         other = after.get(key)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from archiver.codecs.core import table
-from archiver.container.files.directory import DirectoryMembers
+from archiver.container.files.directory import DirectoryReader
 from archiver.container.format.manifest import Manifest
 from archiver.container.signing import signatures
 from archiver.errors import MissingLibraryError
@@ -54,7 +54,7 @@ def _of_archive(contents: Contents) -> dict[str, Any]:
     methods = {chunk.compression for store in stores for chunk in store.chunks}
     return {
         "format": manifest.version,
-        "container": "directory" if isinstance(reader.members, DirectoryMembers) else "zip",
+        "container": "directory" if isinstance(reader.container, DirectoryReader) else "zip",
         "created": content.get("created"),
         "writer": {**content["writer"], **dict(content["packages"].values())},
         "metadata": content["metadata"],

@@ -15,12 +15,12 @@ from archiver.pickling.parse.graph import ATOMS
 from archiver.runtime.progress import Meter, Progress
 from archiver.tree import labelled
 from archiver.tree.arrays import array_of, grid_of, inner_archive, source_of
-from archiver.tree.node import Value, dumps_of
+from archiver.tree.node import Node, dumps_of
 
 _TREE_DEPTH = 2
 
 
-def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str, Any]:
+def summary_of(value: Node, rows: int, progress: Progress = False) -> dict[str, Any]:
     """Return `tree.describe`, with "rows", "first", "repr" or "members" as fits the value."""
     found = tree.describe(value)
     if labelled.is_labelled(value.node) and value.unwrapped() is not value:
@@ -59,7 +59,7 @@ def summary_of(value: Value, rows: int, progress: Progress = False) -> dict[str,
     return found | ({"value": obj} if _is_json(obj, tree.MAX_DEPTH) else {})
 
 
-def _first_items(value: Value, grid: Grid) -> list[str]:
+def _first_items(value: Node, grid: Grid) -> list[str]:
     """Return the start of an array whose blocks are nested archives."""
     for block in grid.blocks:
         if block.nested and 0 not in block.shape:

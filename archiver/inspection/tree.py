@@ -7,7 +7,7 @@ from typing import Any
 
 from archiver.pickling.parse.graph import ATOMS
 from archiver.tree import labelled
-from archiver.tree.node import Member, Value
+from archiver.tree.node import Member, Node
 
 MAX_DEPTH = 100
 _FOLD = {"list": (10, 5), "other": (40, 20)}
@@ -16,7 +16,7 @@ _FOLDED_COLUMNS = 20
 _INLINE_WIDTH = 60
 
 
-def describe(value: Value) -> dict[str, Any]:
+def describe(value: Node) -> dict[str, Any]:
     """Return what can be said of one value without its members."""
     node = value.node
     found: dict[str, Any] = {"place": value.place, "type": value.type}
@@ -43,7 +43,7 @@ def describe(value: Value) -> dict[str, Any]:
     return found | {name: each for name, each in details.items() if each is not None}
 
 
-def tree_of(value: Value, depth: int, *, fold: bool) -> dict[str, Any]:
+def tree_of(value: Node, depth: int, *, fold: bool) -> dict[str, Any]:
     """A value that comes a second time has "same_as" in place of its members."""
     return _Walk(fold).entry(value, min(depth, MAX_DEPTH))
 
@@ -53,7 +53,7 @@ class _Walk:
         self._fold = fold
         self._places: dict[Hashable, str] = {}
 
-    def entry(self, value: Value, depth: int) -> dict[str, Any]:
+    def entry(self, value: Node, depth: int) -> dict[str, Any]:
         found = describe(value)
         if type(value.node) in ATOMS:
             return found
@@ -80,7 +80,7 @@ class _Walk:
             found["omitted"] = len(members) - len(listed)
         return found
 
-    def _member(self, owner: Value, member: Member, depth: int) -> dict[str, Any]:
+    def _member(self, owner: Node, member: Member, depth: int) -> dict[str, Any]:
         key = member.key if type(member.key) is str else owner.key_text(member)
         name = "attribute" if member.is_attribute else "key"
         return {name: key, **self.entry(owner.child(member), depth)}

@@ -20,7 +20,7 @@ _pausing_thread: int | None = None
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     global _pausing_thread
     lock = _pausing
     if not gc.isenabled() or not lock.acquire(blocking=False):

@@ -32,7 +32,7 @@ Buffer = bytes | bytearray | memoryview
 Job = Callable[[], object]
 
 
-class Snapshot(NamedTuple):
+class WholeFile(NamedTuple):
     """A small file, read whole and fresh."""
 
     data: bytes
@@ -98,7 +98,7 @@ class Sink(ABC):
     in_doubt = False
     """After a failed `finish`: whether it may yet take effect, with no way to stop it."""
 
-    def expect(self, size: int) -> None:  # noqa: B027
+    def preallocate(self, size: int) -> None:  # noqa: B027
         """Hear that about this many more bytes will come."""
 
     @abstractmethod
@@ -180,7 +180,7 @@ class Storage(ABC):
         """
 
     @abstractmethod
-    def read(self, path: str, limit: int) -> Snapshot:
+    def read(self, path: str, limit: int) -> WholeFile:
         """Read a whole file, past any cache. Of a file over `limit` bytes, read `limit + 1`."""
 
     @abstractmethod

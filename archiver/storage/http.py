@@ -17,9 +17,9 @@ from archiver.storage import retries
 from archiver.storage.base import (
     DeniedError,
     Location,
-    Snapshot,
     Source,
     Storage,
+    WholeFile,
     check_option_names,
     shown_url,
 )
@@ -82,7 +82,7 @@ class HttpStorage(Storage):
     def entries(self, folder: str) -> dict[str, int | None]:
         return {}
 
-    def read(self, path: str, limit: int) -> Snapshot:
+    def read(self, path: str, limit: int) -> WholeFile:
         return _Resource(self, path, pages=False).whole(limit)
 
     def open(self, path: str) -> Source:

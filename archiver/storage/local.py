@@ -20,9 +20,9 @@ from archiver.storage.base import (
     Job,
     Location,
     Sink,
-    Snapshot,
     Source,
     Storage,
+    WholeFile,
     conflict_error,
     split,
 )
@@ -64,10 +64,10 @@ class LocalStorage(Storage):
                     found[child.name] = size
         return found
 
-    def read(self, path: str, limit: int) -> Snapshot:
+    def read(self, path: str, limit: int) -> WholeFile:
         source = self.open(path)
         try:
-            return Snapshot(bytes(source.read(0, min(source.size(), limit + 1))))
+            return WholeFile(bytes(source.read(0, min(source.size(), limit + 1))))
         finally:
             source.close()
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import urllib3
 
 from archiver.errors import StorageError
-from archiver.storage.base import Snapshot, Source, replaced_error
+from archiver.storage.base import Source, WholeFile, replaced_error
 from archiver.storage.retries import TransientError, no_answer
 
 T = TypeVar("T")
@@ -130,10 +130,10 @@ class RangedSource(Source):
             "the copy."
         )
 
-    def whole(self, limit: int) -> Snapshot:
+    def whole(self, limit: int) -> WholeFile:
         """Do what `Storage.read` promises."""
         data = self._fetch(None, lambda body: body.read(limit + 1))
-        return Snapshot(data, self.revision)
+        return WholeFile(data, self.revision)
 
     def size(self) -> int:
         if self._size is None:

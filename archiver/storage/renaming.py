@@ -12,9 +12,9 @@ from archiver.storage.base import (
     Buffer,
     Job,
     Sink,
-    Snapshot,
     Source,
     Storage,
+    WholeFile,
     conflict_error,
     replaced_error,
     split,
@@ -60,12 +60,12 @@ class RenamingStorage(Storage):
         self.make_folders(path)
         return missing
 
-    def read(self, path: str, limit: int) -> Snapshot:
+    def read(self, path: str, limit: int) -> WholeFile:
         attempts_left = _READ_ATTEMPTS
         while True:
             source = self.open(path)
             try:
-                return Snapshot(bytes(source.read(0, min(source.size(), limit + 1))))
+                return WholeFile(bytes(source.read(0, min(source.size(), limit + 1))))
             except ArchiveChangedError:
                 attempts_left -= 1
                 if not attempts_left:

@@ -16,7 +16,7 @@ from archiver.container.read.store_source import StoreSource
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import Call
 from archiver.storage.base import Source
-from archiver.tree.node import Value
+from archiver.tree.node import Node
 
 if TYPE_CHECKING:  # These import NumPy, which a listing does without.
     from archiver.codecs.arrays.blocks import Block, Grid
@@ -25,7 +25,7 @@ if TYPE_CHECKING:  # These import NumPy, which a listing does without.
 _DENSE_KINDS = {kinds.PREFIX + name for name in ("numpy_array", "torch_tensor", "torch_empty")}
 
 
-def array_of(value: Value) -> Unloaded | None:
+def array_of(value: Node) -> Unloaded | None:
     """Return the data of a dense array or tensor, unread where the file allows that."""
     from archiver.codecs.numpy.unloaded import Unloaded
 
@@ -44,7 +44,7 @@ def array_of(value: Value) -> Unloaded | None:
         return _unloaded(inner, view)
 
 
-def grid_of(value: Value) -> Grid | None:
+def grid_of(value: Node) -> Grid | None:
     """Return the blocks of a dask array."""
     if (store := value.store()) is None or store.kind != "blocks":
         return None
@@ -54,7 +54,7 @@ def grid_of(value: Value) -> Grid | None:
         return blocks.grid_of(store, value.own_view(), _numpy_dtype(value), url)
 
 
-def inner_archive(value: Value, block: Block) -> Contents:
+def inner_archive(value: Node, block: Block) -> Contents:
     """Return a nested block, opened."""
     from archiver.codecs.arrays.blocks import block_source
 
@@ -62,7 +62,7 @@ def inner_archive(value: Value, block: Block) -> Contents:
     return value.contents.nested(source.read(0, block.nbytes))
 
 
-def source_of(value: Value) -> Source | None:
+def source_of(value: Node) -> Source | None:
     """Return the bytes of its store."""
     contents = value.contents
     if (store := value.store()) is None:
@@ -72,7 +72,7 @@ def source_of(value: Value) -> Source | None:
         return StoreSource(places, size, partial(_read, contents))
 
 
-def _joined(value: Value, grid: Grid) -> Unloaded | None:
+def _joined(value: Node, grid: Grid) -> Unloaded | None:
     from archiver.codecs.arrays.blocks import RowMajorSource
     from archiver.codecs.numpy.unloaded import Unloaded
 
@@ -83,7 +83,7 @@ def _joined(value: Value, grid: Grid) -> Unloaded | None:
     return Unloaded.packed(source, dtype, [*map(sum, grid.sizes)])
 
 
-def _numpy_dtype(value: Value) -> Any:
+def _numpy_dtype(value: Node) -> Any:
     from archiver.codecs.numpy import dtypes
 
     args = value.node.args
@@ -92,7 +92,7 @@ def _numpy_dtype(value: Value) -> Any:
     return dtype
 
 
-def _unloaded(value: Value, view: Mapping[str, Any]) -> Unloaded | None:
+def _unloaded(value: Node, view: Mapping[str, Any]) -> Unloaded | None:
     from archiver.codecs.numpy.unloaded import Unloaded
     from archiver.storage.fileobj import MemorySource
 

@@ -1,4 +1,4 @@
-"""`Value`: a node of an outline that can also reach its data."""
+"""`Node`: a node of an outline that can also reach its data."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Member(NamedTuple):
     is_attribute: bool = False
 
 
-class Value(Outline):
+class Node(Outline):
     def __init__(self, node: Any, contents: Contents, trusted: Trusted = ()) -> None:
         super().__init__(node, contents.manifest, contents.url)
         self.contents, self.trusted = contents, trusted
@@ -55,8 +55,8 @@ class Value(Outline):
         """The start of a message about this value."""
         return f"{self._url}: {self.place or 'the object'}"
 
-    def at(self, node: Any, label: str = "") -> Value:
-        value = Value(node, self.contents, self.trusted)
+    def at(self, node: Any, label: str = "") -> Node:
+        value = Node(node, self.contents, self.trusted)
         value.place = self.place + label
         return value
 
@@ -132,7 +132,7 @@ class Value(Outline):
             Member(key, node, True) for key, node in pairs if type(key) is str and node is not None
         ]
 
-    def child(self, member: Member) -> Value:
+    def child(self, member: Member) -> Node:
         label = f".{printable(member.key)}" if member.is_attribute else f"[{self.key_text(member)}]"
         return self.at(member.node, label)
 
@@ -141,7 +141,7 @@ class Value(Outline):
         key = self.at(member.key)
         return key.short_text() or f"{printable(key.type)}(...)"
 
-    def find(self, keys: Iterable[str]) -> Value:
+    def find(self, keys: Iterable[str]) -> Node:
         """Follow keys as a person types them: with no quotes, and numbers and names alike."""
         value = self
         for key in keys:
@@ -149,7 +149,7 @@ class Value(Outline):
             value = value.child(value._member(key))
         return value
 
-    def _holder_of(self, key: str) -> Value:
+    def _holder_of(self, key: str) -> Node:
         """A Dataset's variables are found by their names alone, as in xarray."""
         members = dict(labelled.members(self._node))
         for name in labelled.VARIABLES:
@@ -197,7 +197,7 @@ class Value(Outline):
         """Return the `repr` of a small value, if that takes nothing but the standard library."""
         return short_texts.text_of(self._node, self.build)
 
-    def unwrapped(self) -> Value:
+    def unwrapped(self) -> Node:
         """Return the plain array inside a Parameter or another subclass, or else this value."""
         value = self
         for _ in range(2):  # A DataArray holds a Variable.
@@ -246,21 +246,21 @@ class Value(Outline):
                 self.contents, self._node, self.where, None, slice(first), self.trusted
             )
 
-    def keyed_rows(self) -> Iterator[tuple[Any, Value]] | None:
+    def keyed_rows(self) -> Iterator[tuple[Any, Node]] | None:
         """Return the keys of a `Table` in order, each with its value."""
         if (store := self.store()) is None or store.kind not in table.ROW_READERS:
             return None
         rows = registry.row_reader(store.kind)(self.contents, store).inert()
-        return ((key, Value(node, contents)) for key, (node, contents) in rows)
+        return ((key, Node(node, contents)) for key, (node, contents) in rows)
 
 
-def dumps_of(contents: Contents, trusted: Trusted = ()) -> Iterator[Value]:
+def dumps_of(contents: Contents, trusted: Trusted = ()) -> Iterator[Node]:
     """Yield each dump. From the second on, places begin with the dump's number."""
     for number, (root, _) in enumerate(contents.graphs()):
-        yield Value(root, contents, trusted).at(root, f"dump {number}: " if number else "")
+        yield Node(root, contents, trusted).at(root, f"dump {number}: " if number else "")
 
 
-def find(contents: Contents, keys: Iterable[str], dump: int = 0, trusted: Trusted = ()) -> Value:
+def find(contents: Contents, keys: Iterable[str], dump: int = 0, trusted: Trusted = ()) -> Node:
     count = 0
     for count, root in enumerate(dumps_of(contents, trusted), 1):
         if count > dump:

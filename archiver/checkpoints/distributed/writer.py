@@ -30,7 +30,7 @@ from archiver.container.write.remote import write_parts
 from archiver.errors import UnpicklableError, UsageError
 from archiver.names import public
 from archiver.pickling.save.metadata import checked_metadata
-from archiver.pickling.save.planner import Recorder
+from archiver.pickling.save.planner import Planner
 from archiver.storage import StorageOptions, locate
 
 KEYS = "distributed_keys"
@@ -77,7 +77,7 @@ class Writer(StorageWriter):
         self._options = container.WriteOptions(
             "directory", compression, durable, False, storage_options, private_key(sign_with)
         )
-        self._archive: container.Writer | None = None
+        self._archive: container.ArchiveWriter | None = None
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -139,7 +139,7 @@ class Writer(StorageWriter):
         written: dict[str, list[Any]] = {}
         for result in (result for of_rank in results for result in of_rank):
             written.setdefault(result.index.fqn, []).append(result.storage_data)
-        recorder = Recorder(self._metadata)
+        recorder = Planner(self._metadata)
         recorder.saver.url = archive.url
         with archive.aborting(), recorder.saver.cleanup:
             state: dict[Any, Any] = {}
@@ -161,13 +161,13 @@ class Writer(StorageWriter):
             archive.commit(plans, recorder.stream(), content)
 
 
-def _abort(archive: container.Writer, process: int) -> None:
+def _abort(archive: container.ArchiveWriter, process: int) -> None:
     if os.getpid() == process:
         archive.abort()
 
 
 def _adopt(
-    name: str, about: Any, shards: list[_Shard], archive: container.Writer, saver: Saver
+    name: str, about: Any, shards: list[_Shard], archive: container.ArchiveWriter, saver: Saver
 ) -> Any:
     shape, dtype = list(about.size), about.properties.dtype
     if not about.size.numel():

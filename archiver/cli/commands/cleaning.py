@@ -20,10 +20,10 @@ def _gc(
     as_json: Json = False,
 ) -> None:
     """Remove what dead writers left, abandoned uploads too."""
-    from archiver.container.files import leftovers as garbage
+    from archiver.container.files import leftovers
 
     seconds = seconds_of(older_than, "--older-than")
     options = storage_options_of(storage)
-    leftovers = garbage.collect(path, seconds, dry_run=dry_run, storage_options=options)
-    found = [each._asdict() for each in leftovers]
+    collected = leftovers.collect(path, seconds, dry_run=dry_run, storage_options=options)
+    found = [each._asdict() for each in collected]
     terminal.report({"dry_run": dry_run, "leftovers": found}, as_json, reports.garbage)

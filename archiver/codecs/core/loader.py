@@ -13,9 +13,9 @@ from archiver import limits
 from archiver.checks import UPGRADE, malformed, require
 from archiver.codecs.core import packages, registry
 from archiver.container.format.records import Chunk, Read, Store
-from archiver.container.read.reader import ChunkReader, Reader
+from archiver.container.read.reader import ArchiveReader, ChunkReader
 from archiver.errors import UnsupportedVersionError, printable
-from archiver.runtime.gc_pause import collector_paused, transferring
+from archiver.runtime.gc_pause import gc_paused, transferring
 from archiver.runtime.progress import Meter
 
 
@@ -35,7 +35,7 @@ class Loader:
     def __init__(
         self,
         url: str,
-        reader: Reader | None,
+        reader: ArchiveReader | None,
         *,
         restricted: bool,
         mmap: bool = False,
@@ -74,14 +74,14 @@ class Loader:
         return self._values[id(view)]
 
     @property
-    def reader(self) -> Reader:
+    def reader(self) -> ArchiveReader:
         """Works until the archive is closed."""
         assert self._reader is not None
         return self._reader
 
     def detached(self, chunks: Sequence[Chunk]) -> ChunkReader | None:
         """Return a reader of these chunks that outlives the archive, if that is at a path."""
-        if (location := self.reader.members.location) is None:
+        if (location := self.reader.container.location) is None:
             return None
         from archiver.container.read.detached import Detacher
 
@@ -116,11 +116,11 @@ class Loader:
             if self._reader and wanted:
                 self._fetch(self._reader, wanted)
 
-    def _fetch(self, reader: Reader, wanted: dict[int, list[dict[str, Any]]]) -> None:
+    def _fetch(self, reader: ArchiveReader, wanted: dict[int, list[dict[str, Any]]]) -> None:
         stores = [self._stores[number] for number in wanted]
         openers = {kind: self._opener(kind) for kind in {store.kind for store in stores}}
         with reader.pin(stores):
-            with collector_paused():
+            with gc_paused():
                 loadings = [
                     openers[store.kind](store, views, self)
                     for store, views in zip(stores, wanted.values())

@@ -9,12 +9,12 @@ from typing import Any, Protocol, TypeVar
 from archiver.container.format.records import StorePlan
 
 
-class Collector(Protocol):
+class ViewCollector(Protocol):
     def plan(self, saver: Saver) -> None:
         """Add the stores for all that was collected, and complete its views."""
 
 
-_C = TypeVar("_C", bound=Collector)
+_C = TypeVar("_C", bound=ViewCollector)
 
 
 class Saver:

@@ -13,7 +13,7 @@ _SIZES = range(1 << 20, (64 << 20) + 1)
 _MOST_KEPT = 2
 
 
-class Spares:
+class BufferPool:
     """A process has one, for as long as it has a lazy array."""
 
     def __init__(self) -> None:
@@ -37,13 +37,13 @@ class Spares:
         return lent
 
 
-def _give_back(owner: weakref.ref[Spares], memory: Any) -> None:
+def _give_back(owner: weakref.ref[BufferPool], memory: Any) -> None:
     if (spares := owner()) is not None:
         spares._free.append(memory)
 
 
-_current: weakref.WeakValueDictionary[None, Spares] = weakref.WeakValueDictionary()
+_current: weakref.WeakValueDictionary[None, BufferPool] = weakref.WeakValueDictionary()
 
 
-def shared() -> Spares:
-    return _current.setdefault(None, Spares())
+def shared() -> BufferPool:
+    return _current.setdefault(None, BufferPool())

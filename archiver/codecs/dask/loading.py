@@ -15,14 +15,14 @@ from archiver.codecs.arrays import blocks
 from archiver.codecs.arrays.blocks import Block
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import kind_rules
-from archiver.codecs.dask.buffer_pool import Spares, shared
+from archiver.codecs.dask.buffer_pool import BufferPool, shared
 from archiver.codecs.numpy import dtypes
 from archiver.container.format.records import Store, reads_into
 from archiver.container.read.reader import ChunkReader
 
 
 def _read(
-    reader: ChunkReader, block: Block, dtype: Any, verify: bool, load_nested: Any, spare: Spares
+    reader: ChunkReader, block: Block, dtype: Any, verify: bool, load_nested: Any, spare: BufferPool
 ) -> Any:
     memory = np.empty(block.nbytes, np.uint8) if block.nested else spare.take(block.nbytes)
     # A nested block holds a pickle stream, and those are always checked.

@@ -25,7 +25,7 @@ from archiver.codecs.core import registry
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import arrays, dtypes
 from archiver.container.format.records import Chunk, StorePlan, cut
-from archiver.container.write.unordered import Guest, Outlet
+from archiver.container.write.unordered import RemotePartWriter, UnorderedWriter
 from archiver.errors import ArchiveError, UnpicklableError, printable
 
 
@@ -95,13 +95,13 @@ def _plan(promise: _Promise, value: Any) -> tuple[StorePlan, _Written]:
     return plan, _Written(Block(promise.position, shape, (), not is_raw), names, {}, is_scalar)
 
 
-def _write_here(outlet: Outlet, promise: _Promise, value: Any) -> _Written:
+def _write_here(outlet: UnorderedWriter, promise: _Promise, value: Any) -> _Written:
     plan, written = _plan(promise, value)
     chunks = outlet.write(plan, promise.nbytes)
     return written._replace(block=written.block._replace(chunks=chunks))
 
 
-def _write_as_guest(guest: Guest, promise: _Promise, value: Any) -> _Written:
+def _write_as_guest(guest: RemotePartWriter, promise: _Promise, value: Any) -> _Written:
     plan, written = _plan(promise, value)
     chunks, parts = guest.write(plan)
     return written._replace(block=written.block._replace(chunks=chunks), parts=parts)
@@ -155,7 +155,7 @@ class _Arrays:
             for view in source.views:
                 view["store"] = store
 
-    def _write(self, source: _Source, outlet: Outlet) -> list[Chunk]:
+    def _write(self, source: _Source, outlet: UnorderedWriter) -> list[Chunk]:
         if not source.written:
             sources = list(self.sources.values())
             with _failures(outlet.url, sources):
@@ -180,11 +180,11 @@ def _failures(url: str, sources: list[_Source]) -> Iterator[None]:
         ) from error
 
 
-def _compute(sources: list[_Source], outlet: Outlet) -> Sequence[_Written]:
+def _compute(sources: list[_Source], outlet: UnorderedWriter) -> Sequence[_Written]:
     """Write every block, with the scheduler that `dask.compute` would use."""
     collections = [source.array for source in sources]
     promises = [promise for source in sources for promise in source.promises()]
-    outlet.expect(sum(promise.nbytes for promise in promises))
+    outlet.preallocate(sum(promise.nbytes for promise in promises))
     get = dask.base.get_scheduler(collections=collections)
     client = getattr(get, "__self__", None)
     client = client if hasattr(client, "gather") else None

@@ -13,7 +13,7 @@ def staging_root(location: Location) -> Location:
     return location._replace(path=location._replace(path=folder).child(f".{short}.writing"))
 
 
-class Staging:
+class AtomicFile:
     """One write of a file. `archiver gc` finds what a crash leaves of it."""
 
     def __init__(self, location: Location) -> None:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from archiver.storage.base import Buffer, Job, Location, Sink, Source
 
 
-class Target(ABC):
+class ContainerWriter(ABC):
     """An archive that is being written. Until `commit`, readers see what was there before."""
 
     url: str
@@ -42,7 +42,7 @@ class Target(ABC):
         """Make a part out of another file, as `Storage.copy` does, and return what that does."""
         return None
 
-    def expect(self, size: int) -> None:  # noqa: B027
+    def preallocate(self, size: int) -> None:  # noqa: B027
         """Hear that parts of about this size in all are about to be written."""
 
     def release(self) -> None:  # noqa: B027
@@ -57,7 +57,7 @@ class Target(ABC):
         """Remove what was written, unless the commit took effect after all."""
 
 
-class Members(ABC):
+class ContainerReader(ABC):
     """The files of an archive that is being read."""
 
     url: str

@@ -14,7 +14,7 @@ from functools import partial
 
 from archiver import limits
 from archiver.container.files import old_format
-from archiver.container.files.base import Members, Target
+from archiver.container.files.base import ContainerReader, ContainerWriter
 from archiver.container.files.write_ids import (
     FILE_NAME,
     STAGED,
@@ -33,14 +33,14 @@ from archiver.errors import (
     printable,
 )
 from archiver.runtime.threads import run_all
-from archiver.storage.base import DeniedError, Location, Sink, Snapshot, Source, replaced_error
+from archiver.storage.base import DeniedError, Location, Sink, Source, WholeFile, replaced_error
 from archiver.storage.retries import GaveUpError
 
 _USUAL_MANIFEST_BYTES = 32 << 20
 """Only a larger one is worth a request for its size, before memory is taken for it."""
 
 
-def read_manifest(location: Location) -> Snapshot | None:
+def read_manifest(location: Location) -> WholeFile | None:
     storage, path = location.storage, location.child(manifest.NAME)
     try:
         found = storage.read(path, _USUAL_MANIFEST_BYTES)
@@ -54,7 +54,7 @@ def read_manifest(location: Location) -> Snapshot | None:
         return None
 
 
-class DirectoryMembers(Members):
+class DirectoryReader(ContainerReader):
     def __init__(self, location: Location, data: bytes) -> None:
         self.location: Location = location
         self.url, self.manifest = location.url, data
@@ -82,7 +82,7 @@ class DirectoryMembers(Members):
         return current is None or current.data != self.manifest
 
 
-class DirectoryTarget(Target):
+class DirectoryWriter(ContainerWriter):
     concurrent = True
 
     def __init__(self, location: Location, create_only: bool) -> None:
@@ -119,7 +119,7 @@ class DirectoryTarget(Target):
         text = self._storage.read(self.location.child(manifest.VERSION_NAME), 20).data
         return text == manifest.FORMAT.encode()
 
-    def _write_id_of(self, snapshot: Snapshot) -> str | None:
+    def _write_id_of(self, snapshot: WholeFile) -> str | None:
         """Return the write id that a manifest names, or None if it is damaged."""
         if self._known is None or self._known[0] != snapshot.data:
             if not manifest.is_whole(snapshot.data):

@@ -9,11 +9,11 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from archiver.checks import RESTORE
 from archiver.container.files import old_format
-from archiver.container.files.base import Members, Target
-from archiver.container.files.directory import DirectoryMembers, DirectoryTarget, read_manifest
+from archiver.container.files.base import ContainerReader, ContainerWriter
+from archiver.container.files.directory import DirectoryReader, DirectoryWriter, read_manifest
 from archiver.container.files.source_file import SourceFile
 from archiver.container.files.write_ids import WRITE_ID
-from archiver.container.files.zip_writer import COMMENT, ZipFileTarget, ZipTarget
+from archiver.container.files.zip_writer import COMMENT, ZipFileWriter, ZipWriter
 from archiver.container.format import manifest
 from archiver.errors import (
     ArchiveChangedError,
@@ -68,10 +68,10 @@ def open_target(
     *,
     durable: bool,
     create_only: bool = False,
-) -> Target:
+) -> ContainerWriter:
     """Choose the container, and refuse a path that must not be written. Nothing changes yet."""
     check_format(format)
-    if isinstance(path, Target):
+    if isinstance(path, ContainerWriter):
         return path
     if is_file_object(path):
         return _stream_target(path, format)
@@ -90,17 +90,21 @@ def open_target(
             format = present
         elif format is None:
             format = "zip" if location.path.lower().endswith(_ZIP_SUFFIXES) else "directory"
-        container = ZipFileTarget if format == "zip" else DirectoryTarget
+        container = ZipFileWriter if format == "zip" else DirectoryWriter
         return container(location, create_only or isinstance(path, NewPath))
 
 
-def _stream_target(file: IO[bytes], format: Format | None, *, owned: bool = False) -> Target:
+def _stream_target(
+    file: IO[bytes], format: Format | None, *, owned: bool = False
+) -> ContainerWriter:
     if format == "directory":
         raise UsageError(f"{describe(file)}: a file can only hold a zip. Leave format out.")
-    return ZipTarget(describe(file), FileObjectSink(file, owned=owned))
+    return ZipWriter(describe(file), FileObjectSink(file, owned=owned))
 
 
-def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherFile | OtherFolder:
+def open_container(
+    path: Any, storage_options: StorageOptions
+) -> ContainerReader | OtherFile | OtherFolder:
     """Open what is at a path, in a file object or in a source, going by its content alone."""
     if isinstance(path, Source):
         return open_file(path, "<bytes>", None)
@@ -119,18 +123,18 @@ def open_members(path: Any, storage_options: StorageOptions) -> Members | OtherF
         return open_location(location)
 
 
-def open_location(location: Location) -> Members | OtherFile | OtherFolder:
+def open_location(location: Location) -> ContainerReader | OtherFile | OtherFolder:
     for _ in range(_OPEN_ATTEMPTS - 1):
         with suppress(ArchiveChangedError):  # A zip was replaced between two requests.
             return _open_either(location)
     return _open_either(location)
 
 
-def _open_either(location: Location) -> Members | OtherFile | OtherFolder:
+def _open_either(location: Location) -> ContainerReader | OtherFile | OtherFolder:
     denied = False
     try:
         if found := read_manifest(location):
-            return DirectoryMembers(location, found.data)
+            return DirectoryReader(location, found.data)
     except DeniedError:
         denied = True
     try:
@@ -169,7 +173,7 @@ def other_folder(location: Location) -> OtherFolder | None:
     return OtherFolder(location, is_bare=True) if old_format.is_store(location) else None
 
 
-def open_file(source: Source, url: str, location: Location | None) -> Members | OtherFile:
+def open_file(source: Source, url: str, location: Location | None) -> ContainerReader | OtherFile:
     try:
         file = SourceFile(source)
         if not file.size:
@@ -179,12 +183,12 @@ def open_file(source: Source, url: str, location: Location | None) -> Members | 
             )
         if not _is_zip(file):
             return OtherFile(url, file)
-        from archiver.container.files.zip_reader import ZipFiles, ZipMembers
+        from archiver.container.files.zip_reader import ZipFiles, ZipReader
 
         files = ZipFiles(file, url)
         if not files.folders_with(manifest.NAME):
             return OtherFile(url, file, files)
-        return ZipMembers(files, location)
+        return ZipReader(files, location)
     except BaseException:
         source.close()
         raise

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO, NoReturn
 
 from archiver import limits
-from archiver.container.files.base import Members
+from archiver.container.files.base import ContainerReader
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.files.zip_writer import OFFSETS_TAG
 from archiver.container.format import manifest
@@ -138,7 +138,7 @@ class ZipFiles:
         self._file.close()
 
 
-class ZipMembers(Members):
+class ZipReader(ContainerReader):
     def __init__(self, files: ZipFiles, location: Location | None) -> None:
         self.source, self.tail = files.source, files.tail
         self._files = files

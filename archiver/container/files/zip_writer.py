@@ -11,8 +11,8 @@ import time
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from archiver.container.files.atomic_file import Staging
-from archiver.container.files.base import Target
+from archiver.container.files.atomic_file import AtomicFile
+from archiver.container.files.base import ContainerWriter
 from archiver.container.files.write_ids import new_write_id
 from archiver.container.format import manifest
 from archiver.container.format.records import ALIGNMENT
@@ -33,7 +33,7 @@ _IN_ZIP64 = 0xFFFFFFFF
 _REGULAR_FILE = 0o100644 << 16
 
 
-class ZipTarget(Target):
+class ZipWriter(ContainerWriter):
     """A zip that goes to a sink, such as a caller's file object."""
 
     concurrent = False
@@ -59,8 +59,8 @@ class ZipTarget(Target):
     def create(self, name: str, size: int | None) -> Sink:
         return _Member(self, name.encode("ascii"))
 
-    def expect(self, size: int) -> None:
-        self.sink.expect(size)
+    def preallocate(self, size: int) -> None:
+        self.sink.preallocate(size)
 
     def prepare(self, buffers: list[Buffer]) -> Sequence[Buffer]:
         return _Summed(buffers)
@@ -141,7 +141,7 @@ class _Summed(list[Buffer]):
 
 
 class _Member(Sink):
-    def __init__(self, archive: ZipTarget, name: bytes) -> None:
+    def __init__(self, archive: ZipWriter, name: bytes) -> None:
         self._crc = self._size = 0
         self._archive = archive
         self._end = partial(archive.end_member, name, archive.start_member(name))
@@ -161,7 +161,7 @@ class _Member(Sink):
         pass
 
 
-class ZipFileTarget(ZipTarget):
+class ZipFileWriter(ZipWriter):
     """A zip at a path. It commits by replacing the whole file."""
 
     def __init__(self, location: Location, create_only: bool) -> None:
@@ -169,7 +169,7 @@ class ZipFileTarget(ZipTarget):
         self.threads = location.storage.threads
         self.location: Location = location
         self._create_only = create_only
-        self._staging = Staging(location)
+        self._staging = AtomicFile(location)
         if create_only and location.storage.kind(location.path):
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 

@@ -23,7 +23,7 @@ from archiver.errors import (
     UnsupportedVersionError,
     printable,
 )
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 
 FORMAT = "2.0"
 NAME = "manifest.json"
@@ -69,7 +69,7 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":"), check_circular=False).encode("ascii")
 
 
-@collector_paused()
+@gc_paused()
 def encode_content(
     fields: dict[str, Any], algorithm: str, stream: Store, stores: list[Store]
 ) -> bytes:
@@ -80,7 +80,7 @@ def encode_content(
     return _json({**fields, "algorithm": algorithm, "stream": chunks(stream), "stores": records})
 
 
-@collector_paused()
+@gc_paused()
 def encode(
     content: bytes,
     write_id: str,
@@ -162,7 +162,7 @@ def decode(data: bytes, url: str) -> Manifest:
         return _parse(data, url)
 
 
-@collector_paused()
+@gc_paused()
 def _parse(data: bytes, url: str) -> Manifest:
     text = data.decode("ascii")
     opening = _BEFORE_CONTENT.match(text, text.index(",") + 1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from archiver.storage.base import Buffer
 
 if TYPE_CHECKING:
-    from archiver.container.write.unordered import Outlet
+    from archiver.container.write.unordered import UnorderedWriter
 
 CHUNK_BYTES = 8 << 20
 """The size to aim for. The memory budget assumes it."""
@@ -51,7 +51,7 @@ class StorePlan(NamedTuple):
     """Consumed once, on the thread that called `dump`."""
     exact: bool = False
     """Whether `size` is exact, and every piece but the last is a multiple of ALIGNMENT."""
-    write: Callable[[Outlet], Sequence[Chunk]] | None = None
+    write: Callable[[UnorderedWriter], Sequence[Chunk]] | None = None
     """In place of pieces: writes the chunks in an order of its own, and returns their records."""
     divisible: bool = False
     """Whether it is never mapped, and so may lie in several parts."""

@@ -10,23 +10,23 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from archiver.container.files.base import Members
-from archiver.container.files.directory import DirectoryMembers, read_manifest
+from archiver.container.files.base import ContainerReader
+from archiver.container.files.directory import DirectoryReader, read_manifest
 from archiver.container.files.source_file import SourceFile, Window
-from archiver.container.files.zip_reader import ZipFiles, ZipMembers
+from archiver.container.files.zip_reader import ZipFiles, ZipReader
 from archiver.container.format import digests
 from archiver.container.format.records import Chunk
-from archiver.container.read.reader import ChunkReader, Reader
+from archiver.container.read.reader import ArchiveReader, ChunkReader
 from archiver.errors import storage_errors
 from archiver.storage.base import Buffer, DeniedError, Location, Source, replaced_error
 
-_living: weakref.WeakKeyDictionary[ChunkReader, Sequence[Chunk]] = weakref.WeakKeyDictionary()
+_open_readers: weakref.WeakKeyDictionary[ChunkReader, Sequence[Chunk]] = weakref.WeakKeyDictionary()
 
 
-def living(url: str) -> dict[ChunkReader, Sequence[Chunk]]:
+def open_readers(url: str) -> dict[ChunkReader, Sequence[Chunk]]:
     """Return the readers of an archive that this process made and still has, with their chunks."""
-    readers = (reference() for reference in _living.keyrefs())
-    return {reader: _living[reader] for reader in readers if reader and reader.url == url}
+    readers = (reference() for reference in _open_readers.keyrefs())
+    return {reader: _open_readers[reader] for reader in readers if reader and reader.url == url}
 
 
 def _fingerprint(data: Buffer) -> str:
@@ -36,20 +36,20 @@ def _fingerprint(data: Buffer) -> str:
 class Detacher:
     """Makes readers that can be pickled. Their size does not grow with the archive's."""
 
-    def __init__(self, reader: Reader, location: Location) -> None:
+    def __init__(self, reader: ArchiveReader, location: Location) -> None:
         self._reader, self._location = reader, location
         self._starts: dict[str, tuple[int, int] | None] = {}
-        members = reader.members
-        self._zip = members if isinstance(members, ZipMembers) else None
+        members = reader.container
+        self._zip = members if isinstance(members, ZipReader) else None
         self._fingerprint = _fingerprint(self._zip.tail if self._zip else members.manifest)
 
     def reader(self, chunks: Sequence[Chunk]) -> ChunkReader:
         """Return a reader for these chunks."""
         reader = self._reader.through(self._members(chunks))
-        _living[reader] = chunks
+        _open_readers[reader] = chunks
         return reader
 
-    def _members(self, chunks: Sequence[Chunk]) -> Members:
+    def _members(self, chunks: Sequence[Chunk]) -> ContainerReader:
         if self._zip is None:
             return _Folder(self._location, self._fingerprint)
         for name in {chunk.part for chunk in chunks} - self._starts.keys():
@@ -64,7 +64,7 @@ def _threads(location: Location) -> int:
     return location.storage.threads if location.storage.remote else 1
 
 
-class _Folder(DirectoryMembers):
+class _Folder(DirectoryReader):
     def __init__(self, location: Location, fingerprint: str) -> None:
         super().__init__(location, b"")
         self.threads, self._fingerprint = _threads(location), fingerprint
@@ -77,7 +77,7 @@ class _Folder(DirectoryMembers):
         return current is None or _fingerprint(current.data) != self._fingerprint
 
 
-class _Zip(Members):
+class _Zip(ContainerReader):
     """A zip is known by its tail, whose index names the write id and sums up the manifest."""
 
     def __init__(
@@ -93,7 +93,7 @@ class _Zip(Members):
             if found := self._ranges[name]:
                 yield Window(file, *found)
             else:
-                with ZipMembers(ZipFiles(file, self.url), self.location).open(name) as source:
+                with ZipReader(ZipFiles(file, self.url), self.location).open(name) as source:
                     yield source
 
     @contextmanager

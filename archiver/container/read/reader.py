@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 
 from archiver.checks import RESTORE
-from archiver.container.files.base import Members
+from archiver.container.files.base import ContainerReader
 from archiver.container.format import compression, digests, manifest
 from archiver.container.format.records import (
     CHUNK_BYTES,
@@ -49,23 +49,23 @@ class ChunkReader:
     """Reads the chunks that it is given. With `signed_by`, their records were signed."""
 
     def __init__(
-        self, members: Members, algorithm: str, signed_by: Sequence[PublicKey] | None
+        self, container: ContainerReader, algorithm: str, signed_by: Sequence[PublicKey] | None
     ) -> None:
-        self.url, self.maps = members.url, members.maps
-        self.members, self.signed_by, self._algorithm = members, signed_by, algorithm
+        self.url, self.maps = container.url, container.maps
+        self.container, self.signed_by, self._algorithm = container, signed_by, algorithm
         self._digest = digests.ALGORITHMS[algorithm]
         self._pinned: dict[str, Source] = {}
 
-    def through(self, members: Members) -> ChunkReader:
+    def through(self, container: ContainerReader) -> ChunkReader:
         """Return a reader with the same checks, of the same files by another way."""
-        return ChunkReader(members, self._algorithm, self.signed_by)
+        return ChunkReader(container, self._algorithm, self.signed_by)
 
     def read(
         self, reads: Iterable[Read], *, verify: bool = True, meter: Meter | None = None
     ) -> None:
         verify = verify or self.signed_by is not None
         jobs = (partial(self._read_batch, batch, verify, meter) for batch in _join(reads))
-        run_all(jobs, self.members.threads)
+        run_all(jobs, self.container.threads)
 
     def read_packed(self, chunks: Sequence[Chunk], keep_compression: bool) -> list[Packed]:
         """Read and verify chunks on the calling thread, for another archive."""
@@ -109,11 +109,11 @@ class ChunkReader:
             meter.advance(chunk.size)
 
         jobs = (partial(check, chunk, into) for chunk, into, _ in reads if into is not None)
-        run_all(jobs, self.members.threads)
+        run_all(jobs, self.container.threads)
 
     def _open(self, name: str) -> AbstractContextManager[Source]:
         pinned = self._pinned.get(name)
-        return nullcontext(pinned) if pinned else self.members.open(name)
+        return nullcontext(pinned) if pinned else self.container.open(name)
 
     def _read_batch(self, batch: list[Read], verify: bool, meter: Meter | None) -> list[memoryview]:
         """Serve reads that one range covers, and return each chunk's bytes as they are stored."""
@@ -161,7 +161,7 @@ class ChunkReader:
             try:
                 yield
             except (FileNotFoundError, EOFError) as error:
-                if self.members.is_replaced():
+                if self.container.is_replaced():
                     raise replaced_error(self.url) from None
                 fault = self._too_short(name) if type(error) is EOFError else "missing"
                 raise self._damage(chunks, f"the part {name} is {fault}") from None
@@ -174,25 +174,27 @@ class ChunkReader:
         return error(f"{self.url}: {cause}. {RESTORE}", cause, chunks)
 
 
-class Reader(ChunkReader):
-    """Owns `members`. With `signed_by`, it hands out only what one of those keys signed."""
+class ArchiveReader(ChunkReader):
+    """Owns `container`. With `signed_by`, it hands out only what one of those keys signed."""
 
-    def __init__(self, members: Members, signed_by: Sequence[PublicKey] | None = None) -> None:
+    def __init__(
+        self, container: ContainerReader, signed_by: Sequence[PublicKey] | None = None
+    ) -> None:
         try:
             with signatures.demanded(signed_by):
-                self.manifest = manifest.decode(members.manifest, members.url)
+                self.manifest = manifest.decode(container.manifest, container.url)
             self.signer = (
                 None
                 if signed_by is None
-                else signatures.check(self.manifest, signed_by, members.url)
+                else signatures.check(self.manifest, signed_by, container.url)
             )
         except BaseException:
-            members.close()
+            container.close()
             raise
-        super().__init__(members, self.manifest.content["algorithm"], signed_by)
+        super().__init__(container, self.manifest.content["algorithm"], signed_by)
 
     def close(self) -> None:
-        self.members.close()
+        self.container.close()
 
     @contextmanager
     def pin(self, stores: Iterable[Store]) -> Iterator[None]:
@@ -201,13 +203,13 @@ class Reader(ChunkReader):
         The first parts stay open meanwhile, so that an overwrite cannot take them away.
         """
         by_part: dict[str, list[Chunk]] = {}
-        for store in () if self.members.remote else stores:
+        for store in () if self.container.remote else stores:
             for chunk in store.chunks:
                 by_part.setdefault(chunk.part, []).append(chunk)
         with ExitStack() as held:
             for name, chunks in by_part.items():
                 with self._blame(chunks), ExitStack() as opened:
-                    source = opened.enter_context(self.members.open(name))
+                    source = opened.enter_context(self.container.open(name))
                     if source.size() < max(c.offset + c.stored_size for c in chunks):
                         raise EOFError
                     if len(self._pinned) < _PINNED_PARTS and name not in self._pinned:
@@ -233,7 +235,7 @@ class Reader(ChunkReader):
         reads = [Read(chunk) for store in stores for chunk in store.chunks]
         if meter:
             meter.expect(sum(read.chunk.size for read in reads))
-        run_all((partial(check, batch) for batch in _join(reads)), self.members.threads)
+        run_all((partial(check, batch) for batch in _join(reads)), self.container.threads)
         return damage
 
     def _too_short(self, name: str) -> str:

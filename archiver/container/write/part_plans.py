@@ -20,7 +20,7 @@ Entry = tuple[list[Chunk], Piece]
 
 
 @dataclass
-class Draft:
+class PartPlan:
     """A part that is yet to be written."""
 
     entries: Iterable[Entry]
@@ -35,7 +35,7 @@ class Draft:
     """Whether it is one of several for a store. Its pieces have been made already."""
 
 
-class Drafter:
+class PartPlanner:
     def __init__(self, divides: bool) -> None:
         self._divides = divides
         self._shares: list[tuple[list[Chunk], list[Chunk]]] = []
@@ -43,8 +43,10 @@ class Drafter:
         """Small stores that do not yet fill a part."""
         self._waiting_size = 0
 
-    def drafts(self, planned: list[tuple[StorePlan, list[Chunk]]], flush: bool) -> Iterator[Draft]:
-        own: list[Iterable[Draft]] = []
+    def drafts(
+        self, planned: list[tuple[StorePlan, list[Chunk]]], flush: bool
+    ) -> Iterator[PartPlan]:
+        own: list[Iterable[PartPlan]] = []
         for plan, chunks in planned:
             is_stream = plan.kind == "stream"
             if self._divides and plan.divisible and (plan.size or 0) >= 2 * _PART_BYTES:
@@ -52,7 +54,9 @@ class Drafter:
                 continue
             if is_stream or plan.size is None or plan.size >= OWN_PART_BYTES:
                 name = STREAM_NAME if is_stream else ""
-                own.append([Draft(_entries(plan, chunks), plan.size, plan.exact, name, plan.exact)])
+                own.append(
+                    [PartPlan(_entries(plan, chunks), plan.size, plan.exact, name, plan.exact)]
+                )
                 continue
             self.waiting += _entries(plan, chunks)
             self._waiting_size += plan.size
@@ -62,12 +66,12 @@ class Drafter:
             yield self._shared()
         yield from chain.from_iterable(own)
 
-    def _divided(self, plan: StorePlan, chunks: list[Chunk]) -> Iterator[Draft]:
+    def _divided(self, plan: StorePlan, chunks: list[Chunk]) -> Iterator[PartPlan]:
         for batch in batches(_entries(plan, chunks), _PART_BYTES):
             records: list[Chunk] = []
             self._shares.append((chunks, records))
             size = sum(piece.size for _, piece in batch)
-            yield Draft([(records, piece) for _, piece in batch], size, is_share=True)
+            yield PartPlan([(records, piece) for _, piece in batch], size, is_share=True)
 
     def join_shares(self) -> None:
         """Complete the records of divided stores, whose parts were written in any order."""
@@ -75,8 +79,8 @@ class Drafter:
             chunks += records
         self._shares.clear()
 
-    def _shared(self) -> Draft:
-        draft = Draft(self.waiting, self._waiting_size, keeps_pieces=True)
+    def _shared(self) -> PartPlan:
+        draft = PartPlan(self.waiting, self._waiting_size, keeps_pieces=True)
         self.waiting, self._waiting_size = [], 0
         return draft
 

@@ -14,7 +14,7 @@ from functools import partial
 from itertools import chain, count
 from typing import NamedTuple
 
-from archiver.container.files.base import Target
+from archiver.container.files.base import ContainerWriter
 from archiver.container.format import compression, digests
 from archiver.container.format.records import (
     ALIGNMENT,
@@ -26,7 +26,7 @@ from archiver.container.format.records import (
     Store,
     StorePlan,
 )
-from archiver.container.write.part_plans import Draft, Drafter, Entry, batches
+from archiver.container.write.part_plans import Entry, PartPlan, PartPlanner, batches
 from archiver.container.write.reuse import Base
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
@@ -59,7 +59,12 @@ class _Step(NamedTuple):
 
 class PartWriter:
     def __init__(
-        self, target: Target, algorithm: str, level: int | None, meter: Meter, prefix: str = ""
+        self,
+        target: ContainerWriter,
+        algorithm: str,
+        level: int | None,
+        meter: Meter,
+        prefix: str = "",
     ) -> None:
         self.parts: dict[str, int] = {}
         """The size of each finished part."""
@@ -69,7 +74,7 @@ class PartWriter:
         self._digest = digests.ALGORITHMS[algorithm]
         self._names = (f"{prefix}{number}.bin" for number in count())
         self._is_remote = target.location is not None and target.location.storage.remote
-        self._drafter = Drafter(divides=target.concurrent and not self._is_remote)
+        self._drafter = PartPlanner(divides=target.concurrent and not self._is_remote)
         self._open: set[Sink] = set()
         self._failed = False
         self._zip_step: _Step | None = None
@@ -83,7 +88,7 @@ class PartWriter:
         planned: list[tuple[StorePlan, list[Chunk]]] = [(plan, []) for plan in plans]
         size = sum(plan.size or 0 for plan, _ in planned)
         self._meter.expect(size)
-        self._target.expect(size)
+        self._target.preallocate(size)
         waiting, copied = self._drafter.waiting, len(self._drafter.waiting)
         drafts = map(self._named, self._drafter.drafts(planned, last))
         if self.base:
@@ -101,7 +106,7 @@ class PartWriter:
             with suppress(OSError):
                 self._open.pop().abort()
 
-    def _named(self, draft: Draft) -> Draft:
+    def _named(self, draft: PartPlan) -> PartPlan:
         draft.name = f"{self._target.write_id}/{draft.name or next(self._names)}"
         return draft
 
@@ -109,13 +114,13 @@ class PartWriter:
         packed = self._prepare(entry[1])
         return entry[0], entry[1]._replace(data=packed._replace(stored=bytes(packed.stored)))
 
-    def _write_changed(self, drafts: Iterable[Draft], base: Base) -> None:
-        def reuse(draft: Draft) -> None:
+    def _write_changed(self, drafts: Iterable[PartPlan], base: Base) -> None:
+        def reuse(draft: PartPlan) -> None:
             if draft.size is not None and (reused := base.reuse(draft, draft.name)):
                 self.parts[draft.name], self.revisions[draft.name] = reused
                 self._meter.advance(draft.size)
 
-        def groups() -> Iterator[list[Draft]]:
+        def groups() -> Iterator[list[PartPlan]]:
             cheap = []
             for draft in drafts:
                 if draft.keeps_pieces:
@@ -128,7 +133,7 @@ class PartWriter:
             run_all((partial(reuse, draft) for draft in group), self._target.threads)
             self._write(draft for draft in group if draft.name not in self.parts)
 
-    def _write(self, drafts: Iterable[Draft]) -> None:
+    def _write(self, drafts: Iterable[PartPlan]) -> None:
         def jobs() -> Iterator[Job]:
             # Writes to one file take turns, so neighbouring jobs should be for different files.
             active: deque[Iterator[Job]] = deque()
@@ -146,7 +151,7 @@ class PartWriter:
             threads = min(threads, _COMPRESSING_UPLOADS)
         run_all(jobs(), threads)
 
-    def _part_jobs(self, draft: Draft) -> Iterator[Job]:
+    def _part_jobs(self, draft: PartPlan) -> Iterator[Job]:
         size = draft.size if draft.exact and self._level is None else None
         part = _Part(draft.name, size, draft.size or 0)
         rest = batches(draft.entries, _JOB_BYTES)
@@ -210,7 +215,7 @@ class PartWriter:
     ) -> Job | None:
         if part.sink is None:
             part.sink = self._target.create(part.name, part.expected_size)
-            part.sink.expect(part.estimate)
+            part.sink.preallocate(part.estimate)
             self._open.add(part.sink)
         if padding := -part.length % ALIGNMENT:
             part.sink.write(_PADDING[:padding])

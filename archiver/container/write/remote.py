@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
-from archiver.container.files.base import Target
+from archiver.container.files.base import ContainerWriter
 from archiver.container.format.records import Store, StorePlan
 from archiver.container.write.parts import PartWriter
 from archiver.errors import storage_errors
@@ -15,7 +15,7 @@ from archiver.runtime.threads import run_all
 from archiver.storage.base import Location, Sink
 
 
-class _GuestTarget(Target):
+class _GuestTarget(ContainerWriter):
     concurrent = True
 
     def __init__(self, location: Location, write_id: str) -> None:

@@ -13,12 +13,12 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from archiver.container.files.base import Target
-from archiver.container.files.directory import DirectoryMembers, read_manifest
+from archiver.container.files.base import ContainerWriter
+from archiver.container.files.directory import DirectoryReader, read_manifest
 from archiver.container.format import digests
 from archiver.container.format.records import Chunk, Packed, Read
-from archiver.container.read.reader import Reader
-from archiver.container.write.part_plans import Draft, Entry
+from archiver.container.read.reader import ArchiveReader
+from archiver.container.write.part_plans import Entry, PartPlan
 from archiver.errors import ArchiveError
 from archiver.storage.base import Location
 
@@ -38,13 +38,15 @@ class Reused(NamedTuple):
     revision: str
 
 
-def open_base(location: Location, target: Target, algorithm: str, compresses: bool) -> Base | None:
+def open_base(
+    location: Location, target: ContainerWriter, algorithm: str, compresses: bool
+) -> Base | None:
     """Return None where nothing could be reused. A bad base costs time, never the dump."""
     if not target.copies_from(location):
         return None
     try:
         if found := read_manifest(location):
-            reader = Reader(DirectoryMembers(location, found.data))
+            reader = ArchiveReader(DirectoryReader(location, found.data))
             same = reader.manifest.content["algorithm"] == algorithm
             return Base(location, reader, target, compresses) if same else None
         if location.url == target.url or location.storage.kind(location.path) == "file":
@@ -60,7 +62,7 @@ def open_base(location: Location, target: Target, algorithm: str, compresses: bo
 
 class Base:
     def __init__(
-        self, location: Location, reader: Reader, target: Target, compresses: bool
+        self, location: Location, reader: ArchiveReader, target: ContainerWriter, compresses: bool
     ) -> None:
         self._location, self._reader, self._target = location, reader, target
         self._manifest = manifest = reader.manifest
@@ -75,7 +77,7 @@ class Base:
             for chunks in parts.values():
                 self._by_first.setdefault(chunks[0][:3], []).append(chunks)
 
-    def reuse(self, draft: Draft, name: str) -> Reused | None:
+    def reuse(self, draft: PartPlan, name: str) -> Reused | None:
         """Make a part without writing it, or leave the draft as good as it was."""
         rest = iter(draft.entries)
         seen: list[Entry] = []
@@ -121,7 +123,7 @@ class Base:
             revision = None
             with (
                 suppress(OSError, EOFError, ArchiveError),
-                self._reader.members.open(name) as source,
+                self._reader.container.open(name) as source,
             ):
                 source.tail(1)
                 if source.revision not in (None, self._known.get(name)):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from archiver.container.files.base import Target
+from archiver.container.files.base import ContainerWriter
 from archiver.container.format.records import OWN_PART_BYTES, Chunk, StorePlan
 from archiver.container.write.parts import PartWriter
 from archiver.container.write.remote import guest_prefix, write_parts
@@ -17,7 +17,7 @@ from archiver.runtime.progress import Meter
 from archiver.storage.base import Location
 
 
-class Guest(NamedTuple):
+class RemotePartWriter(NamedTuple):
     """What another process needs to write parts of an archive. It can be pickled."""
 
     location: Location
@@ -26,7 +26,7 @@ class Guest(NamedTuple):
     level: int | None
 
     def write(self, plan: StorePlan) -> tuple[Sequence[Chunk], dict[str, int]]:
-        """Return the chunks' records, and the parts that `Outlet.adopt` takes."""
+        """Return the chunks' records, and the parts that `UnorderedWriter.adopt` takes."""
         try:
             (store,), parts = write_parts(
                 self.location, self.write_id, self.algorithm, [plan], self.level
@@ -41,11 +41,16 @@ class Guest(NamedTuple):
         return store.chunks, parts
 
 
-class Outlet:
+class UnorderedWriter:
     """Any thread may write. What is written joins the parts of `owner`."""
 
     def __init__(
-        self, target: Target, owner: PartWriter, algorithm: str, level: int | None, meter: Meter
+        self,
+        target: ContainerWriter,
+        owner: PartWriter,
+        algorithm: str,
+        level: int | None,
+        meter: Meter,
     ) -> None:
         self.url = target.url
         self._target, self._owner, self._meter = target, owner, meter
@@ -55,16 +60,16 @@ class Outlet:
         self._writing, self._closed = 0, False
 
     @property
-    def guest(self) -> Guest | None:
+    def guest(self) -> RemotePartWriter | None:
         """None if only this process can write: to a zip, or to its own memory."""
         location = self._target.location
         if not (self._target.concurrent and location and location.storage.shared):
             return None
-        return Guest(location, self._target.write_id, self._algorithm, self._level)
+        return RemotePartWriter(location, self._target.write_id, self._algorithm, self._level)
 
-    def expect(self, size: int) -> None:
+    def preallocate(self, size: int) -> None:
         self._meter.expect(size)
-        self._target.expect(size)
+        self._target.preallocate(size)
 
     def write(self, plan: StorePlan, expected: int) -> Sequence[Chunk]:
         """Write pieces that `expect` counted as so many bytes. `flush` completes their records."""

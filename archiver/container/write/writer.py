@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from archiver.container.files.base import Target
+from archiver.container.files.base import ContainerWriter
 from archiver.container.files.opening import Format, check_format, open_target
 from archiver.container.format import compression as zstd
 from archiver.container.format import digests, manifest
@@ -16,19 +16,19 @@ from archiver.container.signing import signatures
 from archiver.container.signing.keys import PrivateKey
 from archiver.container.write import reuse
 from archiver.container.write.parts import PartWriter
-from archiver.container.write.unordered import Outlet
+from archiver.container.write.unordered import UnorderedWriter
 from archiver.errors import ArchiveError, UnpicklableError, storage_errors
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 from archiver.storage.base import Location
 
 
-class Writer:
+class ArchiveWriter:
     """Any failure aborts the write, and leaves what was at the path."""
 
     def __init__(
         self,
-        target: Target,
+        target: ContainerWriter,
         level: int | None,
         meter: Meter,
         algorithm: str = digests.DEFAULT,
@@ -100,7 +100,9 @@ class Writer:
     def _write(self, plans: list[StorePlan], *, last: bool) -> list[Store]:
         if not any(plan.write for plan in plans):
             return self._parts.write(plans, last=last)
-        outlet = Outlet(self._target, self._parts, self.algorithm, self._level, self._meter)
+        outlet = UnorderedWriter(
+            self._target, self._parts, self.algorithm, self._level, self._meter
+        )
         with closing(outlet):
             made = [Store(p.kind, p.meta, p.write(outlet)) if p.write else None for p in plans]
         rest = iter(self._parts.write([plan for plan in plans if not plan.write], last=last))
@@ -140,7 +142,7 @@ class WriteOptions:
         check_format(self.format)
         zstd.parse_level(self.compression)
 
-    def open(self, path: Any, base: Any = None) -> Writer:
+    def open(self, path: Any, base: Any = None) -> ArchiveWriter:
         """Return a writer that has not begun, or refuse the options or the path."""
         level, meter = zstd.parse_level(self.compression), Meter(self.progress, "Saving")
         earlier = None
@@ -148,4 +150,4 @@ class WriteOptions:
             earlier = locate(base, self.storage_options if "://" in str(base) else None)
         target = open_target(path, self.format, self.storage_options, durable=self.durable)
         algorithm = digests.SIGNED if self.key else digests.DEFAULT
-        return Writer(target, level, meter, algorithm, earlier, self.key)
+        return ArchiveWriter(target, level, meter, algorithm, earlier, self.key)

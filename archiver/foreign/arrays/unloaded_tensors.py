@@ -12,7 +12,7 @@ from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import Call, Supplied, Symbol, reachable
 from archiver.pickling.parse.plain_views import TENSORS
 from archiver.tree.arrays import array_of
-from archiver.tree.node import Value, dumps_of
+from archiver.tree.node import Node, dumps_of
 
 _PARAMETER = "torch._utils._rebuild_parameter"
 
@@ -44,7 +44,7 @@ def _is_tensor(node: Any, replaced: set[Call]) -> bool:
     return type(node) is Call and (node.name in TENSORS or node in replaced)
 
 
-def _tensor(value: Value) -> Any:
+def _tensor(value: Node) -> Any:
     array = array_of(value)
     if array is None or array.dtype.startswith("q"):
         return None

@@ -14,7 +14,7 @@ from functools import partial
 from typing import IO, Any
 
 from archiver import limits
-from archiver.container.files.base import Members
+from archiver.container.files.base import ContainerReader
 from archiver.container.files.opening import OtherFile, open_file
 from archiver.container.files.source_file import SourceFile
 from archiver.foreign.notes import reading
@@ -117,7 +117,7 @@ def unpacked(opened: OtherFile) -> Source | None:
     return _Temporary(kept)
 
 
-def open_other(opened: OtherFile) -> PickleFile | Members | None:
+def open_other(opened: OtherFile) -> PickleFile | ContainerReader | None:
     if isinstance(opened.file.source, _Temporary):  # A file can be made to inflate to itself.
         return None
     if (source := unpacked(opened)) is None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from archiver import limits
-from archiver.container.files.base import Members
+from archiver.container.files.base import ContainerReader
 from archiver.container.files.opening import OtherFile, OtherFolder
 from archiver.errors import CorruptArchiveError, storage_errors
 from archiver.pickling.parse.parser import RAW_DATA_NAMES, Parser
@@ -94,7 +94,7 @@ def is_old_protocol(stream: IO[bytes]) -> bool:
     return start[:1] != b"\x80" or start < b"\x80\x03"
 
 
-def recognise(opened: OtherFile | OtherFolder) -> PickleFile | Members:
+def recognise(opened: OtherFile | OtherFolder) -> PickleFile | ContainerReader:
     """Open a file as its content says. The result owns it."""
     if isinstance(opened, OtherFolder):
         return importlib.import_module(f"archiver.pickling.formats.{_FOLDER_READER}").open_folder(

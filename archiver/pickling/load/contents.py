@@ -10,11 +10,11 @@ from typing import IO, Any
 
 from archiver import limits
 from archiver.checks import RESTORE, malformed, require
-from archiver.container.files.base import Members
-from archiver.container.files.opening import OtherFile, OtherFolder, open_file, open_members
+from archiver.container.files.base import ContainerReader
+from archiver.container.files.opening import OtherFile, OtherFolder, open_container, open_file
 from archiver.container.format.manifest import Manifest
 from archiver.container.format.records import Chunk
-from archiver.container.read.reader import Reader
+from archiver.container.read.reader import ArchiveReader
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import (
@@ -30,7 +30,7 @@ from archiver.errors import (
 from archiver.pickling.formats.pickle_files import PickleFile, recognise
 from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import Parser
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.storage import StorageOptions
 from archiver.storage.base import Buffer
 from archiver.storage.fileobj import MemorySource
@@ -45,15 +45,17 @@ class Contents:
     ) -> None:
         self.signed_by = public_keys(signed_by)
         """Whoever opens the archive again passes these on. They can be pickled."""
-        is_open = isinstance(path, OtherFile | OtherFolder | Members)
+        is_open = isinstance(path, OtherFile | OtherFolder | ContainerReader)
         with signatures.demanded(self.signed_by):
-            found = path if is_open else open_members(path, storage_options)
+            found = path if is_open else open_container(path, storage_options)
         if self.signed_by and isinstance(found, OtherFile | OtherFolder):
             raise _not_signed(found)
         opened = recognise(found) if isinstance(found, OtherFile | OtherFolder) else found
         self.url = opened.url
         self.plain = opened if isinstance(opened, PickleFile) else None
-        self.reader = None if isinstance(opened, PickleFile) else Reader(opened, self.signed_by)
+        self.reader = (
+            None if isinstance(opened, PickleFile) else ArchiveReader(opened, self.signed_by)
+        )
         self.manifest: Manifest | None = self.reader.manifest if self.reader else None
         self.is_nested = False
         self._closed = False
@@ -87,7 +89,7 @@ class Contents:
         if self._closed:
             raise UsageError(f"{self.url}: the archive has been closed. Open it again.")
 
-    def require_reader(self, purpose: str) -> Reader:
+    def require_reader(self, purpose: str) -> ArchiveReader:
         """Return the reader, for work that a plain pickle does not allow."""
         self.check_open()
         if self.reader is None:
@@ -130,7 +132,7 @@ class Contents:
 
     def parse(self, parser: Parser) -> Any:
         try:
-            with storage_errors(self.url, "read the archive"), collector_paused():
+            with storage_errors(self.url, "read the archive"), gc_paused():
                 return parser.parse()
         except ArchiveError:
             raise
@@ -197,7 +199,7 @@ def open_nested(url: str, data: Buffer) -> Contents:
     """Open an archive that lies in a store of the one at `url`. No other format may."""
     with malformed(url, "an archive inside a store"):
         found = open_file(MemorySource(data), url, None)
-        require(isinstance(found, Members), "it is not one")
+        require(isinstance(found, ContainerReader), "it is not one")
         inner = Contents(found, None)
         assert inner.manifest is not None
         size = sum(store.nbytes for store in (inner.manifest.stream, *inner.manifest.stores))

@@ -31,7 +31,7 @@ from archiver.pickling.parse import python2
 from archiver.pickling.parse.graph import MAIN_CLASS, Symbol, persistent_id, reachable
 from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import Parser, RawDataAhead
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage.base import Buffer
 from archiver.tree import containers as selection
@@ -184,7 +184,7 @@ class Loading:
             self._loader.fetch(range(first, manifest.dumps[self._count]["views_end"]))
         start = self._stream.tell()
         try:
-            with collector_paused():
+            with gc_paused():
                 return unpickler.load()
         except (RawDataAhead, UnicodeDecodeError):  # The second is a string of Python 2.
             if manifest:
@@ -213,7 +213,7 @@ class Loading:
         self._trust.check(names, self._url)
         self._check_python(names)
         self._loader.fetch(persistent_ids)
-        with collector_paused():
+        with gc_paused():
             # Only a trusted class can mind the order.
             if needed is None and any(name not in table.ALLOWED for name in names):
                 for earlier in self._order.before(node):

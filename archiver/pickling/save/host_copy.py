@@ -13,7 +13,7 @@ from archiver.runtime.threads import run_all
 from archiver.storage.base import Job, Storage
 
 
-class Staging:
+class HostCopy:
     """One buffer, used again for each capture: fresh pages would cost more than the copy."""
 
     def __init__(self) -> None:

@@ -15,20 +15,20 @@ from archiver.pickling.parse import nesting
 from archiver.pickling.save.metadata import checked_metadata
 from archiver.pickling.save.places import find_failure
 from archiver.pickling.save.stream import StreamPickler
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.version import VERSION
 
 MIN_BYTES = 64 << 10
 
 
-class Recorder:
+class Planner:
     def __init__(self, metadata: Any, protocol: int = 5, min_bytes: int = MIN_BYTES) -> None:
         self.saver = Saver(min_bytes)
         self._stream = StreamPickler(self.saver, protocol)
         self._metadata = checked_metadata(metadata)
         self._dumps: list[dict[str, int]] = []
 
-    @collector_paused()
+    @gc_paused()
     def walk(self, obj: Any) -> list[StorePlan]:
         """Add an object to the stream. Its plans hold until `saver.cleanup` is closed."""
         try:
@@ -50,7 +50,7 @@ class Recorder:
         data, url = self._stream.file.data, self.saver.url
         limits.UNUSED_SLOTS.check(self.saver.object_slots - len(data), url, UnpicklableError)
         try:
-            with collector_paused():
+            with gc_paused():
                 nesting.check_pickler(self._stream, data)
         except nesting.TooDeepError:
             raise UnpicklableError(limits.TUPLE_DEPTH.message(url)) from None

@@ -14,9 +14,9 @@ from archiver.storage.base import (
     DeniedError,
     Location,
     Sink,
-    Snapshot,
     Source,
     Storage,
+    WholeFile,
     shown_url,
 )
 from archiver.storage.ranges import Body, RangedSource
@@ -80,7 +80,7 @@ class S3Storage(Storage):
         found.pop("", None)  # The marker that a console makes for an empty folder.
         return found
 
-    def read(self, path: str, limit: int) -> Snapshot:
+    def read(self, path: str, limit: int) -> WholeFile:
         return _Object(self._client, path).whole(limit)
 
     def open(self, path: str) -> Source:

@@ -70,9 +70,9 @@ class Upload(Sink):
         self._pieces: list[dict[str, Any]] = []
         self._upload_id: str | None = None
         self._starting = threading.Lock()
-        self.expect(size or 0)
+        self.preallocate(size or 0)
 
-    def expect(self, size: int) -> None:
+    def preallocate(self, size: int) -> None:
         if not self._pieces:  # Some servers insist that all pieces but the last are equal.
             with_margin = (self._backlog.size + size) * 5 // 4
             mebibytes = -(-with_margin // (MOST_PIECES << 20))

@@ -15,7 +15,7 @@ from archiver.checks import require, require_version
 from archiver.container.format.records import Store
 from archiver.errors import ArchiveError
 from archiver.pickling.parse.parser import Parser
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.storage.base import Buffer
 from archiver.tables.backends.rows import MAX_PARTITIONS
 from archiver.tables.encoding import columns
@@ -109,7 +109,7 @@ def one_for_each(rows: int, values: Any) -> list[Any]:
     return values
 
 
-@collector_paused()
+@gc_paused()
 def _plain(data: bytes) -> Any:
     """A pickle that passes names nothing, so any unpickler may read it later."""
     file = io.BytesIO(data)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from archiver.errors import storage_errors
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.storage import locate
 from archiver.storage.base import Buffer, Location, Sink, shown_url
 from archiver.storage.local import LocalStorage
@@ -224,7 +224,7 @@ def load_keys(block: Block, data: Buffer) -> list[Any]:
     return key_bytes.decode_all(bytes(data)) if block.key_form == ENCODED else pickle.loads(data)
 
 
-@collector_paused()
+@gc_paused()
 def load_values(block: Block, data: Buffer) -> list[Any]:
     if block.value_form == COLUMNS:
         return columns.decode(bytes(data), block.rows)

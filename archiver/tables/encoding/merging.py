@@ -12,7 +12,7 @@ from itertools import chain, compress, islice
 from operator import itemgetter, lt, ne
 from typing import Any
 
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.tables.encoding.keys import encode
 
 Batch = tuple[list[Any], list[Any]]
@@ -113,7 +113,7 @@ def pairs_in_order(streams: Iterable[Iterable[Batch]]) -> Iterator[tuple[Any, An
     return chain.from_iterable(map(_sorted_pairs, aligned(streams)))
 
 
-@collector_paused()
+@gc_paused()
 def _sorted_pairs(batches: list[Batch]) -> list[tuple[Any, Any]]:
     pairs: list[tuple[Any, Any]] = []
     for batch in batches:

@@ -13,7 +13,7 @@ from itertools import count, islice
 from typing import Any
 
 from archiver.errors import shown
-from archiver.runtime.gc_pause import collector_paused
+from archiver.runtime.gc_pause import gc_paused
 from archiver.tables.encoding.blocks import BlockWriter, Run, size_of
 from archiver.tables.encoding.values import BATCH_ROWS, Pace
 from archiver.tables.errors import ArgumentTypeError, TableError
@@ -153,7 +153,7 @@ class Engine:
         batches = iter(lambda: list(islice(rows, BATCH_ROWS)), []) if is_held else None
         numbers = count()
         with self.job() as target:
-            with BlockWriter(target) as writer, collector_paused() if is_held else nullcontext():
+            with BlockWriter(target) as writer, gc_paused() if is_held else nullcontext():
                 spiller = Spiller(writer, partitions)
                 for batch in batches or Pace().batches(rows):
                     if has_keys:

@@ -15,7 +15,7 @@ from distributed import get_worker
 
 import archiver
 from archiver.container.read.reader import ChunkReader
-from archiver.container.write.unordered import Outlet
+from archiver.container.write.unordered import UnorderedWriter
 from archiver.storage.local import _FileSink
 from tests.cluster import client  # noqa: F401
 from tests.helpers import MIB
@@ -33,7 +33,7 @@ def numbers():
 def test_the_data_never_passes_through_the_caller(backend):
     url, key = backend.url("archive"), Ed25519PrivateKey.generate()
     dataset = xr.Dataset({"n": ("x", numbers().persist()), "odd": ("y", numbers()[1::2])})
-    with mock.patch.object(Outlet, "write", side_effect=AssertionError):
+    with mock.patch.object(UnorderedWriter, "write", side_effect=AssertionError):
         archiver.dump(dataset, url, sign_with=key, compression="zstd")
     loaded = archiver.load(url, signed_by=key.public_key())
     with mock.patch.object(ChunkReader, "_fetch", side_effect=AssertionError):

@@ -37,7 +37,7 @@ def test_sample_loads_with_no_trust_and_survives_a_dump_and_an_import(name, tmp_
 
     check(name, values)
     for copy in (round_trip(values), converted):
-        if type(values[0]) is pd.DataFrame and len(values[0]) > 1000:  # Spares slow digests.
+        if type(values[0]) is pd.DataFrame and len(values[0]) > 1000:  # BufferPool slow digests.
             pd.testing.assert_frame_equal(copy[0], values[0], check_exact=True)
         else:
             check(name, copy)
