@@ -10,15 +10,17 @@ from typing import Any
 
 from archiver.archive import Archive
 from archiver.container.copying import copy_archive
-from archiver.container.files.opening import Format, open_target
-from archiver.container.format import compression as zstd
+from archiver.container.files.opening import Format
+from archiver.container.format.compression import parse_level
 from archiver.container.read.reader import DamagedChunksError
-from archiver.container.signing.keys import SignedBy, SignWith, public_keys
+from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
 from archiver.errors import ArchiveChangedError, UsageError
 from archiver.names import public
-from archiver.pickler import dump_one
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.trust import Trusted, listed
+from archiver.pickling.save import planner
+from archiver.pickling.save.metadata import checked_metadata
+from archiver.pickling.save.options import DumpOptions
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.storage.base import Buffer
@@ -58,18 +60,16 @@ def dump(
         progress: True for a bar, or a function that gets `(done, total)` in bytes.
         storage_options: Credentials and settings for the URL's back end.
     """
-    dump_one(
-        obj,
-        path,
+    options = DumpOptions(
         format=format,
-        metadata=metadata,
+        metadata=checked_metadata(metadata),
         compression=compression,
-        base=base,
-        sign_with=sign_with,
+        key=private_key(sign_with),
         durable=durable,
         progress=progress,
         storage_options=storage_options,
     )
+    planner.dump(obj, path, options, base)
 
 
 @public("archiver")
@@ -83,7 +83,7 @@ def dumps(
 ) -> bytes:
     """Return an object as the bytes of a zip archive. The options are those of `dump`."""
     file = io.BytesIO()
-    dump_one(
+    dump(
         obj,
         file,
         metadata=metadata,
@@ -200,11 +200,11 @@ def copy(
     Chunks keep their compression, unless `compression` is given: None stores them raw. A copy to a
     new path on the same S3 server happens on the server, so its digests are checked by later reads.
     """
-    level = None if compression is ... else zstd.parse_level(compression)
+    level = None if compression is ... else parse_level(compression)
     meter = Meter(progress, "Copying")
     with closing(Contents(source, source_options)) as contents:
         reader = contents.require_reader("be copied")
-        opened = open_target(target, format, target_options, durable=True)
+        opened = DumpOptions(format=format, storage_options=target_options).container(target)
         try:
             copy_archive(reader, opened, level, compression is ..., meter)
         except DamagedChunksError as error:

@@ -10,13 +10,13 @@ from types import TracebackType
 from typing import Any
 
 from archiver.container.files.opening import Format
-from archiver.container.format.records import StorePlan
 from archiver.container.signing.keys import SignWith, private_key
-from archiver.container.write.writer import WriteOptions
 from archiver.errors import UsageError
 from archiver.names import public
+from archiver.pickling.save.metadata import checked_metadata
+from archiver.pickling.save.options import DumpOptions
 from archiver.pickling.save.planner import MIN_BYTES, Planner
-from archiver.runtime.gc_pause import gc_paused, transferring
+from archiver.runtime.gc_pause import transferring
 from archiver.runtime.progress import Progress
 from archiver.storage import PathOrFile, StorageOptions
 
@@ -51,17 +51,33 @@ class Pickler:
         self._open = self._failed = False
         if not isinstance(min_bytes_to_save, int | float) or min_bytes_to_save < 0:
             raise UsageError(f"min_bytes_to_save={min_bytes_to_save!r} is not a size in bytes.")
-        self._recorder = Planner(metadata, _checked_protocol(protocol), min_bytes_to_save)
-        key = private_key(sign_with)
-        options = WriteOptions(format, compression, durable, progress, storage_options, key)
-        self._writer, self._process = options.open(path, base), os.getpid()
-        self._recorder.saver.url = self._writer.url
+        protocol = _checked_protocol(protocol)
+        options = DumpOptions(
+            format=format,
+            metadata=checked_metadata(metadata),
+            compression=compression,
+            key=private_key(sign_with),
+            durable=durable,
+            progress=progress,
+            storage_options=storage_options,
+        )
+        self._writer, self._process = options.writer(path, base), os.getpid()
+        self._planner = Planner(self._writer.url, options.metadata, protocol, min_bytes_to_save)
         self._writer.begin()
         self._open = True
 
     def dump(self, obj: Any) -> None:
         """Add an object. On return, the caller may change it. A failure aborts the archive."""
-        self._add(obj, commit=False)
+        if not self._open:
+            state = "aborted by a failed dump" if self._failed else "closed"
+            raise UsageError(f"{self._writer.url}: this Pickler is {state}. Use a new one.")
+        try:
+            with self._planner.walk(obj) as stores, transferring([plan.size for plan in stores]):
+                self._writer.write(stores)
+        except BaseException:
+            self._failed = True
+            self._end()
+            raise
 
     def close(self) -> None:
         """Commit. Closing again does nothing."""
@@ -73,38 +89,14 @@ class Pickler:
             )
         if self._open:
             try:
-                self._commit([])
+                self._planner.snapshot([]).write(self._writer)
             finally:
                 self._end()
-
-    def _add(self, obj: Any, *, commit: bool) -> None:
-        if not self._open:
-            state = "aborted by a failed dump" if self._failed else "closed"
-            raise UsageError(f"{self._writer.url}: this Pickler is {state}. Use a new one.")
-        try:
-            with gc_paused(), self._recorder.saver.cleanup:
-                plans = self._recorder.walk(obj)
-                with transferring([plan.size for plan in plans]):
-                    if commit:
-                        self._commit(plans)
-                        self._end()
-                    else:
-                        self._writer.write(plans)
-                del plans
-        except BaseException:
-            self._failed = True
-            self._end()
-            raise
-
-    def _commit(self, plans: list[StorePlan]) -> None:
-        self._writer.commit(plans, self._recorder.stream(), self._recorder.content())
 
     def _end(self) -> None:
         self._open = False
         self._writer.abort()  # Does nothing after a commit.
-        self._recorder.forget()
-        self._recorder.saver.views.clear()
-        self._writer.stores.clear()
+        self._planner.close()
 
     def __enter__(self) -> Pickler:
         return self
@@ -127,15 +119,6 @@ class Pickler:
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def dump_one(obj: Any, path: Any, **options: Any) -> None:
-    """Dump and commit in one step, which spares the copy that keeps small stores for `close`.
-
-    `path` may also be a container's `Target`.
-    """
-    with Pickler(path, **options) as pickler:
-        pickler._add(obj, commit=True)
 
 
 def _checked_protocol(protocol: int | None) -> int:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from archiver import api
 from archiver.container.files.removal import remove_archive
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
-from archiver.container.write.writer import WriteOptions
 from archiver.errors import MissingLibraryError, UsageError, storage_errors
 from archiver.pickling.load.trust import Trusted, listed
+from archiver.pickling.save import planner
+from archiver.pickling.save.options import DumpOptions
 from archiver.storage import StorageOptions, locate
 
 try:
@@ -47,20 +49,18 @@ class ArchiverIO(CheckpointIO):
     ) -> None:
         super().__init__()
         self._trusted, self._signed_by = listed(trusted), public_keys(signed_by)
-        key = private_key(sign_with)
-        self._options = WriteOptions(None, compression, durable, False, storage_options, key)
+        self._options = DumpOptions(
+            compression=compression,
+            key=private_key(sign_with),
+            durable=durable,
+            storage_options=storage_options,
+        )
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: _Path, storage_options: Any = None
     ) -> None:
-        api.dump(
-            checkpoint,
-            path,
-            compression=self._options.compression,
-            sign_with=self._options.key,
-            durable=self._options.durable,
-            storage_options=storage_options or self._options.storage_options,
-        )
+        storage_options = storage_options or self._options.storage_options
+        planner.dump(checkpoint, path, replace(self._options, storage_options=storage_options))
 
     def load_checkpoint(
         self, path: _Path, map_location: Any = None, weights_only: bool | None = None

@@ -17,10 +17,9 @@ from archiver.checkpoints.background import Background
 from archiver.checkpoints.retention import Best, Mode, Policy
 from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
 from archiver.container.files.opening import Format
-from archiver.container.format.records import Read, StorePlan
 from archiver.container.read import detached
+from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignWith, private_key, public_keys
-from archiver.container.write.writer import WriteOptions
 from archiver.errors import (
     AlteredError,
     ArchiveChangedError,
@@ -34,8 +33,9 @@ from archiver.names import public
 from archiver.pickling.load.trust import listed
 from archiver.pickling.save.host_copy import HostCopy
 from archiver.pickling.save.metadata import checked_metadata
-from archiver.pickling.save.planner import Planner
-from archiver.runtime.gc_pause import gc_paused, transferring
+from archiver.pickling.save.options import DumpOptions
+from archiver.pickling.save.planner import plan
+from archiver.pickling.save.snapshot import Snapshot
 from archiver.runtime.progress import Progress
 from archiver.runtime.threads import run_all
 from archiver.storage import PathOrFile, StorageOptions, locate
@@ -74,10 +74,17 @@ class Checkpoints:
         self._root = str(path).rstrip("/") if root.storage.remote else root.path.rstrip("/")
         self._folder = StepFolder(root)
         self._policies = retention.checked_policies(keep)
-        self._incremental, self._metadata = incremental, checked_metadata(metadata)
-        key = private_key(sign_with)
-        self._options = WriteOptions(format, compression, durable, progress, storage_options, key)
-        self._background, self._staging = Background(), HostCopy()
+        self._incremental = incremental
+        self._options = DumpOptions(
+            format=format,
+            metadata=checked_metadata(metadata),
+            compression=compression,
+            key=private_key(sign_with),
+            durable=durable,
+            progress=progress,
+            storage_options=storage_options,
+        )
+        self._background, self._host_copy = Background(), HostCopy()
 
     def path(self, step: int) -> str:
         """Return where a step's archive is, or would be."""
@@ -110,25 +117,16 @@ class Checkpoints:
         """
         number, scores = _checked_step(step), retention.checked_metrics(metrics)
         self._background.wait()
-        recorder = Planner(self._metadata)
-        recorder.saver.url = self._folder.location(number).url
-        try:
-            with gc_paused(), recorder.saver.cleanup:
-                plans = recorder.walk(state)
-                with transferring([plan.size for plan in plans]):
-                    if not background:
-                        self._write(number, scores, recorder, plans)
-                        done: Future[None] = Future()
-                        done.set_result(None)
-                        return done
-                    plans = self._staging.capture(plans)
-        finally:
-            recorder.forget()
-        return self._background.start(partial(self._write, number, scores, recorder, plans))
+        with plan(state, self._folder.location(number).url, self._options.metadata) as snapshot:
+            if not background:
+                self._write(number, scores, snapshot)
+                done: Future[None] = Future()
+                done.set_result(None)
+                return done
+            snapshot = snapshot.detach(self._host_copy)
+        return self._background.start(partial(self._write, number, scores, snapshot))
 
-    def _write(
-        self, number: int, metrics: dict[str, float], recorder: Planner, plans: list[StorePlan]
-    ) -> None:
+    def _write(self, number: int, metrics: dict[str, float], snapshot: Snapshot) -> None:
         steps = self._folder.steps(cached=True)
         latest = latest_of(steps)
         # The times order the steps, so they must rise even if this machine's clock is behind.
@@ -137,9 +135,8 @@ class Checkpoints:
         base = self.path(latest.number) if latest and self._incremental else None
 
         self._folder.forget([number])
-        writer = self._options.open(self.path(number), base)
-        writer.begin()
-        writer.commit(plans, recorder.stream(), {**recorder.content(created), "metrics": metrics})
+        with self._options.writer(self.path(number), base) as writer:
+            snapshot.write(writer, created, metrics=metrics)
         saved = Step(created, number, metrics, writer.nbytes)
         self._folder.note(saved)
         try:
@@ -258,7 +255,7 @@ class Checkpoints:
         try:
             self.wait()
         finally:
-            self._staging.release()
+            self._host_copy.release()
 
     def __enter__(self) -> Checkpoints:
         return self

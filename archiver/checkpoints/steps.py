@@ -152,8 +152,8 @@ def describe_steps(path: Any, storage_options: StorageOptions = None) -> list[di
 
 def _described(number: int, found: manifest.Manifest, location: Location) -> Step:
     with malformed(location.url, manifest.NAME):
-        created = datetime.fromisoformat(found.content["created"].removesuffix("Z"))
-        metrics = {name: float(value) for name, value in found.content.get("metrics", {}).items()}
+        created = datetime.fromisoformat(found.content.created.removesuffix("Z"))
+    metrics = found.content.metrics or {}
     return Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))
 
 

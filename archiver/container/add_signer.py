@@ -15,9 +15,10 @@ from archiver.container.files.base import ContainerReader
 from archiver.container.files.directory import DirectoryReader, DirectoryWriter
 from archiver.container.files.opening import open_location
 from archiver.container.files.zip_writer import ZipFileWriter
-from archiver.container.format import digests, manifest
-from archiver.container.format.records import Chunk, Read, Store
-from archiver.container.read.reader import ArchiveReader
+from archiver.container.format import manifest
+from archiver.container.format.chunk_codec import STRONG, ChunkCodec
+from archiver.container.format.records import Chunk, Store
+from archiver.container.read.reader import ArchiveReader, Read
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ConflictError, UsageError, printable, storage_errors
@@ -57,10 +58,10 @@ def sign_archive(reader: ArchiveReader, key: PrivateKey, progress: Progress = Fa
 def _content_with_strong_digests(reader: ArchiveReader, meter: Meter) -> bytes:
     """Read and verify every chunk. Content that has BLAKE3 digests keeps its exact bytes."""
     source, strong = reader.manifest, dict[Chunk, str]()
-    is_strong = source.content["algorithm"] == digests.SIGNED
+    codec, is_strong = ChunkCodec(STRONG), source.codec.algorithm == STRONG
 
     def note(chunk: Chunk, data: memoryview) -> None:
-        strong[chunk] = digests.ALGORITHMS[digests.SIGNED](data)
+        strong[chunk] = codec.digest(data)
 
     def redigested(store: Store) -> Store:
         return store._replace(chunks=[c._replace(digest=strong[c]) for c in store.chunks])
@@ -72,7 +73,7 @@ def _content_with_strong_digests(reader: ArchiveReader, meter: Meter) -> bytes:
     if is_strong:
         return source.content_bytes
     stream, *stores = map(redigested, (source.stream, *source.stores))
-    return manifest.encode_content(source.content, digests.SIGNED, stream, stores)
+    return manifest.encode_content(source.content, codec, stream, stores)
 
 
 def _check_unchanged(reader: ArchiveReader, location: Location) -> None:

@@ -7,17 +7,11 @@ from contextlib import closing
 from functools import partial
 
 from archiver.container.files.base import ContainerWriter
+from archiver.container.format.chunk_codec import EncodedChunk
 from archiver.container.format.manifest import Manifest
-from archiver.container.format.records import (
-    CHUNK_BYTES,
-    OWN_PART_BYTES,
-    Chunk,
-    Packed,
-    Piece,
-    Store,
-    StorePlan,
-)
+from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES, Chunk, Store
 from archiver.container.read.reader import ArchiveReader
+from archiver.container.write.plans import Piece, StorePlan
 from archiver.container.write.writer import ArchiveWriter
 from archiver.runtime.progress import Meter
 
@@ -38,7 +32,7 @@ def copy_archive(
     manifest = signed or reader.manifest
     source = _Chunks(reader, keep_compression)
     with closing(meter), reader.pin([manifest.stream, *manifest.stores]):
-        writer = ArchiveWriter(target, level, meter, manifest.content["algorithm"])
+        writer = ArchiveWriter(target, manifest.codec._replace(level=level), meter)
         writer.begin()
         if keep_compression and _copy_unread(reader, target, writer, meter, signed):
             return
@@ -79,21 +73,21 @@ class _Chunks:
         for chunk in store.chunks:
             yield Piece(chunk.size, next(self._small), chunk.width)
 
-    def _read_ahead(self, chunks: Sequence[Chunk]) -> Iterator[Packed]:
+    def _read_ahead(self, chunks: Sequence[Chunk]) -> Iterator[EncodedChunk]:
         """Read small chunks many at a time: on a server, each read is a round trip."""
         for batch in _batches(chunks):
-            yield from self._reader.read_packed(batch, self._keep)
+            yield from self._reader.read_encoded(batch, self._keep)
 
     def _pieces(self, chunks: Sequence[Chunk]) -> Iterator[Piece]:
         for batch in _batches(chunks):
             if len(batch) == 1:
                 yield Piece(batch[0].size, partial(self._read_one, batch[0]), batch[0].width)
                 continue
-            for chunk, packed in zip(batch, self._reader.read_packed(batch, self._keep)):
+            for chunk, packed in zip(batch, self._reader.read_encoded(batch, self._keep)):
                 yield Piece(chunk.size, packed, chunk.width)
 
-    def _read_one(self, chunk: Chunk) -> Packed:
-        return self._reader.read_packed([chunk], self._keep)[0]
+    def _read_one(self, chunk: Chunk) -> EncodedChunk:
+        return self._reader.read_encoded([chunk], self._keep)[0]
 
 
 def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:

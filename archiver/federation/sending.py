@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,15 @@ from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ArchiveError, ConflictError, PathInUseError, storage_errors
 from archiver.federation.parties import listing
 from archiver.federation.slots import Slot
-from archiver.pickler import dump_one
+from archiver.pickling.save import planner
+from archiver.pickling.save.options import DumpOptions
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink
 from archiver.storage.retries import GaveUpError
 
 
 def send(value: Any, slots: Sequence[Slot], key: PrivateKey | None) -> None:
-    dump_one(value, _Zips(slots, key), metadata=slots[0].envelope, sign_with=key)
+    planner.dump(value, _Zips(slots, key), DumpOptions(metadata=slots[0].envelope, key=key))
 
 
 def _unread(slot: Slot) -> ConflictError:
@@ -76,7 +78,7 @@ class _Zips(ContainerWriter):
             each.release()
 
     def commit(self, first: bytes, parts: dict[str, int]) -> None:
-        """`first` is the first slot's manifest. One party's failure keeps no other waiting."""
+        """`first` is the first slot's manifest. If one delivery fails, the others still happen."""
         failures: dict[int, ArchiveError] = {}
         decoded = manifest.decode(first, self.url) if len(self._slots) > 1 else None
 
@@ -99,8 +101,8 @@ class _Zips(ContainerWriter):
             raise failure
 
     def _addressed(self, old: manifest.Manifest, slot: Slot) -> bytes:
-        fields = {**old.content, "metadata": slot.envelope}
-        content = manifest.encode_content(fields, fields["algorithm"], old.stream, old.stores)
+        addressed = replace(old.content, metadata=slot.envelope)
+        content = manifest.encode_content(addressed, old.codec, old.stream, old.stores)
         records = [signatures.record(content, self._key)] if self._key else []
         return manifest.encode(content, old.write_id, old.parts, old.stream, old.stores, records)
 

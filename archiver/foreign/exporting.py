@@ -11,7 +11,6 @@ from typing import IO, Any
 import numpy as np
 
 from archiver import kinds
-from archiver.codecs.core import registry
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
@@ -26,6 +25,7 @@ from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 from archiver.tree.arrays import array_of
 from archiver.tree.node import Node
+from archiver.xds import libraries
 
 _ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
 _TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
@@ -51,11 +51,12 @@ def write(
         raise UsageError(f"{location.url}: the name must end in one of {', '.join(SUFFIXES)}.")
     root = _Stored(obj) if isinstance(obj, Node) else _Live(obj, f"{location.url}: ")
     if suffix == ".zarr":
-        build = obj.build if isinstance(obj, Node) else lambda: obj
+        libraries.require()
+        from archiver.foreign.zarr import exporting
+
+        obj = obj.build() if isinstance(obj, Node) else obj
         location = locate(path, storage_options, durable=False)
-        registry.feature("zarr").write(
-            build, location, root.where, create_only=isinstance(path, NewPath)
-        )
+        exporting.write(obj, location, root.where, create_only=isinstance(path, NewPath))
         return
     output = replacing(path, storage_options)
     with closing(Meter(progress, "Exporting")) as meter:

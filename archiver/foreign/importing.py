@@ -15,7 +15,6 @@ import numpy as np
 
 from archiver import api
 from archiver.checks import require
-from archiver.codecs.core import registry
 from archiver.codecs.numpy.unloaded import NUMPY_HAS, Unloaded
 from archiver.container.files.opening import OtherFile, open_file, open_location, other_folder
 from archiver.container.files.source_file import SourceFile, Window
@@ -35,6 +34,7 @@ from archiver.pickling.load.trust import Trusted, listed
 from archiver.storage import StorageOptions, is_device, locate, options_by_path
 from archiver.storage.base import Location, Source, shown_url, split
 from archiver.storage.fileobj import FileObjectSource
+from archiver.xds import libraries
 
 _INDEX_SUFFIX = ".safetensors.index.json"
 _ZARR_FILES = frozenset([".zgroup", ".zarray", "zarr.json"])
@@ -153,7 +153,10 @@ class _Importer:
         if manifest.NAME in names:
             return self._load(Contents(open_location(location), None))
         if not _ZARR_FILES.isdisjoint(names):
-            return registry.feature("zarr").read(location, partial(note, location.url))
+            libraries.require()
+            from archiver.foreign.zarr import importing
+
+            return importing.read(location, partial(note, location.url))
         if folder := other_folder(location):
             return self._load(Contents(folder, None))
         for suffix in (_INDEX_SUFFIX, ".safetensors"):

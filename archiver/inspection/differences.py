@@ -45,7 +45,9 @@ def differences(old: Contents, new: Contents, progress: Progress = False) -> lis
 def _fingerprint(contents: Contents) -> Any:
     if (manifest := contents.manifest) is None:
         return None
-    return repr(manifest.views), [_digests(store) for store in (manifest.stream, *manifest.stores)]
+    return repr(manifest.content.views), [
+        _digests(store) for store in (manifest.stream, *manifest.stores)
+    ]
 
 
 def _digests(store: Any) -> Any:

@@ -55,14 +55,14 @@ def _of_archive(contents: Contents) -> dict[str, Any]:
     return {
         "format": manifest.version,
         "container": "directory" if isinstance(reader.container, DirectoryReader) else "zip",
-        "created": content.get("created"),
-        "writer": {**content["writer"], **dict(content["packages"].values())},
-        "metadata": content["metadata"],
+        "created": content.created or None,
+        "writer": {**content.writer, **dict(content.packages.values())},
+        "metadata": content.metadata,
         "stores": len(manifest.stores),
         "nbytes": sum(store.nbytes for store in stores),
         "stored_nbytes": sum(store.stored_nbytes for store in stores),
         "compression": sorted({method.partition("-")[0] for method in methods if method}),
-        "digests": content["algorithm"],
+        "digests": manifest.codec.algorithm,
         "signers": _signers(manifest),
     }
 
@@ -85,7 +85,7 @@ def _signers(manifest: Manifest) -> list[dict[str, Any]]:
 
 def _requirements(contents: Contents, names: Iterable[str]) -> list[str]:
     """Return lines for pip. What is not a plain name or version could be an option, or a URL."""
-    versions = dict(contents.manifest.content["packages"].values()) if contents.manifest else {}
+    versions = dict(contents.manifest.content.packages.values()) if contents.manifest else {}
     for name in names:  # An import writes tensors with no torch at hand.
         library = table.ALLOWED.get(name, "").partition(".")[0]
         if library in ("numpy", "torch"):

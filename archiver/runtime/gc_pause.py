@@ -1,7 +1,7 @@
-"""Pause Python's cycle collector, which takes most of the time of making many small objects.
+"""Pause Python's garbage collector, which takes most of the time of making many small objects.
 
-The pause holds for the whole process, so it covers only work that keeps the interpreter busy,
-never a long wait for I/O.
+The pause holds for the whole process. So it is lifted during a long transfer, and while a function
+that was given to `archiver.register` runs.
 """
 
 from __future__ import annotations
@@ -10,20 +10,22 @@ import gc
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 _SMALL_STORE_BYTES = 64 << 10
 _BRIEF_TRANSFER_BYTES = 512 << 20
 
 _pausing = threading.Lock()
 _pausing_thread: int | None = None
+_resumers: set[object] = set()
+"""A token for each `gc_resumed` block that is running, on any thread."""
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
     global _pausing_thread
     lock = _pausing
-    if not gc.isenabled() or not lock.acquire(blocking=False):
+    if _resumers or not gc.isenabled() or not lock.acquire(blocking=False):
         yield
         return
     try:
@@ -37,27 +39,34 @@ def gc_paused() -> Iterator[None]:
 
 
 @contextmanager
-def transferring(sizes: Sequence[int | None]) -> Iterator[None]:
-    """Lift this thread's pause while stores of these sizes are read or written.
-
-    It stays for small stores, whose transfer is mostly the interpreter's work, and soon over.
-    """
-    limit = min(_SMALL_STORE_BYTES * len(sizes), _BRIEF_TRANSFER_BYTES)
-    is_brief = None not in sizes and sum(filter(None, sizes)) <= limit
-    if is_brief or _pausing_thread != threading.get_ident() or gc.isenabled():
-        yield
-        return
+def gc_resumed() -> Iterator[None]:
+    """Lift our pause, whichever thread began it. A collector that the user disabled stays off."""
+    token = object()
     try:
-        gc.enable()
+        _resumers.add(token)
+        if _pausing.locked():
+            gc.enable()
         yield
     finally:
-        if _pausing_thread == threading.get_ident():  # Not so in a child that was forked since.
+        _resumers.discard(token)
+        if _pausing_thread == threading.get_ident() and not _resumers:
             gc.disable()
 
 
+def transferring(sizes: Sequence[int | None]) -> AbstractContextManager[None]:
+    """Lift this thread's pause while stores of these sizes are read or written.
+
+    The pause stays for small stores, whose transfer is brief and mostly the interpreter's work.
+    """
+    limit = min(_SMALL_STORE_BYTES * len(sizes), _BRIEF_TRANSFER_BYTES)
+    is_brief = None not in sizes and sum(filter(None, sizes)) <= limit
+    return nullcontext() if is_brief or _pausing_thread != threading.get_ident() else gc_resumed()
+
+
 def _resume_in_child() -> None:
-    """The thread that would end the pause does not exist in a forked child."""
+    """The threads that would end these blocks do not exist in a forked child."""
     global _pausing, _pausing_thread
+    _resumers.clear()
     if _pausing.locked():
         _pausing, _pausing_thread = threading.Lock(), None
         gc.enable()

@@ -59,7 +59,7 @@ def _frame_number(contents: Contents, node: Any) -> int | None:
 def _walk(
     contents: Contents, start: Any, keys: tuple[Any, ...]
 ) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    views = contents.require_reader("be scanned").manifest.views
+    views = contents.require_reader("be scanned").manifest.content.views
     waiting, seen = [(start, keys)], set()
     while waiting:
         node, keys = waiting.pop()

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from archiver.arguments import whole_number
-from archiver.container.format import digests
+from archiver.container.format.chunk_codec import DIGESTS, FAST
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import ArchiveChangedError, UsageError, shown
 from archiver.names import public
@@ -83,7 +83,7 @@ class BatchReader(IterableDataset):
             for table in sources.describe(path, select, options, keys, self._recipe)
         ]
         data = " ".join(table.digest for table in self._tables)
-        self._data_digest = digests.ALGORITHMS[digests.DEFAULT](data.encode())
+        self._data_digest = DIGESTS[FAST](data.encode())
         # Shared, so that `set_epoch` reaches workers that persist from one epoch to the next.
         self._shared = torch.tensor([_NOT_SET, False], device="cpu").share_memory_()
         self._parent_rank: tuple[int, int] | None = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from archiver.container.format import digests
+from archiver.container.format.chunk_codec import DIGESTS, FAST
 from archiver.container.signing.keys import SignedBy
 from archiver.errors import ArchiveChangedError, ArchiveNotFoundError, SignatureError
 from archiver.pickling.load.contents import Contents
@@ -81,7 +81,7 @@ def describe(
             for feature in recipe.lacking_widths:
                 _measure(feature, Scan(contents, store, where, [feature.column]), where)
             data = repr((scan.frame.row_starts, [chunk.digest for chunk in scan.frame.chunks]))
-            digest = digests.ALGORITHMS[digests.DEFAULT](data.encode())
+            digest = DIGESTS[FAST](data.encode())
             yield Table(origin, store, where, scan.frame.row_starts, digest)
 
 

@@ -10,8 +10,7 @@ from archiver import kinds
 from archiver.checks import malformed, require
 from archiver.codecs.arrays import strided
 from archiver.codecs.core import table
-from archiver.container.format.records import Read
-from archiver.container.read.reader import DamagedChunksError
+from archiver.container.read.reader import DamagedChunksError, Read
 from archiver.container.read.store_source import StoreSource
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import Call

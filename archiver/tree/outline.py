@@ -146,7 +146,7 @@ class Outline:
     def _view(self, node: Any) -> Mapping[str, Any]:
         if self._manifest is None:
             return plain_views.view_of(node) if type(node) is Call else {}
-        number, views = persistent_id(node), self._manifest.views
+        number, views = persistent_id(node), self._manifest.content.views
         return views[number] if type(number) is int and 0 <= number < len(views) else {}
 
     @cached_property

@@ -15,8 +15,8 @@ from archiver.codecs.core import registry, table
 from archiver.codecs.frames import scanning
 from archiver.codecs.frames.reading import Dictionaries, FrameStore
 from archiver.codecs.frames.writing import KIND, column_name
-from archiver.container.format.records import Read, Store
-from archiver.container.read.reader import DamagedChunksError
+from archiver.container.format.records import Store
+from archiver.container.read.reader import DamagedChunksError, Read
 from archiver.errors import SelectionError, UsageError, printable, shown
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.loading import Loading, LoadOptions
@@ -84,7 +84,9 @@ def store_of(contents: Contents, node: Any) -> tuple[int, Store | None]:
     """Return the number of a node's store, and the store, if it has one."""
     manifest = contents.require_reader("be scanned").manifest
     with _failures(contents):
-        view = manifest.views[persistent_id(node)] if persistent_id(node) is not None else {}
+        view = (
+            manifest.content.views[persistent_id(node)] if persistent_id(node) is not None else {}
+        )
         return (view["store"], manifest.stores[view["store"]]) if "store" in view else (-1, None)
 
 

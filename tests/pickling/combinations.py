@@ -18,7 +18,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from archiver.codecs.core import registry, table
+from archiver.codecs.core import rules as codec_rules
+from archiver.codecs.core import table
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import NO_VALUE, Rule
 from archiver.pickling.load import builder
@@ -88,7 +89,7 @@ def hostile_values():
 
 def shared_state():
     """Return all that belongs to the classes and singletons which a stream can get hold of."""
-    values = [registry.rule(name).value for name in table.ALLOWED]
+    values = [codec_rules.rule_for(name).value for name in table.ALLOWED]
     values += [np.ma.masked, pd.NA, pd.NaT, dt.timezone.utc, Tripwire]
     values += [type(value) for value in values]
     return {
@@ -143,7 +144,9 @@ def attempts(calls, results):
     hostile, rng = hostile_values(), random.Random(0)
     others = list({type(each): each for each in results}.values())
     others += [
-        value for name in table.ALLOWED if (value := registry.rule(name).value) is not NO_VALUE
+        value
+        for name in table.ALLOWED
+        if (value := codec_rules.rule_for(name).value) is not NO_VALUE
     ]
     for name, loader, args, state in calls:
         for place, replaced in enumerate(variants(args if state is NO_VALUE else state)):
@@ -154,7 +157,7 @@ def attempts(calls, results):
                     yield (name, place, type(value)), loader, replaced(value), state
     loader = Loader("a", None, restricted=True)
     for name in table.ALLOWED:
-        for count in range(6) if registry.rule(name).build else ():
+        for count in range(6) if codec_rules.rule_for(name).build else ():
             for value in hostile[: None if count else 1]:
                 args = [value, *rng.choices([value, *hostile], k=count)][:count]
                 yield (name, count, type(value)), loader, args, rng.choice([NO_VALUE, value])
@@ -170,7 +173,7 @@ def main(seeds):
     faults.clear()
     for label, loader, args, state in attempts(calls, results):
         expendable.note(label)
-        rule = registry.rule(label[0])
+        rule = codec_rules.rule_for(label[0])
         try:
             obj = rule.build(loader, *args)
             obj = obj if state is NO_VALUE else rule.set_state(loader, obj, state)
@@ -193,7 +196,10 @@ def with_bad_rules():
         "bad.imports": Rule(lambda loader, name: importlib.import_module(name)),
         "bad.opens": Rule(lambda loader, name: open(name + "").close()),
     }
-    with mock.patch.object(table, "ALLOWED", rules), mock.patch.object(registry, "rule", rules.get):
+    with (
+        mock.patch.object(table, "ALLOWED", rules),
+        mock.patch.object(codec_rules, "rule_for", rules.get),
+    ):
         try:
             return main([])[0]
         finally:

@@ -18,7 +18,7 @@ from scipy import sparse
 
 import archiver
 from archiver import kinds
-from archiver.codecs.core import registry, table
+from archiver.codecs.core import rules, table
 from archiver.codecs.core.rules import NO_VALUE
 from fuzz import memory, seeds
 from tests import expendable
@@ -47,7 +47,7 @@ def test_a_bad_entry_that_no_dump_uses_is_found():
 def test_no_entry_is_a_function():
     """`kinds.method` and `_rebuild_from_type_v2` take any function for a trusted one."""
     for name in table.ALLOWED:
-        value = registry.rule(name).value
+        value = rules.rule_for(name).value
         assert isinstance(value, type) or not callable(value), name
 
 
@@ -77,7 +77,7 @@ def test_no_attribute_of_an_entry_is_reached():
 @pytest.mark.parametrize("call", [b")R", b")\x81", b")}\x92"])
 def test_a_class_that_a_rule_hands_on_is_not_called(call):
     for name in table.ALLOWED:
-        if registry.rule(name).value is not NO_VALUE:
+        if rules.rule_for(name).value is not NO_VALUE:
             for maker in (b"cbuiltins\ntype\n%s\x85R", b"ccollections\ndefaultdict\n%s\x85R"):
                 with pytest.raises(archiver.CorruptArchiveError):
                     archiver.loads(maker % named(name) + call + b".")

@@ -15,7 +15,7 @@ import torch
 
 import archiver
 from archiver import kinds
-from archiver.codecs.core import registry, table
+from archiver.codecs.core import rules, table
 from tests.helpers import forge_stream, forged_manifest, round_trip
 
 CALLS = []
@@ -220,7 +220,7 @@ def test_a_pickle_inside_a_tensors_storage_is_not_run():
 
 def test_every_allowed_name_has_a_rule():
     for name in table.ALLOWED:
-        assert registry.rule(name) is not None
+        assert rules.rule_for(name) is not None
 
 
 @pytest.mark.parametrize("everything", [False, True])

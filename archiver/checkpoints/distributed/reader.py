@@ -21,14 +21,12 @@ from torch.distributed.checkpoint.planner import LoadItemType
 from torch.futures import Future
 
 from archiver import kinds
-from archiver.checkpoints.distributed.writer import KEYS
 from archiver.checks import malformed
 from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
-from archiver.container.format.records import Read
-from archiver.container.read.reader import DamagedChunksError
+from archiver.container.read.reader import DamagedChunksError, Read
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import UsageError
 from archiver.names import public
@@ -74,7 +72,8 @@ class Reader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         self._contents = contents = Contents(self._path, self._storage_options, self._signed_by)
-        if contents.reader is None or KEYS not in contents.reader.manifest.content:
+        paths = contents.manifest.content.distributed_keys if contents.manifest else None
+        if contents.reader is None or paths is None:
             contents.close()
             raise UsageError(
                 f"{contents.url}: this was not saved through distributed.Writer. Read it with "
@@ -83,12 +82,11 @@ class Reader(StorageReader):
         self._reader, manifest = contents.reader, contents.reader.manifest
         root, _ = next(contents.graphs())
         with malformed(contents.url, "the list of keys"):
-            paths = {name: tuple(path) for name, path in manifest.content[KEYS].items()}
             self._nodes = {
                 name: follow(root, path, contents.url, repr) for name, path in paths.items()
             }
             self._views = {
-                name: manifest.views[persistent_id(node)]
+                name: manifest.content.views[persistent_id(node)]
                 for name, node in self._nodes.items()
                 if getattr(node, "name", None) in _TENSOR_KINDS
             }

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from archiver.checks import require, require_version
-from archiver.container.format.records import Chunk, Read, Store
+from archiver.container.format.records import Chunk, Store
+from archiver.container.read.reader import Read
 from archiver.container.read.store_source import StoreSource
 from archiver.storage.base import Source
 

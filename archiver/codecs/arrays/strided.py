@@ -11,15 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from archiver.checks import require
-from archiver.container.format.records import (
-    CHUNK_BYTES,
-    Chunk,
-    Piece,
-    Read,
-    Store,
-    StorePlan,
-    reads_into,
-)
+from archiver.container.format.records import CHUNK_BYTES, Chunk, Store
+from archiver.container.read.reader import Read, reads_into
+from archiver.container.write.plans import Piece, StorePlan
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at
 

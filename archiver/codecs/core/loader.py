@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from archiver import limits
 from archiver.checks import UPGRADE, malformed, require
 from archiver.codecs.core import packages, registry
-from archiver.container.format.records import Chunk, Read, Store
-from archiver.container.read.reader import ArchiveReader, ChunkReader
+from archiver.container.format.records import Chunk, Store
+from archiver.container.read.reader import ArchiveReader, ChunkReader, Read
 from archiver.errors import UnsupportedVersionError, printable
 from archiver.runtime.gc_pause import gc_paused, transferring
 from archiver.runtime.progress import Meter
@@ -54,7 +54,7 @@ class Loader:
         It outlives the archive, and can be pickled.
         """
         self._meter = meter or Meter()
-        self._views = reader.manifest.views if reader else []
+        self._views = reader.manifest.content.views if reader else []
         self._stores = reader.manifest.stores if reader else []
         self.stream_size = reader.manifest.stream.nbytes if reader else 0
         self._detacher: Any = None
@@ -96,9 +96,7 @@ class Loader:
 
     def version_note(self) -> str:
         """Return a sentence, or nothing, on the libraries that differ from the writer's."""
-        return (
-            packages.differences(self._reader.manifest.content["packages"]) if self._reader else ""
-        )
+        return packages.differences(self._reader.manifest.content.packages) if self._reader else ""
 
     def map(self, store: Store) -> memoryview | None:
         """Return a store's bytes as a mapping, if the caller wants that and the store allows it."""

@@ -4,56 +4,41 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from archiver.codecs.core import plugins, table
 from archiver.codecs.core.registered import REGISTERED
-from archiver.codecs.core.rules import Rule
+from archiver.codecs.core.saver import Saver
 
-if TYPE_CHECKING:
-    from archiver.codecs.core.saver import Saver
-
-Reducer = Callable[[Any, "Saver"], Any]
+Reducer = Callable[[Any, Saver], Any]
 
 
-def _module(name: str) -> ModuleType:
+def module(name: str) -> ModuleType:
     is_full = name.startswith("archiver.")
     return importlib.import_module(name if is_full else f"archiver.codecs.{name}")
 
 
-@cache
-def rule(name: str) -> Rule:
-    """Return the rule for a name that is in `table.ALLOWED`."""
-    return _module(table.ALLOWED[name]).RULES[name]
-
-
 def store_opener(kind: str) -> Callable[..., Any] | None:
-    module = table.STORE_KINDS.get(kind)
-    return _module(module).STORES[kind] if module else None
+    name = table.STORE_KINDS.get(kind)
+    return module(name).STORES[kind] if name else None
 
 
 def frame_reader(library: str) -> Callable[..., Any]:
     """Return the function that plans the load of a frame store for one library."""
-    return _module(table.FRAME_READERS[library]).read_frame
+    return module(table.FRAME_READERS[library]).read_frame
 
 
 def row_reader(kind: str) -> Callable[..., Any]:
     """Return the class that reads a store of one of `table.ROW_READERS` where it lies."""
-    return _module(table.ROW_READERS[kind]).StoredRows
-
-
-def feature(name: str) -> Any:
-    """Return a module of a higher layer, or of another feature."""
-    return _module(table.FEATURES[name])
+    return module(table.ROW_READERS[kind]).StoredRows
 
 
 def reducer(cls: type) -> Reducer | None:
     """Return the reducer for the nearest of a class's bases that has one."""
     for base in cls.__mro__[:-1]:
         if base in REGISTERED:
-            return _module("python.folders").reduce_folder
+            return module("python.folders").reduce_folder
         package = str(base.__module__).partition(".")[0]
         if found := plugins.reducer(base, package):
             return found
@@ -61,6 +46,6 @@ def reducer(cls: type) -> Reducer | None:
             continue
         own = table.REDUCER_MODULES.get(str(base.__module__))
         for name in own or table.REDUCER_MODULES.get(package, ()):
-            if found := _module(name).REDUCERS.get(base):
+            if found := module(name).REDUCERS.get(base):
                 return found
     return None

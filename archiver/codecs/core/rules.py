@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
 from archiver import kinds
 from archiver.checks import require
+from archiver.codecs.core import registry, table
+from archiver.codecs.core.loader import Loader
 from archiver.errors import UntrustedError, printable
-
-if TYPE_CHECKING:
-    from archiver.codecs.core.loader import Loader
 
 NO_VALUE: Any = object()
 
@@ -34,6 +34,12 @@ class Rule:
     """Whether the result takes list items."""
     pairs: bool = False
     """Whether the result takes dict items."""
+
+
+@cache
+def rule_for(name: str) -> Rule:
+    """Return the rule for a name that is in `table.ALLOWED`."""
+    return registry.module(table.ALLOWED[name]).RULES[name]
 
 
 def kind_rules(**builders: Callable[..., Any]) -> dict[str, Rule]:

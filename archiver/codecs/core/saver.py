@@ -4,64 +4,72 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from archiver.container.format.records import StorePlan
+from archiver.container.format.records import View
+from archiver.container.write.unordered import Plan
 
 
 class ViewCollector(Protocol):
-    def plan(self, saver: Saver) -> None:
-        """Add the stores for all that was collected, and complete its views."""
+    """Collects views during the walk, for a codec that must see them all to plan their stores."""
 
+    def plan(self, saver: Saver) -> None:
+        """Add the stores for all that was collected, and complete the views."""
+
+
+class NestedArchive(NamedTuple):
+    """A zip archive that goes inside a store: a Table's values, or a block of a dask array."""
+
+    data: bytes
+    names: list[str]
+    """What loading it must trust."""
+    modules: list[str]
+
+
+DumpNested = Callable[[Any, str], NestedArchive]
+"""Takes a value, and the start of an error message that says what the value is a part of."""
 
 _C = TypeVar("_C", bound=ViewCollector)
 
 
 class Saver:
-    def __init__(self, min_bytes: int) -> None:
+    def __init__(self, url: str, min_bytes: int, dump_nested: DumpNested) -> None:
+        self.url = url
+        """The archive's URL, for the errors of stores that fail while they are written."""
         self.min_bytes = min_bytes
-        """Bulk below this size may stay in the stream."""
-        self.url = ""
-        """Of the archive, for the errors of stores that fail while they are written."""
-        self.views: list[dict[str, Any]] = []
+        """Bulk data below this size may stay in the stream."""
+        self.dump_nested = dump_nested
+        """It can be pickled, and so be called in another process."""
+        self.views: list[View] = []
         self.modules: set[str] = set()
         """The modules that objects inside stores need, for the manifest's list of packages."""
         self.object_slots = 0
-        """How many references a load makes room for before the stream has given them."""
+        """The total length of the arrays of objects, which a load allocates before filling them."""
         self.cleanup = ExitStack()
         """Closed when the stores of the current dump have been written, or have failed."""
-        self._plans: list[StorePlan] = []
+        self._plans: list[Plan] = []
         self._store_count = 0
         self._collectors: dict[Callable[[], Any], Any] = {}
 
-    def add_view(self, view: dict[str, Any]) -> int:
-        """Return a persistent id for a view.
-
-        A view is JSON, and may be completed until the dump ends. Its "store", if it has one, is
-        the store's number. An outline shows its "type", "dtype", "shape", "columns" and "nbytes".
-        Its "names" are those that objects inside the store need trusted.
-        """
+    def add_view(self, view: View) -> int:
+        """Return a persistent id for a view. The view may be completed until the dump ends."""
         self.views.append(view)
         return len(self.views) - 1
 
-    def add_store(self, plan: StorePlan) -> int:
+    def add_store(self, plan: Plan) -> int:
         """Return the number of a store, which is written when the walk is over."""
         self._plans.append(plan)
-        return self.add_written_store()
-
-    def add_written_store(self) -> int:
-        """Return the number of a store that the writer already has. Such stores come first."""
         self._store_count += 1
         return self._store_count - 1
 
     def collector(self, make: Callable[[], _C]) -> _C:
-        """Return this dump's one instance of a collector, for work that needs the whole walk."""
+        """Return this dump's one instance of a collector."""
         found = self._collectors.get(make)
         if found is None:
             found = self._collectors[make] = make()
         return found
 
-    def end_walk(self) -> list[StorePlan]:
+    def end_walk(self) -> list[Plan]:
         while self._collectors:
             self._collectors.pop(next(iter(self._collectors))).plan(self)
         plans, self._plans = self._plans, []

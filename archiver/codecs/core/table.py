@@ -151,12 +151,6 @@ FRAME_READERS: dict[str, str] = {
 ROW_READERS: dict[str, str] = {"table": f"{_TABLES}.archive.scanning"}
 """By the kind of a store that has rows, and is no frame."""
 
-FEATURES: dict[str, str] = {
-    "inner archives": "archiver.pickling.save.inner_archives",
-    "zarr": "archiver.xds.conversion",
-}
-"""What lower layers, and other features, may reach by name."""
-
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     _TABLES: (f"{_TABLES}.archive.codec",),
     "archiver.codecs.arrow.streams": ("arrow.streams",),
@@ -164,6 +158,7 @@ REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     _GRAPHLAB: (f"{_GRAPHLAB_READER}.codec",),
     f"{_GRAPHLAB_READER}.streaming": (f"{_GRAPHLAB_READER}.streaming",),
     "archiver.codecs.xarray.datasets": ("xarray.datasets",),
+    "archiver.codecs.torch.shards": ("torch.shards",),
     "dask.array.core": ("dask.saving",),
     "dask.array._array_expr._collection": ("dask.saving",),
     "numcodecs.abc": ("zarr",),

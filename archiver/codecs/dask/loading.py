@@ -17,8 +17,8 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.dask.buffer_pool import BufferPool, shared
 from archiver.codecs.numpy import dtypes
-from archiver.container.format.records import Store, reads_into
-from archiver.container.read.reader import ChunkReader
+from archiver.container.format.records import Store
+from archiver.container.read.reader import ChunkReader, reads_into
 
 
 def _read(

@@ -21,15 +21,17 @@ from dask.highlevelgraph import HighLevelGraph
 from archiver import kinds
 from archiver.codecs.arrays import blocks
 from archiver.codecs.arrays.blocks import Block, Grid
-from archiver.codecs.core import registry
-from archiver.codecs.core.saver import Saver
+from archiver.codecs.core.saver import DumpNested, Saver
 from archiver.codecs.numpy import arrays, dtypes
-from archiver.container.format.records import Chunk, StorePlan, cut
-from archiver.container.write.unordered import RemotePartWriter, UnorderedWriter
+from archiver.container.format.records import Chunk
+from archiver.container.write.plans import StorePlan, cut
+from archiver.container.write.remote import RemoteParts, RemotePartWriter
+from archiver.container.write.unordered import UnorderedPlan, UnorderedWriter
 from archiver.errors import ArchiveError, UnpicklableError, printable
+from archiver.storage.base import Buffer
 
 
-class _Promise(NamedTuple):
+class _BlockSpec(NamedTuple):
     """What a dask array says of one of its blocks."""
 
     url: str
@@ -38,6 +40,7 @@ class _Promise(NamedTuple):
     shape: tuple[float, ...]
     """NaN where a length is unknown."""
     dtype: Any
+    dump_nested: DumpNested
 
     @property
     def nbytes(self) -> int:
@@ -49,8 +52,8 @@ class _Written(NamedTuple):
     block: Block
     names: list[str]
     """What loading a nested block must trust."""
-    parts: dict[str, int]
-    """Those that another process wrote."""
+    remote: RemoteParts | None
+    """Set if another process wrote the block."""
     is_scalar: bool
     """Whether it was a scalar, as a sum is, and not a 0-d array."""
 
@@ -59,69 +62,70 @@ _Results = Generator[tuple[int, Any], None, None]
 """What each key gave, with its number."""
 
 
-def _as_block(promise: _Promise, value: Any) -> tuple[Any, bool]:
+def _as_block(spec: _BlockSpec, value: Any) -> tuple[Any, bool]:
     """Return what a task gave as an array, with no cast, and whether it was a scalar."""
     is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
-    if not promise.shape and promise.dtype.kind in "OT" and not (is_array and value.shape == ()):
-        box = np.empty((), promise.dtype)
+    if not spec.shape and spec.dtype.kind in "OT" and not (is_array and value.shape == ()):
+        box = np.empty((), spec.dtype)
         box[()] = value
         return box, True
     if is_array and type(value) is not np.memmap:
         return value, False
-    block = np.asarray(value, object if promise.dtype.kind == "O" and not is_array else None)
-    return block, not (is_array or promise.shape)
+    block = np.asarray(value, object if spec.dtype.kind == "O" and not is_array else None)
+    return block, not (is_array or spec.shape)
 
 
-def _plan(promise: _Promise, value: Any) -> tuple[StorePlan, _Written]:
+def _plan(spec: _BlockSpec, value: Any) -> tuple[StorePlan, _Written]:
     """Return how to write a block, and its record, which still lacks the chunks."""
-    value, is_scalar = _as_block(promise, value)
+    value, is_scalar = _as_block(spec, value)
     shape = tuple(map(int, value.shape))
-    differs = (a != b for a, b in zip(shape, promise.shape) if not math.isnan(b))
-    if len(shape) != len(promise.shape) or any(differs):
+    differs = (a != b for a, b in zip(shape, spec.shape) if not math.isnan(b))
+    if len(shape) != len(spec.shape) or any(differs):
         raise UnpicklableError(
-            f"{promise.url}: cannot save {promise.label}: its block {promise.position} has the "
-            f"shape {shape}, and its chunks say {promise.shape}. Give map_blocks the chunks= that "
+            f"{spec.url}: cannot save {spec.label}: its block {spec.position} has the "
+            f"shape {shape}, and its chunks say {spec.shape}. Give map_blocks the chunks= that "
             "its function returns."
         )
-    dtype, names = promise.dtype, []
+    dtype, names = spec.dtype, list[str]()
+    data: Buffer
     is_raw = type(value) is np.ndarray and value.dtype == dtype and not dtype.hasobject
     if is_raw := is_raw and dtypes.used_bytes(dtype) is None:
         data, width = blocks.bytes_of(np.asarray(value, order="C")), arrays.number_width(dtype)
     else:
-        where = f"{promise.url}: in block {promise.position} of {promise.label}"
-        data, names, _ = registry.feature("inner archives").dumps(value, where)
+        where = f"{spec.url}: in block {spec.position} of {spec.label}"
+        data, names, _ = spec.dump_nested(value, where)
         width = 0
     plan = StorePlan(blocks.KIND, {}, len(data), cut(data, width), True)
-    return plan, _Written(Block(promise.position, shape, (), not is_raw), names, {}, is_scalar)
+    return plan, _Written(Block(spec.position, shape, (), not is_raw), names, None, is_scalar)
 
 
-def _write_here(outlet: UnorderedWriter, promise: _Promise, value: Any) -> _Written:
-    plan, written = _plan(promise, value)
-    chunks = outlet.write(plan, promise.nbytes)
+def _write_here(writer: UnorderedWriter, spec: _BlockSpec, value: Any) -> _Written:
+    plan, written = _plan(spec, value)
+    chunks = writer.write(plan, spec.nbytes)
     return written._replace(block=written.block._replace(chunks=chunks))
 
 
-def _write_as_guest(guest: RemotePartWriter, promise: _Promise, value: Any) -> _Written:
-    plan, written = _plan(promise, value)
-    chunks, parts = guest.write(plan)
-    return written._replace(block=written.block._replace(chunks=chunks), parts=parts)
+def _write_remotely(remote: RemotePartWriter, spec: _BlockSpec, value: Any) -> _Written:
+    plan, written = _plan(spec, value)
+    (parts,) = remote.write([plan])
+    return written._replace(block=written.block._replace(chunks=parts.chunks), remote=parts)
 
 
 class _Source:
     """One array, however many objects stand for it."""
 
-    def __init__(self, array: Any, url: str) -> None:
+    def __init__(self, array: Any, saver: Saver) -> None:
         self.array = array.copy()  # Assigning to the caller's array would replace its graph.
         self.label = f"the dask array {printable(array.name, 60)}"
         self.views: list[dict[str, Any]] = []
         self.meta: dict[str, Any] = {}
         self.written: list[_Written] = []
-        self._url = url
+        self._url, self._dump_nested = saver.url, saver.dump_nested
 
-    def promises(self) -> Iterator[_Promise]:
+    def specs(self) -> Iterator[_BlockSpec]:
         chunks, dtype = self.array.chunks, self.array.dtype
         for position, shape in zip(blocks.positions(chunks), product(*chunks)):
-            yield _Promise(self._url, self.label, position, shape, dtype)
+            yield _BlockSpec(self._url, self.label, position, shape, dtype, self._dump_nested)
 
     def complete(self) -> list[Chunk]:
         """Record the blocks as they turned out, and return their chunks."""
@@ -150,17 +154,17 @@ class _Arrays:
 
     def plan(self, saver: Saver) -> None:
         for source in self.sources.values():
-            plan = StorePlan(blocks.KIND, source.meta, None, (), write=partial(self._write, source))
+            plan = UnorderedPlan(blocks.KIND, source.meta, partial(self._write, source))
             store = saver.add_store(plan)
             for view in source.views:
                 view["store"] = store
 
-    def _write(self, source: _Source, outlet: UnorderedWriter) -> list[Chunk]:
+    def _write(self, source: _Source, writer: UnorderedWriter) -> list[Chunk]:
         if not source.written:
             sources = list(self.sources.values())
-            with _failures(outlet.url, sources):
-                written = iter(_compute(sources, outlet))
-            outlet.flush()
+            with _failures(writer.url, sources):
+                written = iter(_compute(sources, writer))
+            writer.flush()
             for each in sources:
                 each.written = [next(written) for _ in range(each.array.npartitions)]
         return source.complete()
@@ -180,38 +184,38 @@ def _failures(url: str, sources: list[_Source]) -> Iterator[None]:
         ) from error
 
 
-def _compute(sources: list[_Source], outlet: UnorderedWriter) -> Sequence[_Written]:
+def _compute(sources: list[_Source], writer: UnorderedWriter) -> Sequence[_Written]:
     """Write every block, with the scheduler that `dask.compute` would use."""
     collections = [source.array for source in sources]
-    promises = [promise for source in sources for promise in source.promises()]
-    outlet.preallocate(sum(promise.nbytes for promise in promises))
+    specs = [spec for source in sources for spec in source.specs()]
+    writer.preallocate(sum(spec.nbytes for spec in specs))
     get = dask.base.get_scheduler(collections=collections)
     client = getattr(get, "__self__", None)
     client = client if hasattr(client, "gather") else None
-    guest = outlet.guest
+    remote = writer.remote
 
-    if get in (dask.threaded.get, dask.local.get_sync) or not (guest or client):
+    if get in (dask.threaded.get, dask.local.get_sync) or not (remote or client):
         get = get if get is dask.local.get_sync else dask.threaded.get
-        return get(*_graph(collections, promises, partial(_write_here, outlet)))
-    graph, keys = _graph(collections, promises, partial(_write_as_guest, guest) if guest else None)
+        return get(*_graph(collections, specs, partial(_write_here, writer)))
+    graph, keys = _graph(collections, specs, partial(_write_remotely, remote) if remote else None)
     written: dict[int, _Written] = {}
     with closing(_from_cluster(client, graph, keys) if client else _from(get, graph, keys)) as done:
         for number, result in done:
-            if guest:
-                outlet.adopt(result.parts, result.block.nbytes, promises[number].nbytes)
-            written[number] = result if guest else _write_here(outlet, promises[number], result)
-    return [written[number] for number in range(len(promises))]
+            if remote:
+                writer.adopt(result.remote, specs[number].nbytes)
+            written[number] = result if remote else _write_here(writer, specs[number], result)
+    return [written[number] for number in range(len(specs))]
 
 
 def _graph(
-    collections: list[Any], promises: list[_Promise], write: Callable[..., Any] | None
+    collections: list[Any], specs: list[_BlockSpec], write: Callable[..., Any] | None
 ) -> tuple[Any, list[Any]]:
     """Return a graph, and its key for each block. With no `write`, those yield the blocks."""
     name = f"archiver-write-{uuid.uuid4().hex}"
     inputs = (key for array in collections for key in dask.core.flatten(array.__dask_keys__()))
     layer: Any = {
-        (name, number): (partial(write, promise) if write else _identity, key)
-        for number, (promise, key) in enumerate(zip(promises, inputs, strict=True))
+        (name, number): (partial(write, spec) if write else _identity, key)
+        for number, (spec, key) in enumerate(zip(specs, inputs, strict=True))
     }
     keys, graph = list(layer), HighLevelGraph.from_collections(name, layer, collections)
     return collections[0].__dask_optimize__(graph, keys), keys
@@ -250,7 +254,7 @@ def _reduce(array: Any, saver: Saver) -> Any:
         raise TypeError("only a plain dask array can be saved by its values")
     sources = saver.collector(_Arrays).sources
     if array.name not in sources:
-        sources[array.name] = _Source(array, saver.url)
+        sources[array.name] = _Source(array, saver)
     view, args = arrays.add_view(array.dtype, (), saver)
     sources[array.name].views.append(view)
     if type(array._meta) is not np.ndarray and not isinstance(array._meta, np.generic):

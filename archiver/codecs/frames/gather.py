@@ -14,7 +14,8 @@ from typing import Any
 import pyarrow as pa
 
 from archiver.checks import require
-from archiver.container.format.records import Chunk, Read
+from archiver.container.format.records import Chunk
+from archiver.container.read.reader import Read
 
 
 def allocate(size: int) -> memoryview:

@@ -19,7 +19,8 @@ from archiver.codecs.frames import decoding, layouts, schemas
 from archiver.codecs.frames.gather import Gather, Span, allocate
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.writing import KIND
-from archiver.container.format.records import ALIGNMENT, Read, Store
+from archiver.container.format.records import ALIGNMENT, Store
+from archiver.container.read.reader import Read
 
 
 class FrameStore:

@@ -9,7 +9,7 @@ from functools import partial
 import pyarrow as pa
 
 from archiver.codecs.frames.reading import Dictionaries, Fetch, FrameStore
-from archiver.container.format.records import Read
+from archiver.container.read.reader import Read
 
 _AHEAD_BYTES = 32 << 20
 

@@ -17,7 +17,8 @@ import pyarrow as pa
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import encoding, layouts, schemas
 from archiver.codecs.frames.layouts import Layout, layout_of
-from archiver.container.format.records import CHUNK_BYTES, Piece, StorePlan, cut
+from archiver.container.format.records import CHUNK_BYTES
+from archiver.container.write.plans import Piece, StorePlan, cut
 
 KIND = "frame"
 PARTITION_ROWS = 1 << 18

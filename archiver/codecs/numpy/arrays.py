@@ -21,7 +21,8 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import dtypes, sharing, subclasses
-from archiver.container.format.records import Store, StorePlan
+from archiver.container.format.records import Store
+from archiver.container.write.plans import StorePlan
 
 _NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")
 _POINTER_BYTES = np.dtype(object).itemsize

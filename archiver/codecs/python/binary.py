@@ -8,7 +8,9 @@ from typing import Any
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.core.saver import Saver
-from archiver.container.format.records import Store, StorePlan, cut, reads_into
+from archiver.container.format.records import Store
+from archiver.container.read.reader import reads_into
+from archiver.container.write.plans import StorePlan, cut
 
 
 def save(kind: str, data: memoryview, saver: Saver) -> int:

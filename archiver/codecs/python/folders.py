@@ -21,14 +21,18 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.registered import REGISTERED
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
-from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, StorePlan
+from archiver.container.format.records import CHUNK_BYTES, Store
+from archiver.container.read.reader import Read
+from archiver.container.write.plans import Piece, StorePlan
 from archiver.errors import RebuildError, printable, storage_errors
+from archiver.runtime.gc_pause import gc_resumed
 
 
 def reduce_folder(obj: Any, saver: Saver) -> Any:
     cls = next(base for base in type(obj).__mro__ if base in REGISTERED)
     root = saver.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="archiver-"))
-    REGISTERED[cls].save(obj, root)
+    with gc_resumed():
+        REGISTERED[cls].save(obj, root)
     entries = dict(_walk(root, ""))
     size = sum(size for size in entries.values() if size)
     if not entries:
@@ -122,7 +126,8 @@ def _build(loader: Loader, number: Any, cls: Any) -> Any:
         )
     folder = loader.fetched(view, "folder")
     try:
-        obj = REGISTERED[cls].load(folder.path)
+        with gc_resumed():
+            obj = REGISTERED[cls].load(folder.path)
     except Exception as error:
         raise RebuildError(
             f"{loader.url}: the load function that is registered for {cls.__name__} failed: "

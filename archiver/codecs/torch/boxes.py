@@ -16,15 +16,9 @@ from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.torch.memory import CPU, NUMBER_WIDTHS, host_buffer
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
-from archiver.container.format.records import (
-    ALIGNMENT,
-    CHUNK_BYTES,
-    Chunk,
-    Piece,
-    Read,
-    Store,
-    StorePlan,
-)
+from archiver.container.format.records import ALIGNMENT, CHUNK_BYTES, Chunk, Store
+from archiver.container.read.reader import Read
+from archiver.container.write.plans import Piece, StorePlan
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at
 

@@ -14,7 +14,8 @@ from archiver.codecs.arrays.strided import Copy, HostMemory, Memory, View
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch.values import NAMES, target_device
-from archiver.container.format.records import OWN_PART_BYTES, Read, Store
+from archiver.container.format.records import OWN_PART_BYTES, Store
+from archiver.container.read.reader import Read
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at, prefer_huge_pages
 

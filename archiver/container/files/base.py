@@ -1,4 +1,4 @@
-"""The two faces of a container. `directory` and the `zip_` modules implement them."""
+"""Base classes for writing and reading a directory or a zip."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager
 from archiver.storage.base import Buffer, Job, Location, Sink, Source
 
 
-class ContainerWriter(ABC):
-    """An archive that is being written. Until `commit`, readers see what was there before."""
+class PartDestination(ABC):
+    """A place where the parts of one write can be created."""
 
     url: str
     write_id: str
@@ -19,19 +19,13 @@ class ContainerWriter(ABC):
     """Whether several parts may be open at once."""
     location: Location | None = None
     """Where the archive goes, unless that is a caller's file object."""
-    before_commit: Job | None = None
-    """Called at the last moment, by a target at a path. It raises to stop the commit."""
-
-    @abstractmethod
-    def begin(self) -> None:
-        """Make the first change to storage. If this fails, `abort` is called."""
 
     @abstractmethod
     def create(self, name: str, size: int | None) -> Sink:
         """Begin a part."""
 
     def prepare(self, buffers: list[Buffer]) -> Sequence[Buffer]:
-        """Do ahead, on any thread, what appending these buffers would do while others wait."""
+        """Do the work that does not depend on order, such as a CRC, before buffers are appended."""
         return buffers
 
     def copies_from(self, source: Location) -> bool:
@@ -43,10 +37,21 @@ class ContainerWriter(ABC):
         return None
 
     def preallocate(self, size: int) -> None:  # noqa: B027
-        """Hear that parts of about this size in all are about to be written."""
+        """Reserve about `size` bytes for the parts that follow. It is only a hint."""
 
     def release(self) -> None:  # noqa: B027
         """Stop referring to the buffers of parts that are finished."""
+
+
+class ContainerWriter(PartDestination):
+    """An archive that is being written. Until `commit`, readers see what was there before."""
+
+    before_commit: Job | None = None
+    """A writer at a path calls this just before it commits. Raise from it to stop the commit."""
+
+    @abstractmethod
+    def begin(self) -> None:
+        """Make the first change to storage. If this fails, `abort` is called."""
 
     @abstractmethod
     def commit(self, manifest: bytes, parts: dict[str, int]) -> None:

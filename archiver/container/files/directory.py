@@ -15,15 +15,9 @@ from functools import partial
 from archiver import limits
 from archiver.container.files import old_format
 from archiver.container.files.base import ContainerReader, ContainerWriter
-from archiver.container.files.write_ids import (
-    FILE_NAME,
-    STAGED,
-    WRITE_ID,
-    Claim,
-    remove_write,
-    sweep,
-)
+from archiver.container.files.write_ids import STAGED, Claim, remove_write, sweep
 from archiver.container.format import manifest
+from archiver.container.format.manifest import FILE_NAME, WRITE_ID
 from archiver.errors import (
     ArchiveError,
     ConflictError,
@@ -37,7 +31,7 @@ from archiver.storage.base import DeniedError, Location, Sink, Source, WholeFile
 from archiver.storage.retries import GaveUpError
 
 _USUAL_MANIFEST_BYTES = 32 << 20
-"""Only a larger one is worth a request for its size, before memory is taken for it."""
+"""For a larger manifest, one more request checks its size before it is read into memory."""
 
 
 def read_manifest(location: Location) -> WholeFile | None:
@@ -85,10 +79,12 @@ class DirectoryReader(ContainerReader):
 class DirectoryWriter(ContainerWriter):
     concurrent = True
 
-    def __init__(self, location: Location, create_only: bool) -> None:
+    def __init__(
+        self, location: Location, create_only: bool, remove_old: old_format.Remover | None = None
+    ) -> None:
         self.location: Location = location
         self._storage, self._create_only = location.storage, create_only
-        self._claim = Claim(location)
+        self._claim, self._remove_old = Claim(location), remove_old
         self._known: tuple[bytes, str] | None = None
         self._committing = self._in_doubt = False
         self.url, self.threads = location.url, location.storage.threads
@@ -103,7 +99,12 @@ class DirectoryWriter(ContainerWriter):
         current = read_manifest(self.location) if self._entries else None
         if current and manifest.is_whole(current.data):
             self._write_id_of(current)  # Refuses a newer format, whose parts we could not find.
-        elif self._entries and not has_writes and not self._has_old and not self._is_husk():
+        elif (
+            self._entries
+            and not has_writes
+            and not self._has_old
+            and not self._has_only_version_file()
+        ):
             names = ", ".join(printable(name, 40) for name in sorted(self._entries)[:3])
             raise PathInUseError(
                 f"{self.url}: this folder holds files that are not an archive's ({names}), so "
@@ -112,7 +113,7 @@ class DirectoryWriter(ContainerWriter):
         if (current or self._has_old) and self._create_only:
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 
-    def _is_husk(self) -> bool:
+    def _has_only_version_file(self) -> bool:
         """Whether our version file is all that is left of an archive."""
         if list(self._entries) != [manifest.VERSION_NAME]:
             return False
@@ -131,7 +132,7 @@ class DirectoryWriter(ContainerWriter):
         return self._known[1]
 
     def _is_in_use(self, write_id: str) -> bool:
-        """In doubt, yes: the parts behind a damaged manifest may be all that the user has."""
+        """True if the manifest is damaged, since its parts may be all that the user has left."""
         current = read_manifest(self.location)
         try:
             return current is not None and self._write_id_of(current) in (write_id, None)
@@ -208,10 +209,11 @@ class DirectoryWriter(ContainerWriter):
             raise
 
     def _tidy(self, old_write_id: str | None) -> None:
-        if self._has_old:
-            old_format.remove(self.location)
+        replaces_old = self._has_old and self._remove_old is not None
+        if self._has_old and self._remove_old:
+            self._remove_old(self.location)
         # The version file comes after the commit: alone, it would make the folder look foreign.
-        if self._has_old or manifest.VERSION_NAME not in self._entries:
+        if replaces_old or manifest.VERSION_NAME not in self._entries:
             with suppress(ConflictError, FileNotFoundError):  # Another writer was here.
                 self._put(manifest.VERSION_NAME, manifest.FORMAT.encode(), create_only=False)
         if old_write_id:

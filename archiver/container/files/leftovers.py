@@ -14,14 +14,9 @@ from typing import Any, NamedTuple
 
 from archiver.container.files.atomic_file import staging_root
 from archiver.container.files.directory import read_manifest
-from archiver.container.files.write_ids import (
-    FILE_NAME,
-    WRITE_ID,
-    remove_write,
-    started,
-    write_ids_in,
-)
+from archiver.container.files.write_ids import remove_write, started, write_ids_in
 from archiver.container.format import manifest
+from archiver.container.format.manifest import FILE_NAME, WRITE_ID
 from archiver.errors import ArchiveNotFoundError, storage_errors
 from archiver.storage import StorageOptions, locate
 from archiver.storage.base import Location
@@ -105,7 +100,7 @@ def collect_writes(root: Location, older_than_seconds: float, dry_run: bool) -> 
             if _committed(root) == write_id:
                 continue
             if not kept and not dry_run:
-                storage.sync(root.path)  # The manifest that let go of these parts comes first.
+                storage.sync(root.path)  # The new manifest must be durable first.
                 remove_write(root, write_id)
         yield Leftover(storage.url(folder), "write", sum(sizes), age, kept)
 

@@ -1,15 +1,16 @@
-"""Tell GraphLab's folders, of format 1.0, from others. `archiver.foreign.graphlab` reads them."""
+"""Recognise GraphLab's folders, of format 1.0. `pickling.formats.graphlab` reads them."""
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Callable
 
 from archiver.container.format import manifest
 from archiver.storage.base import DeniedError, Location
 
 STREAM, STORE_INDEX = "pickle_archive", "dir_archive.ini"
 
-_REMOVAL_MODULE = "archiver.pickling.formats.graphlab.removal"
+Remover = Callable[[Location], None]
+"""Deletes a folder's old archive. That takes reading its pickle, so a higher layer supplies it."""
 
 
 def _start_of(location: Location, name: str) -> bytes | None:
@@ -25,8 +26,3 @@ def has_version(location: Location) -> bool:
 
 def is_store(location: Location) -> bool:
     return _start_of(location, STORE_INDEX) is not None
-
-
-def remove(location: Location) -> None:
-    """Delete the files that the folder's old archive names, and then its stream."""
-    importlib.import_module(_REMOVAL_MODULE).remove(location)

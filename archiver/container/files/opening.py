@@ -12,9 +12,9 @@ from archiver.container.files import old_format
 from archiver.container.files.base import ContainerReader, ContainerWriter
 from archiver.container.files.directory import DirectoryReader, DirectoryWriter, read_manifest
 from archiver.container.files.source_file import SourceFile
-from archiver.container.files.write_ids import WRITE_ID
 from archiver.container.files.zip_writer import COMMENT, ZipFileWriter, ZipWriter
 from archiver.container.format import manifest
+from archiver.container.format.manifest import WRITE_ID
 from archiver.errors import (
     ArchiveChangedError,
     ArchiveNotFoundError,
@@ -58,27 +58,25 @@ def check_format(format: Format | None) -> None:
 
 
 class NewPath(str):
-    """A path whose write fails if a file or an archive is there, however late that came."""
+    """A path that must be new. The write fails if a file or an archive is there at the commit."""
 
 
-def open_target(
+def open_for_writing(
     path: Any,
     format: Format | None,
     storage_options: StorageOptions,
     *,
     durable: bool,
-    create_only: bool = False,
+    remove_old: old_format.Remover,
 ) -> ContainerWriter:
     """Choose the container, and refuse a path that must not be written. Nothing changes yet."""
     check_format(format)
-    if isinstance(path, ContainerWriter):
-        return path
     if is_file_object(path):
-        return _stream_target(path, format)
+        return _stream_writer(path, format)
     location = locate(path, storage_options, durable=durable)
     with storage_errors(location.url, "write the archive"):
         if is_device(location):
-            return _stream_target(open(location.path, "wb"), format, owned=True)
+            return _stream_writer(open(location.path, "wb"), format, owned=True)
         found = location.storage.kind(location.path)
         if found:
             present: Format = "zip" if found == "file" else "directory"
@@ -90,11 +88,12 @@ def open_target(
             format = present
         elif format is None:
             format = "zip" if location.path.lower().endswith(_ZIP_SUFFIXES) else "directory"
-        container = ZipFileWriter if format == "zip" else DirectoryWriter
-        return container(location, create_only or isinstance(path, NewPath))
+        if format == "zip":
+            return ZipFileWriter(location, isinstance(path, NewPath))
+        return DirectoryWriter(location, isinstance(path, NewPath), remove_old)
 
 
-def _stream_target(
+def _stream_writer(
     file: IO[bytes], format: Format | None, *, owned: bool = False
 ) -> ContainerWriter:
     if format == "directory":
@@ -102,7 +101,7 @@ def _stream_target(
     return ZipWriter(describe(file), FileObjectSink(file, owned=owned))
 
 
-def open_container(
+def open_for_reading(
     path: Any, storage_options: StorageOptions
 ) -> ContainerReader | OtherFile | OtherFolder:
     """Open what is at a path, in a file object or in a source, going by its content alone."""

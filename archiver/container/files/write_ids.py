@@ -1,14 +1,13 @@
-"""Write ids: the folder that one writer fills, and the proof that a writer is dead.
+"""Give each writer a folder of its own, and remove the folders of writers that have died.
 
 An id is `w-<UTC time>-<random><tag>`. The tag is a hash of the random digits and the writer's
-kernel, and is there only if the writer holds a lock on the folder. So whoever recognises the tag
-and can take that lock knows that the writer is gone, without trusting any clock.
+kernel, and is there only if the writer holds a lock on the folder. A process that recognises the
+tag and can take that lock knows that the writer is gone, without relying on any clock.
 """
 
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +16,10 @@ from functools import partial
 
 import xxhash
 
+from archiver.container.format.manifest import FILE_NAME, WRITE_ID
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Job, Location, split
 
-WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")
-FILE_NAME = re.compile(r"pickle_archive|([0-9a-f]{12}-)?\d+\.(bin|arrow)|(staged|probe|moved)\.tmp")
-"""Every name that a writer gives to a file in its folder. Other processes add a random prefix."""
 STAGED = "staged.tmp"
 
 _ATTEMPTS = 20
@@ -130,7 +127,9 @@ def _remove_if_dead(root: Location, write_id: str, is_in_use: Callable[[str], bo
     if unlock := root.storage.lock(root.child(write_id)):
         try:
             if not is_in_use(write_id):
-                root.storage.sync(root.path)  # The manifest that let go of these parts comes first.
+                root.storage.sync(
+                    root.path
+                )  # The new manifest must be durable before old parts go.
                 remove_write(root, write_id)
         finally:
             unlock()

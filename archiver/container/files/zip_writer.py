@@ -84,7 +84,7 @@ class ZipWriter(ContainerWriter):
             struct.pack("<4sIQI", b"PK\6\7", 0, start + len(index), 1),
             struct.pack("<4sHHHHIIH", b"PK\5\6", 0, 0, *capped, len(COMMENT)),
         ]
-        _run(self.append([index, *end, COMMENT]))
+        self._write(index, *end, COMMENT)
         self.sink.finish()
 
     def abort(self) -> None:
@@ -94,6 +94,10 @@ class ZipWriter(ContainerWriter):
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
         self._length += sum(map(len, buffers))
         return self.sink.append(buffers)
+
+    def _write(self, *buffers: Buffer) -> None:
+        self._length += sum(map(len, buffers))
+        self.sink.write(*buffers)
 
     def _fields(self, name: bytes, crc: int, extra: bytes) -> bytes:
         """Return the fields that a member's header and its index entry have in common."""
@@ -109,7 +113,7 @@ class ZipWriter(ContainerWriter):
 
     def start_member(self, name: bytes) -> int:
         start = self._length
-        _run(self.append([self._header(name, start, 0, 0)]))
+        self._write(self._header(name, start, 0, 0))
         return start
 
     def end_member(self, name: bytes, start: int, crc: int, size: int) -> None:
@@ -117,17 +121,12 @@ class ZipWriter(ContainerWriter):
         if self.sink.patches:  # Tools that read front to back need the size in the header.
             self.sink.patch(start, header)
         else:
-            _run(self.append([struct.pack("<4sIQQ", b"PK\7\x08", crc, size, size)]))
+            self._write(struct.pack("<4sIQQ", b"PK\7\x08", crc, size, size))
         extra = struct.pack("<HHQQQ", _ZIP64_TAG, 24, size, size, start)
         extra += struct.pack("<HHQQ", OFFSETS_TAG, 16, start, start + len(header))
         opening = struct.pack("<4sH", b"PK\1\2", _MADE_ON_UNIX | _ZIP64_VERSION)
         closing = struct.pack("<HHHII", 0, 0, 0, _REGULAR_FILE, _IN_ZIP64)
         self._index.append(opening + self._fields(name, crc, extra) + closing + name + extra)
-
-
-def _run(job: Job | None) -> None:
-    if job:
-        job()
 
 
 class _Summed(list[Buffer]):
@@ -169,20 +168,20 @@ class ZipFileWriter(ZipWriter):
         self.threads = location.storage.threads
         self.location: Location = location
         self._create_only = create_only
-        self._staging = AtomicFile(location)
+        self._file = AtomicFile(location)
         if create_only and location.storage.kind(location.path):
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 
     def begin(self) -> None:
-        self._sink = self._staging.begin(create_only=self._create_only)
+        self._sink = self._file.begin(create_only=self._create_only)
 
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         if self.before_commit:
             self.before_commit()
         super().commit(manifest_bytes, parts)
-        self._staging.sync()
+        self._file.sync()
         try:
-            self._staging.clear()
+            self._file.clear()
         except OSError:  # The archive is saved, and the next dump sweeps an empty folder.
             return
 
@@ -197,4 +196,4 @@ class ZipFileWriter(ZipWriter):
         try:
             super().abort()
         finally:
-            self._staging.clear()
+            self._file.clear()

@@ -13,9 +13,17 @@ from typing import Any
 
 from archiver import limits
 from archiver.checks import RESTORE, UPGRADE, malformed, require
-from archiver.container.files.write_ids import FILE_NAME, WRITE_ID
-from archiver.container.format import compression, digests
-from archiver.container.format.records import MAX_CHUNK_BYTES, Chunk, Store
+from archiver.container.format import compression
+from archiver.container.format.chunk_codec import DIGESTS, FAST, STRONG, ChunkCodec
+from archiver.container.format.records import (
+    MAX_CHUNK_BYTES,
+    Chunk,
+    Content,
+    DumpEnd,
+    Metadata,
+    Store,
+    View,
+)
 from archiver.errors import (
     ArchiveError,
     CorruptArchiveError,
@@ -30,6 +38,9 @@ NAME = "manifest.json"
 VERSION_NAME = "version"
 STREAM_NAME = "pickle_archive"
 KNOWN_FEATURES: frozenset[str] = frozenset()
+WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")
+FILE_NAME = re.compile(r"pickle_archive|([0-9a-f]{12}-)?\d+\.(bin|arrow)|(staged|probe|moved)\.tmp")
+"""Every name that a writer gives to a file in its folder. Other processes add a random prefix."""
 
 _STORE_KEY = b'"chunks":'
 _SEAL = re.compile(rb'\{"digest":"([a-z0-9-]{1,32}):([0-9a-f]{1,128})",')
@@ -41,9 +52,10 @@ _BEFORE_CONTENT = re.compile(r'"format":"(\d{1,9}\.\d{1,9})","content":')
 @dataclass(frozen=True)
 class Manifest:
     version: str
-    content: dict[str, Any]
+    content: Content
     content_bytes: bytes
     """The content exactly as written, which a copy keeps and a signature covers."""
+    codec: ChunkCodec
     write_id: str
     parts: dict[str, int]
     """The size of each part, by its name in the archive."""
@@ -53,16 +65,8 @@ class Manifest:
 
     @property
     def content_digest(self) -> str:
-        """Tells this content from any other, a forger's too. Anyone can copy a write id."""
-        return digests.ALGORITHMS[digests.SIGNED](self.content_bytes)
-
-    @property
-    def dumps(self) -> list[dict[str, Any]]:
-        return self.content["dumps"]
-
-    @property
-    def views(self) -> list[dict[str, Any]]:
-        return self.content["views"]
+        """Identifies the content. Unlike a write id, a forger cannot copy it to other content."""
+        return DIGESTS[STRONG](self.content_bytes)
 
 
 def _json(value: Any) -> bytes:
@@ -71,13 +75,28 @@ def _json(value: Any) -> bytes:
 
 @gc_paused()
 def encode_content(
-    fields: dict[str, Any], algorithm: str, stream: Store, stores: list[Store]
+    content: Content, codec: ChunkCodec, stream: Store, stores: list[Store]
 ) -> bytes:
     def chunks(store: Store) -> list[tuple[Any, ...]]:
         return [chunk[:3] if chunk.width else chunk[:2] for chunk in store.chunks]
 
-    records = [{"kind": s.kind, "meta": s.meta, "chunks": chunks(s)} for s in stores]
-    return _json({**fields, "algorithm": algorithm, "stream": chunks(stream), "stores": records})
+    optional = {"metrics": content.metrics, "distributed_keys": content.distributed_keys}
+    fields = {
+        "metadata": content.metadata,
+        "created": content.created,
+        "writer": content.writer,
+        "requires": [],
+        "names": content.names,
+        "packages": content.packages,
+        "dumps": [dump._asdict() for dump in content.dumps],
+        "views": content.views,
+        **{name: value for name, value in optional.items() if value is not None},
+        **content.unknown,
+        "algorithm": codec.algorithm,
+        "stream": chunks(stream),
+        "stores": [{"kind": s.kind, "meta": s.meta, "chunks": chunks(s)} for s in stores],
+    }
+    return _json(fields)
 
 
 @gc_paused()
@@ -110,9 +129,9 @@ def encode(
 
 
 def seal(body: bytes) -> bytes:
-    """Put the digest in front of all that follows it in the file."""
-    digest = digests.ALGORITHMS[digests.DEFAULT](body)
-    return b'{"digest":"%s:%s",%s' % (digests.DEFAULT.encode(), digest.encode(), body)
+    """Return the whole file: the digest of `body`, and then `body`."""
+    digest = DIGESTS[FAST](body)
+    return b'{"digest":"%s:%s",%s' % (FAST.encode(), digest.encode(), body)
 
 
 def is_ours(data: bytes) -> bool:
@@ -122,7 +141,7 @@ def is_ours(data: bytes) -> bool:
 
 def is_whole(data: bytes) -> bool:
     match = _SEAL.match(data)
-    digest = match and digests.ALGORITHMS.get(match[1].decode())
+    digest = match and DIGESTS.get(match[1].decode())
     return bool(match and digest and digest(memoryview(data)[match.end() :]) == match[2].decode())
 
 
@@ -171,9 +190,10 @@ def _parse(data: bytes, url: str) -> Manifest:
     content, end = json.JSONDecoder().raw_decode(text, opening.end())
     outer = json.loads(f"{text[: opening.end()]}null{text[end:]}")
     require(outer["content"] is None, "it has two contents")
-    unknown = set(content["requires"]) - KNOWN_FEATURES
-    if content["algorithm"] not in digests.ALGORITHMS:
-        unknown.add(f"{content['algorithm']} digests")
+    unknown = set(content.pop("requires")) - KNOWN_FEATURES
+    codec = ChunkCodec(content.pop("algorithm"))
+    if codec.algorithm not in DIGESTS:
+        unknown.add(f"{codec.algorithm} digests")
     _refuse_features(unknown, url)
 
     layout = outer["layout"]
@@ -186,19 +206,18 @@ def _parse(data: bytes, url: str) -> Manifest:
 
     limits.STORES.check(len(content["stores"]), url)
     chunks = _ChunkParser(parts, url)
-    stream = Store("stream", {}, chunks.parse(content["stream"], layout["stream"]))
+    stream = Store("stream", {}, chunks.parse(content.pop("stream"), layout["stream"]))
     stores = [
         Store(record["kind"], record["meta"], chunks.parse(record["chunks"], places))
-        for record, places in zip(content["stores"], layout["stores"], strict=True)
+        for record, places in zip(content.pop("stores"), layout["stores"], strict=True)
     ]
     _refuse_features({f"{name} compression" for name in chunks.unknown_compressions}, url)
     require(all(type(s.kind) is str and type(s.meta) is dict for s in stores), "bad store")
-    _check_fields(content, stream.nbytes)
-    _check_views(content["views"], len(stores))
-    _check_depth(content["metadata"], url)
-    signatures = list(outer["signatures"])
-    content_bytes = data[opening.end() : end]
-    return Manifest(opening[1], content, content_bytes, write_id, parts, stream, stores, signatures)
+    parsed = _parse_content(content, stream.nbytes)
+    _check_views(parsed.views, len(stores))
+    _check_depth(parsed.metadata, url)
+    exact, signatures = data[opening.end() : end], list(outer["signatures"])
+    return Manifest(opening[1], parsed, exact, codec, write_id, parts, stream, stores, signatures)
 
 
 def _refuse_features(names: set[str], url: str) -> None:
@@ -213,21 +232,31 @@ def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
-def _check_fields(content: dict[str, Any], stream_size: int) -> None:
-    views, packages = content["views"], content["packages"]
-    require(type(content["metadata"]) is dict, "the metadata is not an object")
+def _parse_content(fields: dict[str, Any], stream_size: int) -> Content:
+    metrics, keys = fields.pop("metrics", None), fields.pop("distributed_keys", None)
+    content = Content(
+        **{name: fields.pop(name) for name in ("metadata", "writer", "names", "packages", "views")},
+        created=fields.pop("created", ""),
+        dumps=[DumpEnd(dump["stream_end"], dump["views_end"]) for dump in fields.pop("dumps")],
+        metrics=None if metrics is None else {name: float(n) for name, n in metrics.items()},
+        distributed_keys=None if keys is None else {name: tuple(k) for name, k in keys.items()},
+        unknown=fields,
+    )
+    views = content.views
+    require(type(content.metadata) is dict, "the metadata is not an object")
     require(type(views) is list and all(type(view) is dict for view in views), "bad views")
-    texts = [*content["names"], *content["writer"].values(), content["writer"]["python"]]
-    texts += [text for name, version in packages.values() for text in (name, version)]
+    texts = [content.created, *content.names, *content.writer.values(), content.writer["python"]]
+    texts += [text for name, version in content.packages.values() for text in (name, version)]
     require(all(type(text) is str for text in texts), "bad names")
-    ends = [(0, 0), *((dump["stream_end"], dump["views_end"]) for dump in content["dumps"])]
+    ends = [(0, 0), *content.dumps]
     for before, after in zip(ends, ends[1:]):  # noqa: RUF007
         require(all(map(_is_count, after)) and before[0] < after[0], "bad dumps")
         require(before[1] <= after[1], "bad dumps")
     require(ends[-1] == (stream_size, len(views)), "the dumps do not add up to the stream")
+    return content
 
 
-def _check_views(views: list[dict[str, Any]], store_count: int) -> None:
+def _check_views(views: list[View], store_count: int) -> None:
     """Check the keys that mean the same for every kind, which listings read without a codec."""
 
     def values(*keys: str) -> list[Any]:
@@ -243,7 +272,7 @@ def _check_views(views: list[dict[str, Any]], store_count: int) -> None:
     require(max(stores, default=-1) < store_count, "a view has a bad store number")
 
 
-def _check_depth(metadata: dict[str, Any], url: str) -> None:
+def _check_depth(metadata: Metadata, url: str) -> None:
     level, depth = [metadata], 0
     while level := [item for node in level for item in _items(node)]:
         limits.METADATA_DEPTH.check(depth := depth + 1, f"{url}: metadata")

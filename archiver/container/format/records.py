@@ -1,64 +1,25 @@
-"""How codecs and the container speak of bulk data: plans to write, and records to read."""
+"""The typed records of a manifest. `docs/format.md` defines each of their fields."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from archiver.storage.base import Buffer
-
-if TYPE_CHECKING:
-    from archiver.container.write.unordered import UnorderedWriter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict
 
 CHUNK_BYTES = 8 << 20
-"""The size to aim for. The memory budget assumes it."""
+"""The usual size of a chunk. The memory budget assumes it."""
 MAX_CHUNK_BYTES = 32 << 20
-"""The size past which a reader refuses a chunk."""
+"""A reader refuses a chunk that is larger than this."""
 OWN_PART_BYTES = 1 << 20
-"""A store of this size has a part of its own, and can be mapped."""
+"""A store of at least this size has a part of its own, and can be memory-mapped."""
 ALIGNMENT = 64
 
-
-class Packed(NamedTuple):
-    """A chunk's bytes as they are stored, with the size and digest of what they hold."""
-
-    size: int
-    digest: str
-    stored: Buffer
-    compression: str | None
-
-
-class Piece(NamedTuple):
-    """One chunk, to be written."""
-
-    size: int
-    """Exact for a buffer. For a function, near enough to share out the work."""
-    data: Buffer | Packed | Callable[[], Buffer | Packed]
-    """The bytes, or a function that makes them on a worker thread, as often as it is called."""
-    width: int = 0
-    """The size of each number, if grouping their bytes by significance helps compression."""
-
-
-class StorePlan(NamedTuple):
-    """One store, to be written."""
-
-    kind: str
-    meta: dict[str, Any]
-    """JSON. It may be completed while `pieces` is consumed."""
-    size: int | None
-    """About the sum of the pieces, or None for a stream of unknown length."""
-    pieces: Iterable[Piece]
-    """Consumed once, on the thread that called `dump`."""
-    exact: bool = False
-    """Whether `size` is exact, and every piece but the last is a multiple of ALIGNMENT."""
-    write: Callable[[UnorderedWriter], Sequence[Chunk]] | None = None
-    """In place of pieces: writes the chunks in an order of its own, and returns their records."""
-    divisible: bool = False
-    """Whether it is never mapped, and so may lie in several parts."""
+Metadata = dict[str, Any]
+"""The JSON object that a caller passed as `metadata=`."""
 
 
 class Chunk(NamedTuple):
-    """One written chunk: what it holds, then where it lies."""
+    """One written chunk. The first three fields say what it holds, and the others where it is."""
 
     size: int
     digest: str
@@ -70,10 +31,11 @@ class Chunk(NamedTuple):
 
 
 class Store(NamedTuple):
-    """The bulk of one object, as the manifest records it."""
+    """The bulk data of one object, or of several that share memory."""
 
     kind: str
-    meta: dict[str, Any]
+    meta: Mapping[str, Any]
+    """JSON, whose keys depend on the kind. The kind's codec parses it."""
     chunks: Sequence[Chunk]
 
     @property
@@ -87,27 +49,59 @@ class Store(NamedTuple):
         return sum(chunk.stored_size for chunk in self.chunks)
 
 
-class Read(NamedTuple):
-    """One chunk, to be read."""
+class View(TypedDict, total=False):
+    """How one object lies in a store. Its index among the views is the object's persistent id.
 
-    chunk: Chunk
-    into: memoryview | None = None
-    """Where the bytes go. Without it they go to a fresh buffer."""
-    then: Callable[[memoryview], object] | None = None
-    """Gets the bytes once they have passed their digest, on a worker thread, in any order."""
+    It stays the dict that JSON gives, because an archive can have millions of views. The manifest
+    checks the types of the first group of keys. A codec checks the others where it uses them.
+    """
+
+    store: int
+    type: str
+    dtype: str
+    shape: Sequence[Any]
+    itemsize: int
+    nbytes: int
+
+    offset: int
+    strides: Sequence[int]
+    fields: Sequence[tuple[str, str, int]]
+    order: str
+    readonly: bool
+    conj: bool
+    neg: bool
+    device: str
+    layout: str
+    coalesced: bool
+    scalar: bool
+    library: str
+    columns: Sequence[tuple[str, str]]
+    forms: Sequence[Any]
+    blocks: Sequence[Sequence[int]]
+    partitions: int
+    names: Sequence[str]
+    """The names that objects inside the store need trusted."""
 
 
-def cut(data: Buffer, width: int = 0) -> Iterator[Piece]:
-    """Cut a buffer into pieces, without copying."""
-    view = memoryview(data)
-    for start in range(0, len(view), CHUNK_BYTES):
-        piece = view[start : start + CHUNK_BYTES]
-        yield Piece(len(piece), piece, width)
+class DumpEnd(NamedTuple):
+    """Where one dump ends: its last byte of the stream, and its last view."""
+
+    stream_end: int
+    views_end: int
 
 
-def reads_into(chunks: Iterable[Chunk], buffer: memoryview) -> Iterator[Read]:
-    """Undo `cut`: lay chunks end to end in a buffer of their total size."""
-    start = 0
-    for chunk in chunks:
-        yield Read(chunk, buffer[start : start + chunk.size])
-        start += chunk.size
+@dataclass(frozen=True, kw_only=True)
+class Content:
+    """What a manifest's `content` says, apart from the stores and their chunks."""
+
+    metadata: Metadata
+    created: str
+    writer: Mapping[str, str]
+    names: Sequence[str]
+    packages: Mapping[str, tuple[str, str]]
+    dumps: Sequence[DumpEnd]
+    views: list[View]
+    metrics: dict[str, float] | None = None
+    distributed_keys: Mapping[str, Sequence[Any]] | None = None
+    unknown: Mapping[str, Any] = field(default_factory=dict)
+    """Keys that a later release wrote. Signing an archive keeps them."""

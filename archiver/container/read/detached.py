@@ -1,7 +1,7 @@
 """Read chunks after their archive has been closed, in any process, holding nothing open.
 
 Invariant: the chunks are checked against the digests of the manifest that was opened. No later
-manifest is believed, so a read gives those very bytes or raises.
+manifest is used, so a read gives exactly those bytes or raises.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from archiver.container.files.base import ContainerReader
 from archiver.container.files.directory import DirectoryReader, read_manifest
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.files.zip_reader import ZipFiles, ZipReader
-from archiver.container.format import digests
+from archiver.container.format.chunk_codec import DIGESTS, FAST
 from archiver.container.format.records import Chunk
 from archiver.container.read.reader import ArchiveReader, ChunkReader
 from archiver.errors import storage_errors
@@ -30,7 +30,7 @@ def open_readers(url: str) -> dict[ChunkReader, Sequence[Chunk]]:
 
 
 def _fingerprint(data: Buffer) -> str:
-    return digests.ALGORITHMS[digests.DEFAULT](data)
+    return DIGESTS[FAST](data)
 
 
 class Detacher:
@@ -60,7 +60,7 @@ class Detacher:
 
 
 def _threads(location: Location) -> int:
-    """Whoever reads lazily runs many reads side by side, which is enough for a disk."""
+    """A lazy array already runs many reads at once, which is enough for a disk."""
     return location.storage.threads if location.storage.remote else 1
 
 
@@ -78,7 +78,7 @@ class _Folder(DirectoryReader):
 
 
 class _Zip(ContainerReader):
-    """A zip is known by its tail, whose index names the write id and sums up the manifest."""
+    """A zip is identified by its last bytes, which hold the write id and the manifest's CRC."""
 
     def __init__(
         self, location: Location, fingerprint: str, ranges: dict[str, tuple[int, int] | None]

@@ -1,4 +1,4 @@
-"""Read chunks: in parallel, joined where they are near, straight into their final buffers.
+"""Read chunks in parallel, straight into their final buffers. Nearby chunks share one request.
 
 Invariant: bytes reach a caller only after they have passed their digest.
 """
@@ -6,22 +6,16 @@ Invariant: bytes reach a caller only after they have passed their digest.
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 from archiver.checks import RESTORE
 from archiver.container.files.base import ContainerReader
-from archiver.container.format import compression, digests, manifest
-from archiver.container.format.records import (
-    CHUNK_BYTES,
-    OWN_PART_BYTES,
-    Chunk,
-    Packed,
-    Read,
-    Store,
-    reads_into,
-)
+from archiver.container.format import manifest
+from archiver.container.format.chunk_codec import ChunkCodec, EncodedChunk
+from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES, Chunk, Store
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import PublicKey
 from archiver.errors import AlteredError, CorruptArchiveError, storage_errors
@@ -31,6 +25,24 @@ from archiver.storage.base import Source, replaced_error
 
 _ALWAYS_JOIN_BYTES = 256
 _PINNED_PARTS = 64
+
+
+class Read(NamedTuple):
+    """One chunk that is to be read."""
+
+    chunk: Chunk
+    into: memoryview | None = None
+    """Where the bytes go. Without it they go to a new buffer."""
+    then: Callable[[memoryview], object] | None = None
+    """Gets the bytes once they have passed their digest, on a worker thread, in any order."""
+
+
+def reads_into(chunks: Iterable[Chunk], buffer: memoryview) -> Iterator[Read]:
+    """Lay chunks end to end in a buffer of their total size."""
+    start = 0
+    for chunk in chunks:
+        yield Read(chunk, buffer[start : start + chunk.size])
+        start += chunk.size
 
 
 class DamagedChunksError(CorruptArchiveError):
@@ -49,16 +61,15 @@ class ChunkReader:
     """Reads the chunks that it is given. With `signed_by`, their records were signed."""
 
     def __init__(
-        self, container: ContainerReader, algorithm: str, signed_by: Sequence[PublicKey] | None
+        self, container: ContainerReader, codec: ChunkCodec, signed_by: Sequence[PublicKey] | None
     ) -> None:
         self.url, self.maps = container.url, container.maps
-        self.container, self.signed_by, self._algorithm = container, signed_by, algorithm
-        self._digest = digests.ALGORITHMS[algorithm]
+        self.container, self.signed_by, self.codec = container, signed_by, codec
         self._pinned: dict[str, Source] = {}
 
     def through(self, container: ContainerReader) -> ChunkReader:
-        """Return a reader with the same checks, of the same files by another way."""
-        return ChunkReader(container, self._algorithm, self.signed_by)
+        """Return a reader with the same checks, which opens the files through `container`."""
+        return ChunkReader(container, self.codec, self.signed_by)
 
     def read(
         self, reads: Iterable[Read], *, verify: bool = True, meter: Meter | None = None
@@ -67,15 +78,15 @@ class ChunkReader:
         jobs = (partial(self._read_batch, batch, verify, meter) for batch in _join(reads))
         run_all(jobs, self.container.threads)
 
-    def read_packed(self, chunks: Sequence[Chunk], keep_compression: bool) -> list[Packed]:
+    def read_encoded(self, chunks: Sequence[Chunk], keep_compression: bool) -> list[EncodedChunk]:
         """Read and verify chunks on the calling thread, for another archive."""
-        reads = [Read(chunk, _fresh(chunk.size)) for chunk in chunks]
+        reads = [Read(chunk, _new_buffer(chunk.size)) for chunk in chunks]
         packed = {}
         for batch in _join(reads):
             for (chunk, raw, _), stored in zip(batch, self._read_batch(batch, True, None)):
                 assert raw is not None
                 kept = (stored, chunk.compression) if keep_compression else (raw, None)
-                packed[chunk] = Packed(chunk.size, chunk.digest, *kept)
+                packed[chunk] = EncodedChunk(chunk.size, chunk.digest, *kept)
         return [packed[chunk] for chunk in chunks]
 
     def read_bytes(self, chunks: Sequence[Chunk]) -> bytes:
@@ -94,7 +105,7 @@ class ChunkReader:
             if chunk.compression or (chunk.part, chunk.offset) != (first.part, end):
                 return None
             end += chunk.size
-        with self._blame(store.chunks), self._open(first.part) as source:
+        with self._as_damage(store.chunks), self._open(first.part) as source:
             try:
                 return source.map(first.offset, size)
             except io.UnsupportedOperation:
@@ -104,8 +115,8 @@ class ChunkReader:
         """Verify chunks that `map` has already put where `reads` want them."""
 
         def check(chunk: Chunk, data: memoryview) -> None:
-            if self._digest(data) != chunk.digest:
-                raise self._damage([chunk], _fails_digest(chunk))
+            if fault := self._decode(chunk, data, data, True):
+                raise self._damage([chunk], fault)
             meter.advance(chunk.size)
 
         jobs = (partial(check, chunk, into) for chunk, into, _ in reads if into is not None)
@@ -118,13 +129,17 @@ class ChunkReader:
     def _read_batch(self, batch: list[Read], verify: bool, meter: Meter | None) -> list[memoryview]:
         """Serve reads that one range covers, and return each chunk's bytes as they are stored."""
         chunks = [read.chunk for read in batch]
-        targets = [_fresh(read.chunk.size) if read.into is None else read.into for read in batch]
-        stored = [_fresh(c.stored_size) if c.compression else t for c, t in zip(chunks, targets)]
+        targets = [
+            _new_buffer(read.chunk.size) if read.into is None else read.into for read in batch
+        ]
+        stored = [
+            _new_buffer(c.stored_size) if c.compression else t for c, t in zip(chunks, targets)
+        ]
         self._fetch(chunks, stored)
         for chunk, packed, target in zip(chunks, stored, targets):
-            if self._unpack(chunk, packed, target, verify):
+            if self._decode(chunk, packed, target, verify):
                 self._fetch([chunk], [packed])  # The damage may have happened on the way here.
-                if fault := self._unpack(chunk, packed, target, verify):
+                if fault := self._decode(chunk, packed, target, verify):
                     raise self._damage([chunk], fault)
         for read, target in zip(batch, targets):
             if read.then:
@@ -138,24 +153,23 @@ class ChunkReader:
         end = chunks[0].offset
         for chunk, buffer in zip(chunks, stored):
             if chunk.offset > end:
-                buffers.append(_fresh(chunk.offset - end))
+                buffers.append(_new_buffer(chunk.offset - end))
             buffers.append(buffer)
             end = chunk.offset + chunk.stored_size
         if end > chunks[0].offset:
-            with self._blame(chunks), self._open(chunks[0].part) as source:
+            with self._as_damage(chunks), self._open(chunks[0].part) as source:
                 source.read_into(chunks[0].offset, buffers)
 
-    def _unpack(self, chunk: Chunk, stored: memoryview, target: memoryview, verify: bool) -> str:
-        """Inflate and check a chunk. Return what is wrong with it, or nothing."""
-        if chunk.compression:
-            try:
-                compression.decompress(chunk, stored, target)
-            except ValueError as error:
-                return f"{_place(chunk)} is damaged: {error}"
-        return _fails_digest(chunk) if verify and self._digest(target) != chunk.digest else ""
+    def _decode(self, chunk: Chunk, stored: memoryview, target: memoryview, verify: bool) -> str:
+        """Return what is wrong with the chunk, or an empty string."""
+        try:
+            self.codec.decode(stored, chunk, target, verify)
+        except ValueError as error:
+            return f"the chunk at byte {chunk.offset} of {chunk.part} is damaged: {error}"
+        return ""
 
     @contextmanager
-    def _blame(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+    def _as_damage(self, chunks: Sequence[Chunk]) -> Iterator[None]:
         name = chunks[0].part
         with storage_errors(self.url, f"read {name}"), signatures.demanded(self.signed_by):
             try:
@@ -191,7 +205,7 @@ class ArchiveReader(ChunkReader):
         except BaseException:
             container.close()
             raise
-        super().__init__(container, self.manifest.content["algorithm"], signed_by)
+        super().__init__(container, self.manifest.codec, signed_by)
 
     def close(self) -> None:
         self.container.close()
@@ -208,7 +222,7 @@ class ArchiveReader(ChunkReader):
                 by_part.setdefault(chunk.part, []).append(chunk)
         with ExitStack() as held:
             for name, chunks in by_part.items():
-                with self._blame(chunks), ExitStack() as opened:
+                with self._as_damage(chunks), ExitStack() as opened:
                     source = opened.enter_context(self.container.open(name))
                     if source.size() < max(c.offset + c.stored_size for c in chunks):
                         raise EOFError
@@ -242,15 +256,7 @@ class ArchiveReader(ChunkReader):
         return f"shorter than its {self.manifest.parts[name]} bytes"
 
 
-def _place(chunk: Chunk) -> str:
-    return f"the chunk at byte {chunk.offset} of {chunk.part}"
-
-
-def _fails_digest(chunk: Chunk) -> str:
-    return f"{_place(chunk)} is damaged: it fails its digest"
-
-
-def _fresh(size: int) -> memoryview:
+def _new_buffer(size: int) -> memoryview:
     return memoryview(bytearray(size))
 
 

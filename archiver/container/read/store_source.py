@@ -5,7 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 
-from archiver.container.format.records import Chunk, Read
+from archiver.container.format.records import Chunk
+from archiver.container.read.reader import Read
 from archiver.storage.base import Source
 
 

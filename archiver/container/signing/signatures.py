@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from archiver.container.format import digests
+from archiver.container.format.chunk_codec import DIGESTS, STRONG
 from archiver.container.format.manifest import Manifest
 from archiver.container.signing.keys import PrivateKey, PublicKey
 from archiver.errors import (
@@ -31,7 +31,7 @@ _MOST_SHOWN = 3
 
 
 def _message(content: bytes) -> bytes:
-    return _CONTEXT + digests.ALGORITHMS[digests.SIGNED](content).encode()
+    return _CONTEXT + DIGESTS[STRONG](content).encode()
 
 
 def record(content: bytes, key: PrivateKey) -> dict[str, str]:
@@ -62,7 +62,7 @@ def _is_ours(each: Any) -> bool:
 def signers(manifest: Manifest, among: Sequence[PublicKey] | None = None) -> list[PublicKey]:
     """Return the keys whose signatures hold."""
     claimed = [claim for claim in claims(manifest) if among is None or claim[0] in among]
-    if not claimed or manifest.content["algorithm"] != digests.SIGNED:
+    if not claimed or manifest.codec.algorithm != STRONG:
         return []
     message = _message(manifest.content_bytes)
     return list(dict.fromkeys(key for key, signature in claimed if key.made(signature, message)))
@@ -97,7 +97,7 @@ def _some(keys: Sequence[PublicKey]) -> str:
 
 @contextmanager
 def demanded(keys: Sequence[PublicKey] | None) -> Iterator[None]:
-    """Where a signature is wanted, what cannot be read is not what was signed, or not provably."""
+    """If the caller wants a signature, report an unreadable archive as a `SignatureError`."""
     try:
         yield
     except (CorruptArchiveError, UnsupportedVersionError) as error:

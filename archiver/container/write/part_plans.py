@@ -1,6 +1,7 @@
-"""Share stores out among parts: a large store has its own, and small ones share.
+"""Decide which stores go in which part: a large store has its own, and small ones share one.
 
-A disk takes one write to a file at a time, so there a store that may be divided gets many parts.
+A disk handles one write to a file at a time. So on a disk, a store that may be divided is split
+over many parts, which are written in parallel.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from archiver.container.format.manifest import STREAM_NAME
-from archiver.container.format.records import OWN_PART_BYTES, Chunk, Piece, StorePlan
+from archiver.container.format.records import OWN_PART_BYTES, Chunk
+from archiver.container.write.plans import Piece, StorePlan
 
 _PART_BYTES = 16 << 20
 """Of a part that small stores share, or that holds a share of a divided store."""
@@ -43,7 +45,7 @@ class PartPlanner:
         """Small stores that do not yet fill a part."""
         self._waiting_size = 0
 
-    def drafts(
+    def plan_parts(
         self, planned: list[tuple[StorePlan, list[Chunk]]], flush: bool
     ) -> Iterator[PartPlan]:
         own: list[Iterable[PartPlan]] = []
@@ -80,9 +82,9 @@ class PartPlanner:
         self._shares.clear()
 
     def _shared(self) -> PartPlan:
-        draft = PartPlan(self.waiting, self._waiting_size, keeps_pieces=True)
+        part = PartPlan(self.waiting, self._waiting_size, keeps_pieces=True)
         self.waiting, self._waiting_size = [], 0
-        return draft
+        return part
 
 
 def _entries(plan: StorePlan, chunks: list[Chunk]) -> Iterator[Entry]:

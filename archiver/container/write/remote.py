@@ -1,62 +1,84 @@
-"""Write parts for an archive that another process commits."""
+"""Let another process, such as a rank or a Dask worker, write parts of an archive.
+
+The process that commits gives out a `RemotePartWriter`, and gets a `RemoteParts` back.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from archiver.container.files.base import ContainerWriter
-from archiver.container.format.records import Store, StorePlan
+from archiver.container.files.base import PartDestination
+from archiver.container.format.chunk_codec import ChunkCodec
+from archiver.container.format.records import Chunk
 from archiver.container.write.parts import PartWriter
-from archiver.errors import storage_errors
+from archiver.container.write.plans import StorePlan
+from archiver.errors import StorageError, storage_errors
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Location, Sink
 
 
-class _GuestTarget(ContainerWriter):
-    concurrent = True
+class RemoteParts(NamedTuple):
+    """What another process wrote for one plan."""
 
-    def __init__(self, location: Location, write_id: str) -> None:
-        self._location = location
-        self.url, self.write_id, self.threads = location.url, write_id, location.storage.threads
-
-    def create(self, name: str, size: int | None) -> Sink:
-        return self._location.storage.create(self._location.child(name), size)
-
-    def begin(self) -> None:
-        """The committer has made the folder."""
-
-    def commit(self, manifest: bytes, parts: dict[str, int]) -> None:
-        """Only this machine can sync what it wrote."""
-        storage = self._location.storage
-        if not storage.remote:
-            paths = map(self._location.child, parts)
-            run_all((partial(storage.sync, path) for path in paths), self.threads)
-
-    def abort(self) -> None:
-        """The committer removes the folder."""
+    chunks: Sequence[Chunk]
+    sizes: dict[str, int]
+    """The size of each part that the chunks are in."""
 
 
-def guest_prefix() -> str:
-    """Return a start for the names of parts that no other writer has."""
+class RemotePartWriter(NamedTuple):
+    """All that another process needs to write parts of an archive. It can be pickled."""
+
+    location: Location | None
+    """None while it travels to a process that has its own path and credentials for the archive."""
+    write_id: str
+    codec: ChunkCodec
+
+    def at(self, location: Location | None) -> RemotePartWriter:
+        return self._replace(location=location)
+
+    def write(self, plans: Iterable[StorePlan]) -> list[RemoteParts]:
+        """Write and sync stores. Each call uses new names, so a task may safely run twice."""
+        location = self.location
+        assert location is not None
+        writer = PartWriter(_Folder(location, self.write_id), self.codec, Meter(), unique_prefix())
+        try:
+            with storage_errors(location.url, "write this process's share of the archive"):
+                stores = writer.write(plans, last=True)
+                if not location.storage.remote:  # Only this machine can sync what it wrote.
+                    paths, storage = map(location.child, writer.parts), location.storage
+                    run_all((partial(storage.sync, path) for path in paths), storage.threads)
+        except StorageError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
+            raise StorageError(
+                f"{location.url}: a worker does not see the archive's folder. Dump to a URL, "
+                "or to a disk that every worker has at the same path."
+            ) from error
+        finally:
+            writer.abort()
+        return [
+            RemoteParts(store.chunks, {each.part: writer.parts[each.part] for each in store.chunks})
+            for store in stores
+        ]
+
+
+def unique_prefix() -> str:
+    """Return a prefix for the names of parts that no other writer uses."""
     return f"{os.urandom(6).hex()}-"
 
 
-def write_parts(
-    location: Location, write_id: str, algorithm: str, plans: Iterable[StorePlan], level: int | None
-) -> tuple[list[Store], dict[str, int]]:
-    """Write stores with a committer's `write_id` and `algorithm`. Return what `Writer.adopt` takes.
+class _Folder(PartDestination):
+    """A write id's folder, which the committing process has made and will clean up."""
 
-    The parts' names are new on every call, so a task that is run again meets none of its own.
-    """
-    target = _GuestTarget(location, write_id)
-    writer = PartWriter(target, algorithm, level, Meter(), guest_prefix())
-    try:
-        with storage_errors(location.url, "write this process's share of the archive"):
-            stores = writer.write(plans, last=True)
-            target.commit(b"", writer.parts)
-    finally:
-        writer.abort()
-    return stores, writer.parts
+    concurrent = True
+
+    def __init__(self, location: Location, write_id: str) -> None:
+        self.location: Location = location
+        self.url, self.write_id, self.threads = location.url, write_id, location.storage.threads
+
+    def create(self, name: str, size: int | None) -> Sink:
+        return self.location.storage.create(self.location.child(name), size)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from archiver.container.files.base import ContainerWriter
 from archiver.container.files.directory import DirectoryReader, read_manifest
-from archiver.container.format import digests
-from archiver.container.format.records import Chunk, Packed, Read
-from archiver.container.read.reader import ArchiveReader
+from archiver.container.format.chunk_codec import ChunkCodec, EncodedChunk
+from archiver.container.format.records import Chunk
+from archiver.container.read.reader import ArchiveReader, Read
 from archiver.container.write.part_plans import Entry, PartPlan
 from archiver.errors import ArchiveError
 from archiver.storage.base import Location
@@ -38,24 +38,22 @@ class Reused(NamedTuple):
     revision: str
 
 
-def open_base(
-    location: Location, target: ContainerWriter, algorithm: str, compresses: bool
-) -> Base | None:
-    """Return None where nothing could be reused. A bad base costs time, never the dump."""
+def open_base(location: Location, target: ContainerWriter, codec: ChunkCodec) -> Base | None:
+    """Return None where nothing could be reused. A bad base makes a dump slower, never fail."""
     if not target.copies_from(location):
         return None
     try:
         if found := read_manifest(location):
             reader = ArchiveReader(DirectoryReader(location, found.data))
-            same = reader.manifest.content["algorithm"] == algorithm
-            return Base(location, reader, target, compresses) if same else None
+            same = reader.codec.algorithm == codec.algorithm
+            return Base(location, reader, target, codec.level is not None) if same else None
         if location.url == target.url or location.storage.kind(location.path) == "file":
             return None
         cause = f"{location.url}: there is no such archive."
     except (OSError, ArchiveError) as error:
         cause = str(error)
     warnings.warn(
-        f"{target.url} is written in full, for its base is of no use. {cause}", stacklevel=2
+        f"{target.url} is written in full, because its base is of no use. {cause}", stacklevel=2
     )
     return None
 
@@ -66,7 +64,6 @@ class Base:
     ) -> None:
         self._location, self._reader, self._target = location, reader, target
         self._manifest = manifest = reader.manifest
-        self._digest = digests.ALGORITHMS[manifest.content["algorithm"]]
         self._known = _known.get(manifest.write_id, {})
         self._whole: dict[str, str | None] = {}
         parts: dict[str, list[Chunk]] = {}
@@ -77,12 +74,12 @@ class Base:
             for chunks in parts.values():
                 self._by_first.setdefault(chunks[0][:3], []).append(chunks)
 
-    def reuse(self, draft: PartPlan, name: str) -> Reused | None:
-        """Make a part without writing it, or leave the draft as good as it was."""
-        rest = iter(draft.entries)
+    def reuse(self, plan: PartPlan, name: str) -> Reused | None:
+        """Make a part without writing it. If that fails, the plan can still be written."""
+        rest = iter(plan.entries)
         seen: list[Entry] = []
-        draft.entries = chain(seen, rest)
-        for chunks in self._matches(rest, seen, draft.keeps_pieces):
+        plan.entries = chain(seen, rest)
+        for chunks in self._matches(rest, seen, plan.keeps_pieces):
             if reused := self._copy(chunks, name):
                 for (records, _), chunk in zip(seen, chunks):
                     records.append(chunk._replace(part=name))
@@ -95,9 +92,7 @@ class Base:
         """Hash entries for as long as some part of the base begins with the same chunks."""
         candidates: list[list[Chunk]] = []
         for index, (records, piece) in enumerate(entries):
-            data: Any = piece.data() if callable(piece.data) else piece.data
-            if not isinstance(data, Packed):
-                data = Packed(len(data), self._digest(data), data, None)
+            data: Any = self._reader.codec.hashed(piece.produce())
             key = data.size, data.digest, piece.width
             candidates = candidates if index else self._by_first.get(key, [])
             candidates = [
@@ -113,8 +108,8 @@ class Base:
                 break
         return [each for each in candidates if len(each) == len(seen)]
 
-    def _read(self, chunk: Chunk) -> Packed:
-        return self._reader.read_packed([chunk], keep_compression=True)[0]
+    def _read(self, chunk: Chunk) -> EncodedChunk:
+        return self._reader.read_encoded([chunk], keep_compression=True)[0]
 
     def _is_whole(self, chunks: list[Chunk]) -> bool:
         """Whether a part is as this process wrote it, or else passes its digests now."""
@@ -134,7 +129,7 @@ class Base:
 
     def _copy(self, chunks: list[Chunk], name: str) -> Reused | None:
         old = chunks[0].part
-        # The copy itself checks the revision, which spares a known part one round trip.
+        # The copy itself checks the revision, which saves a round trip for a known part.
         known = self._whole.get(old) or self._known.get(old)
         if not known and self._is_whole(chunks):
             known = self._whole[old]

@@ -1,81 +1,42 @@
-"""Take chunks in any order, for work that has a scheduler of its own, such as a dask graph."""
+"""Write chunks in any order, for work that has its own scheduler, such as a dask graph."""
 
 from __future__ import annotations
 
-import errno
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from archiver.container.files.base import ContainerWriter
-from archiver.container.format.records import OWN_PART_BYTES, Chunk, StorePlan
+from archiver.container.format.records import OWN_PART_BYTES, Chunk
 from archiver.container.write.parts import PartWriter
-from archiver.container.write.remote import guest_prefix, write_parts
-from archiver.errors import StorageError, UsageError, storage_errors
+from archiver.container.write.plans import StorePlan
+from archiver.container.write.remote import RemoteParts, RemotePartWriter, unique_prefix
+from archiver.errors import UsageError, storage_errors
 from archiver.runtime.progress import Meter
-from archiver.storage.base import Location
-
-
-class RemotePartWriter(NamedTuple):
-    """What another process needs to write parts of an archive. It can be pickled."""
-
-    location: Location
-    write_id: str
-    algorithm: str
-    level: int | None
-
-    def write(self, plan: StorePlan) -> tuple[Sequence[Chunk], dict[str, int]]:
-        """Return the chunks' records, and the parts that `UnorderedWriter.adopt` takes."""
-        try:
-            (store,), parts = write_parts(
-                self.location, self.write_id, self.algorithm, [plan], self.level
-            )
-        except StorageError as error:
-            if error.errno != errno.ENOENT:
-                raise
-            raise StorageError(
-                f"{self.location.url}: a worker does not see the archive's folder. Dump to a URL, "
-                "or to a disk that every worker has at the same path."
-            ) from error
-        return store.chunks, parts
 
 
 class UnorderedWriter:
-    """Any thread may write. What is written joins the parts of `owner`."""
+    """Any thread may write. The new parts are added to those of `owner`."""
 
-    def __init__(
-        self,
-        target: ContainerWriter,
-        owner: PartWriter,
-        algorithm: str,
-        level: int | None,
-        meter: Meter,
-    ) -> None:
-        self.url = target.url
-        self._target, self._owner, self._meter = target, owner, meter
-        self._algorithm, self._level = algorithm, level
+    def __init__(self, owner: PartWriter, remote: RemotePartWriter | None) -> None:
+        self.url = owner.destination.url
+        self.remote = remote
+        """The handle for other processes, if they can write to this archive."""
+        self._owner, self._destination, self._meter = owner, owner.destination, owner.meter
         self._shared, self._turn = self._part_writer(), threading.Lock()
         self._changed = threading.Condition()
         self._writing, self._closed = 0, False
 
-    @property
-    def guest(self) -> RemotePartWriter | None:
-        """None if only this process can write: to a zip, or to its own memory."""
-        location = self._target.location
-        if not (self._target.concurrent and location and location.storage.shared):
-            return None
-        return RemotePartWriter(location, self._target.write_id, self._algorithm, self._level)
-
     def preallocate(self, size: int) -> None:
+        """Announce that about `size` bytes will be written."""
         self._meter.expect(size)
-        self._target.preallocate(size)
+        self._destination.preallocate(size)
 
     def write(self, plan: StorePlan, expected: int) -> Sequence[Chunk]:
-        """Write pieces that `expect` counted as so many bytes. `flush` completes their records."""
+        """Write pieces for which `expected` bytes were announced. `flush` completes the result."""
         assert plan.size is not None
-        with self._admitted(), storage_errors(self.url, "write the archive"):
-            if self._target.concurrent and plan.size >= OWN_PART_BYTES:
+        with self._while_open(), storage_errors(self.url, "write the archive"):
+            if self._destination.concurrent and plan.size >= OWN_PART_BYTES:
                 writer = self._part_writer()
                 try:
                     (store,) = writer.write([plan], last=True)
@@ -88,9 +49,11 @@ class UnorderedWriter:
             self._meter.advance(plan.size, expected)
         return store.chunks
 
-    def adopt(self, parts: dict[str, int], size: int, expected: int) -> None:
-        self._owner.parts.update(parts)
-        self._meter.advance(size, expected)
+    def adopt(self, written: RemoteParts, expected: int = 0) -> Sequence[Chunk]:
+        """Add the parts that another process wrote to the archive, and return their chunks."""
+        self._owner.parts.update(written.sizes)
+        self._meter.advance(sum(chunk.size for chunk in written.chunks), expected)
+        return written.chunks
 
     def flush(self) -> None:
         with self._turn:
@@ -105,7 +68,7 @@ class UnorderedWriter:
         self._shared.abort()
 
     def _part_writer(self) -> PartWriter:
-        writer = PartWriter(self._target, self._algorithm, self._level, Meter(), guest_prefix())
+        writer = PartWriter(self._destination, self._owner.codec, Meter(), unique_prefix())
         writer.base = self._owner.base
         return writer
 
@@ -114,7 +77,7 @@ class UnorderedWriter:
         self._owner.revisions.update(writer.revisions)
 
     @contextmanager
-    def _admitted(self) -> Iterator[None]:
+    def _while_open(self) -> Iterator[None]:
         with self._changed:
             if self._closed:
                 raise UsageError(f"{self.url}: the dump has ended.")
@@ -125,3 +88,16 @@ class UnorderedWriter:
             with self._changed:
                 self._writing -= 1
                 self._changed.notify_all()
+
+
+class UnorderedPlan(NamedTuple):
+    """A store whose codec writes the chunks itself, or has had other processes write them."""
+
+    kind: str
+    meta: Mapping[str, Any]
+    write: Callable[[UnorderedWriter], Sequence[Chunk]]
+    """Returns the chunks in the store's order. It may complete `meta`."""
+    size: None = None
+
+
+Plan = StorePlan | UnorderedPlan

@@ -11,7 +11,7 @@ from typing import IO, Any
 from archiver import limits
 from archiver.checks import RESTORE, malformed, require
 from archiver.container.files.base import ContainerReader
-from archiver.container.files.opening import OtherFile, OtherFolder, open_container, open_file
+from archiver.container.files.opening import OtherFile, OtherFolder, open_file, open_for_reading
 from archiver.container.format.manifest import Manifest
 from archiver.container.format.records import Chunk
 from archiver.container.read.reader import ArchiveReader
@@ -47,7 +47,7 @@ class Contents:
         """Whoever opens the archive again passes these on. They can be pickled."""
         is_open = isinstance(path, OtherFile | OtherFolder | ContainerReader)
         with signatures.demanded(self.signed_by):
-            found = path if is_open else open_container(path, storage_options)
+            found = path if is_open else open_for_reading(path, storage_options)
         if self.signed_by and isinstance(found, OtherFile | OtherFolder):
             raise _not_signed(found)
         opened = recognise(found) if isinstance(found, OtherFile | OtherFolder) else found
@@ -68,7 +68,7 @@ class Contents:
 
         That lets one error list all that is missing. Loading them checks each name again.
         """
-        views = self.manifest.views if self.manifest else []
+        views = self.manifest.content.views if self.manifest else []
         known = (views[n] for n in persistent_ids if type(n) is int and 0 <= n < len(views))
         with malformed(self.url, "a view"):
             names = {name for view in known if "names" in view for name in view["names"]}
@@ -77,7 +77,7 @@ class Contents:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        return self.manifest.content["metadata"] if self.manifest else {}
+        return self.manifest.content.metadata if self.manifest else {}
 
     def close(self) -> None:
         self._closed = True
@@ -127,7 +127,7 @@ class Contents:
 
     def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
         if self.manifest:
-            return dumps_read < len(self.manifest.dumps)
+            return dumps_read < len(self.manifest.content.dumps)
         return self.plain is not None and self.plain.has_more(stream, dumps_read)
 
     def parse(self, parser: Parser) -> Any:

@@ -143,11 +143,11 @@ class Loading:
         if (manifest := self._contents.manifest) is None:
             # Only our stand-ins can move a pickle's tensors.
             return self._options.device is None and self._contents.is_ordinary_pickle()
-        return MAIN_CLASS not in manifest.content["names"] and self._other_python() is None
+        return MAIN_CLASS not in manifest.content.names and self._other_python() is None
 
     def _other_python(self) -> str | None:
         manifest = self._contents.manifest
-        version = manifest.content["writer"]["python"] if manifest else sys.version
+        version = manifest.content.writer["python"] if manifest else sys.version
         return None if version.split(".")[:2] == sys.version.split(".")[:2] else version
 
     def has_more(self) -> bool:
@@ -180,8 +180,8 @@ class Loading:
 
     def _load_direct(self, unpickler: DirectUnpickler) -> Any:
         if manifest := self._contents.manifest:
-            first = manifest.dumps[self._count - 1]["views_end"] if self._count else 0
-            self._loader.fetch(range(first, manifest.dumps[self._count]["views_end"]))
+            first = manifest.content.dumps[self._count - 1].views_end if self._count else 0
+            self._loader.fetch(range(first, manifest.content.dumps[self._count].views_end))
         start = self._stream.tell()
         try:
             with gc_paused():
@@ -251,7 +251,7 @@ class Loading:
             raise RefusedError(limits.TUPLE_DEPTH.message(self._url)) from None
         except ImportError as error:
             manifest = self._contents.manifest
-            written = manifest.content["packages"] if manifest else {}
+            written = manifest.content.packages if manifest else {}
             raise packages.missing(self._url, error, written) from error
         except Exception as error:
             raise RebuildError(

@@ -13,7 +13,7 @@ from typing import Any
 
 from archiver import kinds
 from archiver.checks import UPGRADE
-from archiver.codecs.core import registry, table
+from archiver.codecs.core import rules, table
 from archiver.codecs.core.rules import Rule
 from archiver.errors import UnsupportedVersionError, UntrustedError, UsageError, printable
 from archiver.pickling.save.stream import find_in_main
@@ -89,7 +89,7 @@ class Trust:
             return None
         # A concrete path from another system cannot be made here, however much it is trusted.
         always = name.startswith((kinds.PREFIX, "pathlib.")) or name in table.MOVED
-        return registry.rule(name) if always or not self.everything else None
+        return rules.rule_for(name) if always or not self.everything else None
 
     def missing(self, names: Iterable[str]) -> list[str]:
         if self.everything:

@@ -19,9 +19,10 @@ from archiver.checks import malformed, require
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.core.saver import Saver
-from archiver.container.format.records import CHUNK_BYTES, Piece, Read, Store, StorePlan
+from archiver.container.format.records import CHUNK_BYTES, Store
+from archiver.container.read.reader import Read
+from archiver.container.write.plans import Piece, StorePlan
 from archiver.errors import storage_errors
-from archiver.pickling.save import inner_archives
 from archiver.storage.base import Buffer
 from archiver.tables.archive import store
 from archiver.tables.catalog import Catalog
@@ -73,7 +74,7 @@ def _stored_values(rows: list[Any], saver: Saver, names: set[str]) -> tuple[byte
         return data, store.COLUMNS
     if data := values.dumps_plain(rows):
         return data, store.PLAIN
-    inner = inner_archives.dumps(rows, "among its values")
+    inner = saver.dump_nested(rows, "among its values")
     names.update(inner.names)
     saver.modules.update(inner.modules)
     return inner.data, store.ARCHIVE

@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from archiver.checks import malformed
 from archiver.codecs.frames.scanning import rows_without_columns
-from archiver.container.format.records import Read, Store
+from archiver.container.format.records import Store
+from archiver.container.read.reader import Read
 from archiver.container.read.store_source import StoreSource
 from archiver.errors import RebuildError, UnsupportedVersionError, UntrustedError, shown
 from archiver.pickling.load.contents import Contents

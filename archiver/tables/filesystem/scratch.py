@@ -17,7 +17,8 @@ from functools import partial
 
 from xxhash import xxh3_64_hexdigest
 
-from archiver.container.files.write_ids import WRITE_ID, new_write_id, remove_write
+from archiver.container.files.write_ids import new_write_id, remove_write
+from archiver.container.format.manifest import WRITE_ID
 from archiver.errors import ArchiveError, storage_errors
 from archiver.storage.base import shown_url
 from archiver.tables.encoding.blocks import Run, location

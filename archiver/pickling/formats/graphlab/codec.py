@@ -6,7 +6,7 @@ from typing import Any
 
 from archiver import kinds
 from archiver.checks import require
-from archiver.codecs.core import registry
+from archiver.codecs.core import rules
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import Rule, expect, kind_rules
 from archiver.codecs.core.saver import Saver
@@ -41,7 +41,7 @@ def _set_tables(loader: Loader, graph: Graph, tables: Any) -> Graph:
 def _table(loader: Loader, number: Any, labels: Any = None) -> Any:
     from archiver.pickling.formats.graphlab import streaming
 
-    read = registry.rule(f"{kinds.PREFIX}arrow_table").build
+    read = rules.rule_for(f"{kinds.PREFIX}arrow_table").build
     assert read is not None
     table = read(loader, number)
     require(table.num_columns == (1 if labels is None else len(expect(labels, list))), "bad labels")

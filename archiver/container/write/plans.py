@@ -1,0 +1,48 @@
+"""What a codec hands to the container: a plan for each store that is to be written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from archiver.container.format.chunk_codec import EncodedChunk
+from archiver.container.format.records import CHUNK_BYTES
+from archiver.storage.base import Buffer
+
+
+class Piece(NamedTuple):
+    """One chunk that is yet to be written."""
+
+    size: int
+    """Exact for a buffer. For a function, an estimate that is used to share out the work."""
+    data: Buffer | EncodedChunk | Callable[[], Buffer | EncodedChunk]
+    """The bytes, or a function that makes them. It may be called twice, on any thread."""
+    width: int = 0
+    """The size of each number, if grouping their bytes by significance helps compression."""
+
+    def produce(self) -> Buffer | EncodedChunk:
+        return self.data() if callable(self.data) else self.data
+
+
+class StorePlan(NamedTuple):
+    """One store that is yet to be written."""
+
+    kind: str
+    meta: Mapping[str, Any]
+    """JSON. The codec may complete it while `pieces` is consumed."""
+    size: int | None
+    """About the sum of the pieces, or None for a stream of unknown length."""
+    pieces: Iterable[Piece]
+    """Consumed once, on the thread that called `dump`."""
+    exact: bool = False
+    """Whether `size` is exact, and every piece but the last is a multiple of ALIGNMENT."""
+    divisible: bool = False
+    """Whether the store is never memory-mapped, and so may be split over several parts."""
+
+
+def cut(data: Buffer, width: int = 0) -> Iterator[Piece]:
+    """Cut a buffer into pieces, without copying."""
+    view = memoryview(data)
+    for start in range(0, len(view), CHUNK_BYTES):
+        piece = view[start : start + CHUNK_BYTES]
+        yield Piece(len(piece), piece, width)
