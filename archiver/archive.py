@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from archiver.errors import NoMoreDumpsError
 from archiver.names import public
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions, NoMoreDumpsError, untrusted_names
+from archiver.pickling.load.loading import Loading, LoadOptions, untrusted_names
 from archiver.pickling.load.trust import Trusted
 from archiver.runtime.gc_pause import gc_paused
 from archiver.runtime.progress import Meter, Progress

@@ -1,4 +1,4 @@
-"""Refuse what a file says, where it passed its digest but makes no sense, or is too new."""
+"""Refuse a file whose records make no sense or are too new, with an error that names it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from archiver import limits
-from archiver.errors import CorruptArchiveError, UnsupportedVersionError, printable
+from archiver.errors import (
+    ArchiveError,
+    CorruptArchiveError,
+    UnsupportedVersionError,
+    printable,
+    storage_errors,
+)
 
 RESTORE = "Restore the archive from a copy, or dump it again."
 UPGRADE = "Upgrade the object-archiver package."
@@ -14,7 +20,7 @@ UPGRADE = "Upgrade the object-archiver package."
 
 @contextmanager
 def malformed(url: str, what: str) -> Iterator[None]:
-    """Report whatever goes wrong in reading records."""
+    """Report any failure to read the records of `what` as a `CorruptArchiveError`."""
     try:
         with limits.memory_errors(url):
             yield
@@ -44,3 +50,21 @@ def require_version(found: object, known: int, url: str, what: str) -> None:
             f"{url}: {what} is of version {printable(found, 20)}, and this archiver reads version "
             f"{known}. {UPGRADE}"
         )
+
+
+@contextmanager
+def reading(url: str, format: str) -> Iterator[None]:
+    """Report any failure to parse another program's file as damage."""
+    with storage_errors(url, "read the file"):
+        try:
+            yield
+        except (ArchiveError, ImportError, MemoryError, Warning):
+            raise
+        except Exception as error:  # Arrow reports damage as an OSError with no errno.
+            if getattr(error, "errno", None):
+                raise
+            cause = printable(error if isinstance(error, ValueError | OSError) else repr(error))
+            raise CorruptArchiveError(
+                f"{url}: this is not a whole {format} file ({cause}). It is cut short or damaged: "
+                "copy or download it again, or restore it from a copy."
+            ) from error

@@ -32,12 +32,16 @@ class PathInUseError(StorageError, FileExistsError):
     """The path holds something that a dump must not replace."""
 
 
+class GaveUpError(StorageError):
+    """A server kept failing through every retry. The last request may still have taken effect."""
+
+
 class CorruptArchiveError(ArchiveError, pickle.UnpicklingError):
     """The archive is damaged or malformed."""
 
 
 class RefusedError(CorruptArchiveError):
-    """The bytes are as they were written, but ask for more than data, or pass a limit."""
+    """The archive is not damaged, but it exceeds a limit or cannot be loaded as plain data."""
 
 
 class OutOfMemoryError(MemoryError, ArchiveError):  # In this order, tblib can unpickle it.
@@ -57,7 +61,7 @@ class SignatureError(ArchiveError):
 
 
 class AlteredError(SignatureError, CorruptArchiveError):
-    """The archive fails its own digests, which an accident can cause as well as a forger."""
+    """`signed_by` was given, and the archive fails its digests: it is damaged or forged."""
 
 
 class RebuildError(ArchiveError, pickle.UnpicklingError):
@@ -82,6 +86,10 @@ class UsageError(ArchiveError, ValueError):
     """An argument is wrong, or a call came at the wrong time."""
 
 
+class ArgumentTypeError(UsageError, TypeError):
+    """An argument is of a type that the call does not take, such as a key of a table."""
+
+
 class DuplicatedKeysError(UsageError):
     """Two records of a shuffle have the same key. They are `item1` and `item2`."""
 
@@ -100,6 +108,26 @@ class ArchiveChangedError(ArchiveError):
 
 class UnsupportedVersionError(ArchiveError):
     """The archive needs a newer archiver, or another version of Python."""
+
+
+class NoMoreDumpsError(ArchiveError, EOFError):
+    """Every object of the archive has been loaded, or it holds none."""
+
+
+class TableError(ArchiveError, RuntimeError):
+    """A table is missing, taken or damaged, its session has stopped, or a worker has died."""
+
+
+class MissingTableError(TableError):
+    """No table has the name."""
+
+
+class MessageTimeoutError(ArchiveError, TimeoutError):
+    """Some parties' messages did not come in time."""
+
+
+class ConversionWarning(UserWarning):
+    """An import or an export assumed something, changed it or left it out."""
 
 
 _REMEDIES = {

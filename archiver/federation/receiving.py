@@ -21,6 +21,7 @@ from archiver.container.signing.keys import PublicKey
 from archiver.errors import (
     ArchiveError,
     CorruptArchiveError,
+    MessageTimeoutError,
     SignatureError,
     UnsupportedVersionError,
     storage_errors,
@@ -36,10 +37,6 @@ _PAUSES = {False: (0.001, 1 / 8, 0.5), True: (0.02, 1 / 4, 5.0)}
 _MOST_REMEMBERED = 10_000
 
 SlotKeys = Mapping[Slot, Sequence[PublicKey] | None]
-
-
-class MessageTimeoutError(ArchiveError, TimeoutError):
-    """Some parties' messages did not come in time."""
 
 
 class Receiver:

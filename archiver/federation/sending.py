@@ -13,14 +13,13 @@ from archiver.container.files.zip_writer import ZipFileWriter
 from archiver.container.format import manifest
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import PrivateKey
-from archiver.errors import ArchiveError, ConflictError, PathInUseError, storage_errors
+from archiver.errors import ArchiveError, ConflictError, GaveUpError, PathInUseError, storage_errors
 from archiver.federation.parties import listing
 from archiver.federation.slots import Slot
 from archiver.pickling.save import planner
 from archiver.pickling.save.options import DumpOptions
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink
-from archiver.storage.retries import GaveUpError
 
 
 def send(value: Any, slots: Sequence[Slot], key: PrivateKey | None) -> None:

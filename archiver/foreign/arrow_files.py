@@ -7,8 +7,8 @@ from typing import IO
 
 import pyarrow as pa
 
+from archiver.checks import reading
 from archiver.container.files.source_file import SourceFile
-from archiver.foreign.notes import reading
 
 _BATCH_BYTES = 4 << 20
 _ROW_GROUP_BYTES = 32 << 20

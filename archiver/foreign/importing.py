@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from archiver import api
-from archiver.checks import require
+from archiver.checks import reading, require
 from archiver.codecs.numpy.unloaded import NUMPY_HAS, Unloaded
 from archiver.container.files.opening import OtherFile, open_file, open_location, other_folder
 from archiver.container.files.source_file import SourceFile, Window
@@ -23,7 +23,7 @@ from archiver.errors import ArchiveNotFoundError, UsageError, shown, storage_err
 from archiver.foreign import exporting
 from archiver.foreign.arrays import numpy_files, safetensors_files, unloaded_tensors
 from archiver.foreign.detection import TEXT_SUFFIXES, format_of
-from archiver.foreign.notes import note, reading
+from archiver.foreign.notes import note
 from archiver.foreign.text.text_files import TextOptions, utf8_path
 from archiver.pickler import Pickler
 from archiver.pickling.formats import compressed

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from archiver.errors import StorageError
+from archiver.errors import GaveUpError
 
 T = TypeVar("T")
 
@@ -29,10 +29,6 @@ class TransientError(Exception):
 
 class NoAnswerError(TransientError):
     """The connection failed, or the server stayed silent."""
-
-
-class GaveUpError(StorageError):
-    """Every attempt failed. Whether one of them took effect is not known."""
 
 
 class Retries:

@@ -7,13 +7,12 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import TypeVar
 
-from archiver.errors import UsageError, shown, storage_errors
+from archiver.errors import MissingTableError, TableError, UsageError, shown, storage_errors
 from archiver.tables.backends import lmdb_rows, shared_rows
 from archiver.tables.backends.named import NamedRows, namespace_folder, table_folder
 from archiver.tables.backends.rows import Rows, missing_error
 from archiver.tables.backends.temporary import TemporaryRows
 from archiver.tables.encoding.blocks import location
-from archiver.tables.errors import MissingTableError, TableError
 from archiver.tables.execution.engine import Engine
 from archiver.tables.filesystem import roots
 from archiver.tables.filesystem.scratch import Snapshot

@@ -11,13 +11,12 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from archiver.arguments import whole_number
-from archiver.errors import ArchiveError, UsageError, shown
+from archiver.errors import ArchiveError, ArgumentTypeError, UsageError, shown
 from archiver.names import public
 from archiver.tables.backends.named import table_folder
 from archiver.tables.backends.rows import ABSENT, MAX_PARTITIONS, Rows
 from archiver.tables.catalog import Catalog
 from archiver.tables.encoding import frames, merging
-from archiver.tables.errors import ArgumentTypeError
 from archiver.tables.execution import tasks
 from archiver.tables.filesystem.scratch import Snapshot
 

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import archiver
 from archiver import ConflictError, SignatureError
+from archiver.errors import GaveUpError
 from archiver.federation import Federation, Party, receiving
 from archiver.storage.local import LocalStorage
-from archiver.storage.retries import GaveUpError
 from tests.federation.parties import ARBITER, GUEST, HOST, PEERS, everyone, join, messages
 from tests.helpers import MIB
 from tests.keys import ALICE_PUB, CAROL, CAROL_PUB

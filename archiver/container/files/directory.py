@@ -22,13 +22,13 @@ from archiver.errors import (
     ArchiveError,
     ConflictError,
     CorruptArchiveError,
+    GaveUpError,
     PathInUseError,
     UnsupportedVersionError,
     printable,
 )
 from archiver.runtime.threads import run_all
 from archiver.storage.base import DeniedError, Location, Sink, Source, WholeFile, replaced_error
-from archiver.storage.retries import GaveUpError
 
 _USUAL_MANIFEST_BYTES = 32 << 20
 """For a larger manifest, one more request checks its size before it is read into memory."""

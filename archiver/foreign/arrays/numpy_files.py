@@ -12,11 +12,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from archiver.checks import require
+from archiver.checks import reading, require
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.zip_reader import ZipFiles
 from archiver.errors import UsageError, printable, shown
-from archiver.foreign.notes import note, reading
+from archiver.foreign.notes import note
 from archiver.inspection import numbers
 from archiver.pickling.formats.raw_data import RawData
 from archiver.runtime.progress import Meter

@@ -11,12 +11,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import IO, Any
 
-from archiver.checks import require
+from archiver.checks import reading, require
 from archiver.codecs.core import table
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.errors import UnsupportedVersionError, UsageError, printable, shown
-from archiver.foreign.notes import reading
 from archiver.pickling.formats.raw_data import RawData
 from archiver.runtime.progress import Meter
 

@@ -14,10 +14,10 @@ from functools import partial
 from typing import IO, Any
 
 from archiver import limits
+from archiver.checks import reading
 from archiver.container.files.base import ContainerReader
 from archiver.container.files.opening import OtherFile, open_file
 from archiver.container.files.source_file import SourceFile
-from archiver.foreign.notes import reading
 from archiver.pickling.formats.pickle_files import PickleFile, recognise
 from archiver.storage.base import Source
 from archiver.storage.fileobj import FileObjectSource

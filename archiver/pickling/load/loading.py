@@ -16,6 +16,7 @@ from archiver.codecs.core.loader import Loader
 from archiver.container.read.reader import DamagedChunksError
 from archiver.errors import (
     ArchiveError,
+    NoMoreDumpsError,
     RebuildError,
     RefusedError,
     UnsupportedVersionError,
@@ -35,10 +36,6 @@ from archiver.runtime.gc_pause import gc_paused
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage.base import Buffer
 from archiver.tree import containers as selection
-
-
-class NoMoreDumpsError(ArchiveError, EOFError):
-    """Every dump of the archive has been loaded."""
 
 
 @dataclass(frozen=True, kw_only=True)

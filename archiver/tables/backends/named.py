@@ -7,9 +7,8 @@ from abc import abstractmethod
 from typing import Any
 
 from archiver.checks import require_version
-from archiver.errors import printable
+from archiver.errors import TableError, printable
 from archiver.tables.backends.rows import Rows
-from archiver.tables.errors import TableError
 from archiver.tables.execution.engine import Engine
 from archiver.tables.filesystem import roots
 from archiver.tables.filesystem.scratch import Snapshot

@@ -9,12 +9,11 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-from archiver.errors import shown
+from archiver.errors import MissingTableError, TableError, shown
 from archiver.tables.encoding import blocks, shipping, values
 from archiver.tables.encoding.blocks import Block
 from archiver.tables.encoding.keys import canonical, encode, partition_of
 from archiver.tables.encoding.merging import Batch
-from archiver.tables.errors import MissingTableError, TableError
 from archiver.tables.execution.engine import Engine
 from archiver.tables.filesystem.scratch import Snapshot
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from archiver.errors import storage_errors
+from archiver.errors import TableError, storage_errors
 from archiver.runtime.gc_pause import gc_paused
 from archiver.storage import locate
 from archiver.storage.base import Buffer, Location, Sink, shown_url
@@ -30,7 +30,6 @@ from archiver.tables.encoding.values import (
     dumps_apart,
     estimate_bytes,
 )
-from archiver.tables.errors import TableError
 
 ENCODED, PICKLED = "encoded", "pickled"
 """Keys are their bytes end to end, or one pickle of a list where that is faster to read."""

@@ -7,9 +7,14 @@ from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
-from archiver.errors import MissingLibraryError, SelectionError, UsageError, shown
+from archiver.errors import (
+    ArgumentTypeError,
+    MissingLibraryError,
+    SelectionError,
+    UsageError,
+    shown,
+)
 from archiver.tables.encoding.values import BATCH_ROWS
-from archiver.tables.errors import ArgumentTypeError
 from archiver.tree.containers import nearest
 
 _Columns = list[list[Any]]

@@ -18,8 +18,7 @@ from uuid import UUID
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from archiver.errors import shown
-from archiver.tables.errors import ArgumentTypeError
+from archiver.errors import ArgumentTypeError, shown
 
 MAX_DEPTH = 64
 MAX_FRACTION_BITS = 17_000

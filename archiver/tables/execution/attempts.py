@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from archiver.errors import ArchiveError, UnpicklableError, printable
+from archiver.errors import ArchiveError, TableError, UnpicklableError, printable
 from archiver.tables.encoding import shipping
-from archiver.tables.errors import TableError
 from archiver.tables.execution.tasks import Task
 
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from archiver.errors import MissingLibraryError, printable
-from archiver.tables.errors import ArgumentTypeError, TableError
+from archiver.errors import ArgumentTypeError, MissingLibraryError, TableError, printable
 from archiver.tables.execution.attempts import Order, Outcome, attempt, result_of
 
 _LOOK_SECONDS = 1.0

@@ -12,11 +12,10 @@ from contextlib import contextmanager, nullcontext
 from itertools import count, islice
 from typing import Any
 
-from archiver.errors import shown
+from archiver.errors import ArgumentTypeError, TableError, shown
 from archiver.runtime.gc_pause import gc_paused
 from archiver.tables.encoding.blocks import BlockWriter, Run, size_of
 from archiver.tables.encoding.values import BATCH_ROWS, Pace
-from archiver.tables.errors import ArgumentTypeError, TableError
 from archiver.tables.execution import shuffle, tasks
 from archiver.tables.execution.attempts import Order, pack
 from archiver.tables.execution.shuffle import Spiller, Spills

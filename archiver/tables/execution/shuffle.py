@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from archiver.errors import shown
+from archiver.errors import ArgumentTypeError, shown
 from archiver.tables.encoding import blocks, columns, grids, merging
 from archiver.tables.encoding.blocks import BlockWriter, Run
 from archiver.tables.encoding.grids import Grid, Unfit
@@ -22,7 +22,6 @@ from archiver.tables.encoding.keys import (
 )
 from archiver.tables.encoding.merging import Batch, Combine
 from archiver.tables.encoding.values import BATCH_ROWS, estimate_bytes
-from archiver.tables.errors import ArgumentTypeError
 
 SPILL_BYTES = 160 << 20
 MOST_RUNS = 48

@@ -12,13 +12,12 @@ from itertools import chain, compress
 from operator import length_hint
 from typing import Any
 
-from archiver.errors import shown
+from archiver.errors import ArgumentTypeError, shown
 from archiver.tables.encoding import blocks, merging
 from archiver.tables.encoding.blocks import BlockWriter, Run
 from archiver.tables.encoding.keys import decode, encode
 from archiver.tables.encoding.merging import Batch, Cursor
 from archiver.tables.encoding.values import Pace
-from archiver.tables.errors import ArgumentTypeError
 from archiver.tables.execution import shuffle
 from archiver.tables.execution.shuffle import Spiller, Spills, unzip
 

@@ -14,7 +14,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import suppress
 from typing import Any, Protocol
 
-from archiver.tables.errors import TableError
+from archiver.errors import TableError
 from archiver.tables.execution.attempts import Order, Outcome, attempt, result_of
 
 _GRACE_SECONDS = 1.0
