@@ -12,12 +12,12 @@ from archiver.archive import Archive
 from archiver.container.copying import copy_archive
 from archiver.container.files.opening import Format
 from archiver.container.format.compression import parse_level
-from archiver.container.read.reader import DamagedChunksError
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
 from archiver.errors import ArchiveChangedError, UsageError
 from archiver.names import public
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.trust import Trusted, listed
+from archiver.pickling.load.options import LoadOptions
+from archiver.pickling.load.trust import Trusted
 from archiver.pickling.save import planner
 from archiver.pickling.save.metadata import checked_metadata
 from archiver.pickling.save.options import DumpOptions
@@ -25,6 +25,8 @@ from archiver.runtime.progress import Meter, Progress
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.storage.base import Buffer
 from archiver.storage.fileobj import MemorySource
+from archiver.tree.loading import load_first
+from archiver.tree.node import naming_damage
 
 _LOAD_ATTEMPTS = 50
 
@@ -114,7 +116,8 @@ def load(
         path: A path, a URL, or a binary file object.
         trusted: Classes, functions or dotted names to allow on top of the data types. True allows
             everything, as pickle does, and is what lambdas and local classes need.
-        select: A key, or a tuple of keys and indices: load that value and read nothing else.
+        select: A key, or a tuple of keys, indices and names of attributes. Only that value is
+            read, and only what it uses must be trusted.
         mmap: Map large arrays copy-on-write, instead of reading them.
         verify: False skips the digests of the bulk data.
         device: Where tensors that were saved on an accelerator go; or a dict, device by device.
@@ -124,19 +127,20 @@ def load(
         progress: True for a bar, or a function that gets `(done, total)` in bytes.
         storage_options: Credentials and settings for the URL's back end.
     """
-    trusted, keys, attempts_left = listed(trusted), public_keys(signed_by), _LOAD_ATTEMPTS
+    options = LoadOptions(
+        trusted=trusted,
+        select=select,
+        mmap=mmap,
+        verify=verify,
+        device=device,
+        rename=rename,
+        progress=progress,
+    )
+    keys, attempts_left = public_keys(signed_by), _LOAD_ATTEMPTS
     while True:
         try:
-            with open(path, signed_by=keys, storage_options=storage_options) as archive:
-                return archive.load(
-                    trusted=trusted,
-                    select=select,
-                    mmap=mmap,
-                    verify=verify,
-                    device=device,
-                    rename=rename,
-                    progress=progress,
-                )
+            with closing(Contents(path, storage_options, keys)) as contents:
+                return load_first(contents, options)
         except ArchiveChangedError:  # Nothing has been built yet, so it is safe to start again.
             attempts_left -= 1
             if not attempts_left:
@@ -162,15 +166,16 @@ def loads(
         raise UsageError(
             f"loads takes bytes, not {type(data).__name__}. For a path, use load."
         ) from None
-    with Archive(Contents(source, None, signed_by)) as archive:
-        return archive.load(
-            trusted=trusted,
-            select=select,
-            verify=verify,
-            device=device,
-            rename=rename,
-            progress=progress,
-        )
+    options = LoadOptions(
+        trusted=trusted,
+        select=select,
+        verify=verify,
+        device=device,
+        rename=rename,
+        progress=progress,
+    )
+    with closing(Contents(source, None, signed_by)) as contents:
+        return load_first(contents, options)
 
 
 @public("archiver")
@@ -205,7 +210,5 @@ def copy(
     with closing(Contents(source, source_options)) as contents:
         reader = contents.require_reader("be copied")
         opened = DumpOptions(format=format, storage_options=target_options).container(target)
-        try:
+        with naming_damage(contents):
             copy_archive(reader, opened, level, compression is ..., meter)
-        except DamagedChunksError as error:
-            raise contents.damage_error([error.cause], error.chunks) from None

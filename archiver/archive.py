@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from archiver.errors import NoMoreDumpsError
+from archiver.container.format.records import Metadata
 from archiver.names import public
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions, untrusted_names
+from archiver.pickling.load.loading import untrusted_names
+from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.trust import Trusted
-from archiver.runtime.gc_pause import gc_paused
 from archiver.runtime.progress import Meter, Progress
+from archiver.tree.loading import load_first, load_part
+from archiver.tree.node import Node, damage_error, first_dump
 from archiver.tree.outline import Outline
 
 if TYPE_CHECKING:
@@ -34,15 +36,22 @@ class StoreSummary:
 class Archive:
     """One state of an archive, from `archiver.open`.
 
-    Only `load` builds objects or imports the archive's libraries. If the archive is overwritten,
-    a call that needs data which is gone raises `ArchiveChangedError`.
+    Listing it builds no objects, and imports none of the archive's libraries. Its stream is parsed
+    once for all outlines, scans and selections. If the archive is overwritten, a call that needs
+    data which is gone raises `ArchiveChangedError`.
     """
 
     def __init__(self, contents: Contents) -> None:
         self._contents, self._manifest = contents, contents.manifest
+        self._first: Node | None = None
+
+    def _root(self) -> Node:
+        self._contents.check_open()
+        self._first = self._first or first_dump(self._contents)
+        return self._first
 
     @property
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self) -> Metadata:
         """What the writer passed as `metadata=`."""
         return copy.deepcopy(self._contents.metadata)
 
@@ -63,9 +72,7 @@ class Archive:
 
     def outline(self) -> Outline:
         """Return the tree of the first dump, with types, dtypes, shapes and sizes."""
-        for outline in self._contents.outlines():
-            return outline
-        raise NoMoreDumpsError(f"{self._contents.url}: the archive holds no object.")
+        return Outline(self._root())
 
     def verify(self, *, progress: Progress = False) -> None:
         """Check every digest. Raise `CorruptArchiveError`, naming the objects that are damaged."""
@@ -73,7 +80,7 @@ class Archive:
         with closing(Meter(progress, "Verifying")) as meter:
             damage = reader.find_damage(meter)
         if damage:
-            raise self._contents.damage_error(sorted(damage.values()), damage)
+            raise damage_error(self._contents, sorted(damage.values()), damage)
 
     def load(
         self,
@@ -96,13 +103,9 @@ class Archive:
             rename=rename,
             progress=progress,
         )
-        loading = Loading(self._contents, options)
-        # One pause for all the steps, which ends when their records have been freed.
-        with gc_paused() if self._manifest else nullcontext():
-            with closing(loading):
-                obj = loading.load(last=True)
-            del loading
-        return obj
+        if select is None:
+            return load_first(self._contents, options)
+        return load_part(self._root(), options)
 
     def scan(
         self,
@@ -122,9 +125,11 @@ class Archive:
         """
         from archiver.tree.scanning import scan
 
-        return scan(self._contents, select, columns, rows)
+        self._contents.require_reader("be scanned")
+        return scan(self._root(), select, columns, rows)
 
     def close(self) -> None:
+        self._first = None
         self._contents.close()
 
     def __enter__(self) -> Archive:

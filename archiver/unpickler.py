@@ -8,10 +8,12 @@ from typing import Any
 from archiver.container.signing.keys import SignedBy
 from archiver.names import public
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions
+from archiver.pickling.load.loading import Loading
+from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.trust import Trusted
 from archiver.runtime.progress import Progress
 from archiver.storage import PathOrFile, StorageOptions
+from archiver.tree.loading import load_next
 
 
 @public("archiver")
@@ -54,7 +56,7 @@ class Unpickler:
 
     def load(self) -> Any:
         """Return the next object, or raise EOFError if there is none."""
-        return self._loading.load()
+        return load_next(self._loading)
 
     def __iter__(self) -> Iterator[Any]:
         return self

@@ -13,6 +13,7 @@ import pytest
 
 import archiver
 from archiver import limits
+from archiver.checkpoints import Latest
 from archiver.container.format import manifest
 from fuzz import memory
 from tests import expendable
@@ -231,3 +232,12 @@ def test_more_than_there_is_memory_for(tmp_path):
     with pytest.raises(archiver.ArchiveError, match="not enough memory") as caught:
         capped(tmp_path)
     assert isinstance(caught.value, MemoryError)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_checkpoint_that_would_not_load_never_replaces_a_good_one(tmp_path, background):
+    with archiver.Checkpoints(tmp_path, keep=Latest(1)) as checkpoints:
+        checkpoints.save(1, "good")
+        with pytest.raises(archiver.UnpicklableError, match="tuples are nested"):
+            checkpoints.save(2, chain(DEPTH + 1), background=background)
+        assert checkpoints.restore() == (1, "good")

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
-from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -15,22 +13,23 @@ from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
 from archiver.foreign.arrays import numpy_files, safetensors_files
+from archiver.foreign.in_memory import MAX_DEPTH, node_of
 from archiver.foreign.notes import counted, note
 from archiver.foreign.output import replacing
 from archiver.inspection import tables
 from archiver.inspection.numbers import WIDENED
 from archiver.pickling.parse.graph import Call
-from archiver.pickling.save.places import key_label
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 from archiver.tree.arrays import array_of
+from archiver.tree.frames import needs_pandas, table_of
+from archiver.tree.members import Member, module_members
 from archiver.tree.node import Node
 from archiver.xds import libraries
 
 _ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
 _TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
 SUFFIXES = (*_ARRAY_SUFFIXES, *_TABLE_SUFFIXES, ".zarr")
-_MAX_DEPTH = 100
 _PANDAS = (f"{kinds.PREFIX}pandas_frame", f"{kinds.PREFIX}pandas_series")
 
 _Output = AbstractContextManager[IO[bytes]]
@@ -49,15 +48,16 @@ def write(
     suffix = f".{str(path).rstrip('/').rpartition('.')[2].lower()}"
     if suffix not in SUFFIXES:
         raise UsageError(f"{location.url}: the name must end in one of {', '.join(SUFFIXES)}.")
-    root = _Stored(obj) if isinstance(obj, Node) else _Live(obj, f"{location.url}: ")
     if suffix == ".zarr":
         libraries.require()
         from archiver.foreign.zarr import exporting
 
+        where = obj.where if isinstance(obj, Node) else f"{location.url}: the object"
         obj = obj.build() if isinstance(obj, Node) else obj
         location = locate(path, storage_options, durable=False)
-        exporting.write(obj, location, root.where, create_only=isinstance(path, NewPath))
+        exporting.write(obj, location, where, create_only=isinstance(path, NewPath))
         return
+    root = obj if isinstance(obj, Node) else node_of(obj, location.url)
     output = replacing(path, storage_options)
     with closing(Meter(progress, "Exporting")) as meter:
         if suffix in _TABLE_SUFFIXES:
@@ -66,80 +66,27 @@ def write(
             _write_arrays(root, output, suffix, meter)
 
 
-class _Live:
-    """An object in memory."""
-
-    metadata: Mapping[str, Any] = {}
-    nbytes = 0
-
-    def __init__(self, obj: Any, start: str, place: str = "") -> None:
-        self._obj, self._start, self._place = obj, start, place
-        self.where, self.type = start + (place or "the object"), type(obj).__name__
-
-    def array(self) -> Unloaded | None:
-        return Unloaded.of(self._obj)
-
-    def scalar(self) -> Any:
-        return self._obj
-
-    def members(self) -> list[tuple[str, Any]] | None:
-        obj, torch = self._obj, sys.modules.get("torch")
-        obj = obj.state_dict() if torch and isinstance(obj, torch.nn.Module) else obj
-        if not isinstance(obj, Mapping | list | tuple):
-            return None
-        pairs = obj.items() if isinstance(obj, Mapping) else enumerate(obj)
-        return [(str(k), _Live(each, self._start, self._place + key_label(k))) for k, each in pairs]
-
-    def table(self, *, as_text: bool) -> Any:
-        import pyarrow as pa
-
-        pandas, obj = sys.modules.get("pandas"), self._obj
-        if pandas and isinstance(obj, pandas.DataFrame | pandas.Series):
-            return tables.from_pandas(obj, as_text=as_text).to_reader()
-        is_table = hasattr(obj, "__arrow_c_stream__")
-        return pa.RecordBatchReader.from_stream(obj) if is_table else None
-
-
-class _Stored:
-    """A value of an archive."""
-
-    def __init__(self, value: Node) -> None:
-        self._value, self.where, self.type = value, value.where, value.type
-        self.metadata = value.contents.metadata
-        self.array = partial(array_of, value)
-
-    def table(self, *, as_text: bool) -> Any:
-        if self._value.needs_pandas:
-            return tables.from_pandas(self._value.build(), as_text=as_text).to_reader()
-        table, node = self._value.table(), self._value.node
-        if table is None or type(node) is not Call or node.name not in _PANDAS:
-            return table
-        index = node.args[3]
-        if type(index) is Call and index.name == f"{kinds.PREFIX}pandas_range":
-            start, _, step, name = index.args
-            if name is None and (start, step) != (0, 1):
-                return _with_range(table, start, step)
+def _table(node: Node, *, as_text: bool) -> Any:
+    if needs_pandas(node):
+        return tables.from_pandas(node.build(), as_text=as_text).to_reader()
+    table, raw = table_of(node), node.raw
+    if table is None or type(raw) is not Call or raw.name not in _PANDAS:
         return table
+    index = raw.args[3]
+    if type(index) is Call and index.name == f"{kinds.PREFIX}pandas_range":
+        start, _, step, name = index.args
+        if name is None and (start, step) != (0, 1):
+            return _with_range(table, start, step)
+    return table
 
-    @property
-    def nbytes(self) -> int:
-        return self._value.nbytes
 
-    def scalar(self) -> Any:
-        return self._value.build() if self.type == "numpy.generic" else self._value.value
-
-    def members(self) -> list[tuple[str, Any]] | None:
-        value = self._value
-        if value.is_module:
-            found = value.module_members()
-        elif value.is_mapping or value.is_sequence:
-            found = [
-                m for m in value.members(private=False) if value.is_sequence or not m.is_attribute
-            ]
-        else:
-            return None
-        names = [m.key if type(m.key) is str else value.key_text(m) for m in found]
-        return [(name, _Stored(value.child(member))) for name, member in zip(names, found)]
+def _exported_members(node: Node) -> list[Member] | None:
+    """Return a container's items, or what a torch module's `state_dict` has. Else None."""
+    if (found := module_members(node.raw, persistent_only=True)) is not None:
+        return found
+    if node.is_sequence:
+        return node.members(private=False)
+    return node.items() if node.is_mapping else None
 
 
 def _with_range(table: Any, start: int, step: int) -> Any:
@@ -157,20 +104,15 @@ def _with_range(table: Any, start: int, step: int) -> Any:
     return pa.RecordBatchReader.from_batches(table.schema.append(field), batches(start))
 
 
-def _flat(item: Any, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str, Unloaded]]:
-    if len(path) > _MAX_DEPTH:
+def _flat(item: Node, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str, Unloaded]]:
+    if len(path) > MAX_DEPTH:
         raise UsageError(f"{printable(item.where)} holds itself, so it cannot be exported.")
-    if (array := item.array()) is not None:
+    if (array := array_of(item) or (_scalar(item) if scalars else None)) is not None:
         yield ".".join(path), array
-    elif (members := item.members()) is not None:
-        for name, member in members:
-            yield from _flat(member, (*path, name), scalars)
-    elif (
-        scalars
-        and isinstance(value := item.scalar(), _SCALARS)
-        and (array := Unloaded.of(np.array(value)))
-    ):
-        yield ".".join(path), array
+    elif (members := _exported_members(item)) is not None:
+        for member in members:
+            name = member.key if type(member.key) is str else item.key_text(member)
+            yield from _flat(item.child(member), (*path, name), scalars)
     else:
         raise UsageError(
             f"{item.where} is a {printable(item.type)}, and this format holds only dense arrays. "
@@ -178,12 +120,15 @@ def _flat(item: Any, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str
         )
 
 
-_SCALARS = (int, float, complex, str, np.generic)
+def _scalar(node: Node) -> Unloaded | None:
+    value = node.build() if node.type in ("numpy.generic", "complex") else node.raw
+    is_scalar = isinstance(value, int | float | complex | str | np.generic)
+    return Unloaded.of(np.array(value)) if is_scalar else None
 
 
-def _write_arrays(root: Any, output: _Output, suffix: str, meter: Meter) -> None:
+def _write_arrays(root: Node, output: _Output, suffix: str, meter: Meter) -> None:
     arrays: dict[str, Unloaded] = {}
-    if suffix == ".npy" and root.members() is not None:
+    if suffix == ".npy" and _exported_members(root) is not None:
         raise UsageError(
             f"{root.where} is a {printable(root.type)}, and .npy holds one array. Export one "
             "entry, or use .npz."
@@ -197,7 +142,7 @@ def _write_arrays(root: Any, output: _Output, suffix: str, meter: Meter) -> None
     meter.expect(sum(array.nbytes for array in arrays.values()))
     with output as file:
         if suffix == ".safetensors":
-            safetensors_files.write(arrays, root.metadata, file, meter)
+            safetensors_files.write(arrays, root.contents.metadata, file, meter)
         elif suffix == ".npz":
             numpy_files.write_npz(arrays, file, meter)
         else:
@@ -208,7 +153,7 @@ def _write_arrays(root: Any, output: _Output, suffix: str, meter: Meter) -> None
         note(file.name, f"NumPy has no {widened[0]}, so {outcome}.")
 
 
-def _write_table(root: Any, output: _Output, suffix: str, raw: bool, meter: Meter) -> None:
+def _write_table(root: Node, output: _Output, suffix: str, raw: bool, meter: Meter) -> None:
     import pyarrow as pa
 
     from archiver.foreign import arrow_files
@@ -221,7 +166,7 @@ def _write_table(root: Any, output: _Output, suffix: str, raw: bool, meter: Mete
             meter.advance(batch.nbytes)
 
     try:
-        if (table := root.table(as_text=suffix in (".csv", ".tsv"))) is None:
+        if (table := _table(root, as_text=suffix in (".csv", ".tsv"))) is None:
             raise UsageError(
                 f"{root.where} is a {printable(root.type)}, and {suffix} holds one table. Export "
                 "an entry that is a table; arrays go to .safetensors, .npz or .npy."

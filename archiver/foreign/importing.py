@@ -29,11 +29,13 @@ from archiver.pickler import Pickler
 from archiver.pickling.formats import compressed
 from archiver.pickling.formats.raw_data import RawData
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions
+from archiver.pickling.load.loading import Loading
+from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.trust import Trusted, listed
 from archiver.storage import StorageOptions, is_device, locate, options_by_path
 from archiver.storage.base import Location, Source, shown_url, split
 from archiver.storage.fileobj import FileObjectSource
+from archiver.tree.loading import load_next
 from archiver.xds import libraries
 
 _INDEX_SUFFIX = ".safetensors.index.json"
@@ -273,14 +275,14 @@ class _Importer:
             return found[0]
         options = LoadOptions(trusted=self._trusted, device="cpu" if self._lazy else None)
         if self._lazy and contents.plain:
-            contents.plain.leave_tables_unloaded(root for root, _ in contents.graphs())
+            contents.plain.leave_tables_unloaded(dump.root for dump in contents.dumps())
         with closing(Loading(contents, options)) as loading:
             if self._lazy and contents.plain and contents.plain.has_one_memo:
                 dumps = _Dumps()
                 while loading.has_more():
-                    dumps.append(loading.load())
+                    dumps.append(load_next(loading))
                 return dumps[0] if len(dumps) == 1 else dumps
-            obj = loading.load(last=True)
+            obj = load_next(loading, last=True)
             if self._lazy and loading.has_more():
                 raise UsageError(
                     f"{contents.url}: more follows the file's first pickle, and would be lost. "

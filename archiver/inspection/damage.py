@@ -54,23 +54,25 @@ class _Survey:
         self.damaged: list[str] = []
         """The innermost places that hold a damaged store."""
         self.intact: list[str] = []
-        """The outermost places that hold none, and that `select` reaches."""
+        """The outermost places that hold none. Attributes without bulk data are left out."""
 
     def add(self, root: Node) -> None:
         seen, pending = set(), [(root, True)]
         while pending:
-            value, is_selectable = pending.pop()
+            value, is_listed = pending.pop()
             if not self._is_hit(value):
-                self.intact += [value.place] * is_selectable
+                self.intact += [value.place] * is_listed
                 continue
-            members = [] if id(value.node) in seen else value.members()
-            seen.add(id(value.node))
-            children = [(value.child(m), is_selectable and not m.is_attribute) for m in members]
+            members = [] if id(value.raw) in seen else value.members()
+            seen.add(id(value.raw))
+            children = [
+                (child := value.child(m), not m.is_attribute or child.nbytes > 0) for m in members
+            ]
             if not any(self._is_hit(child) for child, _ in children):
                 self.damaged.append(value.place)
             pending += reversed(children)
 
     def _is_hit(self, value: Node) -> bool:
-        nodes = () if type(value.node) in ATOMS else reachable(value.node)
-        numbers = (value.at(node).own_view().get("store") for node in nodes)
+        nodes = () if type(value.raw) in ATOMS else reachable(value.raw)
+        numbers = (value.at(node).view.get("store") for node in nodes)
         return any(type(number) is int and number in self._stores for number in numbers)

@@ -20,8 +20,10 @@ from archiver.pickling.parse.graph import (
     references,
 )
 from archiver.runtime.progress import Meter, Progress
-from archiver.tree.arrays import array_of, grid_of, inner_archive, source_of
-from archiver.tree.node import Member, Node, dumps_of
+from archiver.tree.arrays import array_of, grid_of, inner_archive, requires_grad, unwrapped
+from archiver.tree.frames import keyed_rows, table_of
+from archiver.tree.members import Member
+from archiver.tree.node import Node, dumps_of
 
 Change = dict[str, Any]
 """Has "change" (added, removed or changed) and "place", and "old" and "new" where they exist."""
@@ -35,7 +37,7 @@ def differences(old: Contents, new: Contents, progress: Progress = False) -> lis
     with closing(Meter(progress, "Comparing")) as meter:
         comparison = _Comparison(meter)
         metadata = (Node(each.metadata, each) for each in (old, new))
-        comparison.add(*(value.at(value.node, "metadata") for value in metadata))
+        comparison.add(*(value.at(value.raw, "metadata") for value in metadata))
         if old.manifest is None or _fingerprint(old) != _fingerprint(new):
             for before, after in list(zip_longest(dumps_of(old), dumps_of(new))):
                 comparison.add(before, after)
@@ -80,18 +82,18 @@ class _Comparison:
         if old is None or new is None or old.type != new.type:
             self.changes.append(_change(old, new))
             return
-        if type(old.node) in ATOMS or type(new.node) in ATOMS:
+        if type(old.raw) in ATOMS or type(new.raw) in ATOMS:
             if not self._same(old, new):
                 self.changes.append(_change(old, new))
             return
-        if not self._meet(old.node, new.node):
+        if not self._meet(old.raw, new.raw):
             return
         count = len(self.changes)
         if old.shape is not None or old.columns is not None:
             if (details := self._data(old, new)) is not None:
                 self.changes.append(_change(old, new, **details))
-            elif old.requires_grad != new.requires_grad:
-                self.changes.append(_change(old, new, requires_grad=new.requires_grad))
+            elif requires_grad(old) != requires_grad(new):
+                self.changes.append(_change(old, new, requires_grad=requires_grad(new)))
             elif not (old.contents.manifest and new.contents.manifest) and _has_data(old, new):
                 return  # Each format has its own way to spell the rest.
         yield from _paired(old, new)
@@ -110,10 +112,10 @@ class _Comparison:
             return {}
         if _same_digests(old, new):
             return None
-        if (old_rows := old.keyed_rows()) and (new_rows := new.keyed_rows()):
+        if (old_rows := keyed_rows(old)) and (new_rows := keyed_rows(new)):
             return self._keyed_rows(old_rows, new_rows)
-        old, new = old.unwrapped(), new.unwrapped()
-        if (before := old.table()) is not None and (after := new.table()) is not None:
+        old, new = unwrapped(old), unwrapped(new)
+        if (before := table_of(old)) is not None and (after := table_of(new)) is not None:
             if before.schema.names != after.schema.names:
                 return {}
             if columns := tables.changed_columns(before, after):
@@ -135,7 +137,7 @@ class _Comparison:
         for (key, a), (other_key, b) in zip(old, new):
             if key != other_key:
                 return {"columns": ["key"]}
-            if details is None and not _plainly_same(a.node, b.node):
+            if details is None and not _plainly_same(a.raw, b.raw):
                 comparison = _Comparison(self._meter)
                 comparison.add(a, b)
                 details = {"columns": ["value"]} if comparison.changes else None
@@ -143,7 +145,7 @@ class _Comparison:
 
     def _same(self, old: Node, new: Node) -> bool:
         """Whether two values are made in the same way, apart from pairs that have been met."""
-        pending = [(old.node, new.node)]
+        pending = [(old.raw, new.raw)]
         seen: set[tuple[int, int]] = set()
         while pending:
             a, b = pending.pop()
@@ -153,7 +155,7 @@ class _Comparison:
                 if not _same_atom(a, b):
                     return False
                 continue
-            is_root = a is old.node and not seen
+            is_root = a is old.raw and not seen
             if (pair := (id(a), id(b))) in seen or (pair in self._met and not is_root):
                 continue
             seen.add(pair)
@@ -181,7 +183,7 @@ class _Comparison:
             return False
         if before.shape is None and before.columns is None:
             return _meta(before) == _meta(after) and _same_bytes(before, after)
-        if (array_of(before) or grid_of(before) or before.keyed_rows() or before.table()) is None:
+        if (array_of(before) or grid_of(before) or keyed_rows(before) or table_of(before)) is None:
             return not any(store and store.chunks for store in (before.store(), after.store()))
         was_compared = before.identity() == old.identity()
         return was_compared or self._data(before, after) is None
@@ -189,18 +191,18 @@ class _Comparison:
 
 def _has_data(old: Node, new: Node) -> bool:
     """Whether `_data` compares all that there is to two values."""
-    return "batches" in old.own_view() or "batches" in new.own_view() or bool(array_of(old))
+    return "batches" in old.view or "batches" in new.view or bool(array_of(old))
 
 
 def _is_opaque(value: Node) -> bool:
     """Whether a foreign file keeps a value as neither an array nor a table."""
-    is_foreign = type(value.node) is Call and type(value.node.callee) is Supplied
-    return is_foreign and "shape" not in value.own_view()
+    is_foreign = type(value.raw) is Call and type(value.raw.callee) is Supplied
+    return is_foreign and "shape" not in value.view
 
 
 def _settings(value: Node) -> str:
     layout = ("store", "offset", "strides", "conj", "neg")
-    return repr([item for item in value.own_view().items() if item[0] not in layout])
+    return repr([item for item in value.view.items() if item[0] not in layout])
 
 
 def _meta(value: Node) -> Any:
@@ -208,16 +210,16 @@ def _meta(value: Node) -> Any:
 
 
 def _same_digests(old: Node, new: Node) -> bool:
-    old, new = old.unwrapped(), new.unwrapped()
+    old, new = unwrapped(old), unwrapped(new)
     if not (old.contents.manifest and new.contents.manifest):
         return False
-    views = [repr({**each.own_view(), "store": None}) for each in (old, new)]
+    views = [repr({**each.view, "store": None}) for each in (old, new)]
     return views[0] == views[1] and _digests(old.store()) == _digests(new.store())
 
 
 def _same_bytes(old: Node, new: Node) -> bool:
     """Digests cannot settle it between archives with different algorithms."""
-    a, b = source_of(old), source_of(new)
+    a, b = old.source(), new.source()
     if a is None or b is None or a.size() != b.size():
         return False
     spans = (
@@ -248,7 +250,7 @@ def _paired(old: Node, new: Node) -> Iterator[tuple[Node | None, Node | None]]:
         other = after.get(key)
         if other is None:
             yield old.child(member), None
-        elif not _plainly_same(member.node, other.node):
+        elif not _plainly_same(member.raw, other.raw):
             yield old.child(member), new.child(other)
     yield from ((None, new.child(member)) for key, member in after.items() if key not in before)
 

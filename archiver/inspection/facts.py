@@ -14,21 +14,21 @@ from archiver.errors import MissingLibraryError
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.trust import Trust, is_by_value
 from archiver.pickling.parse.graph import Call, Symbol, reachable
-from archiver.tree import containers as selection
+from archiver.tree import members
 
 _PACKAGE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
 _VERSION = re.compile(r"[0-9][A-Za-z0-9.!]*")
 
 
 def facts_of(contents: Contents) -> dict[str, Any]:
-    """The names come from the stream itself: the manifest's list is only the writer's word."""
+    """The names come from the stream itself: the manifest's list could be wrong or forged."""
     names: set[str] = set()
     code: dict[int, dict[str, Any]] = {}
     roots = []
-    for root, parser in contents.graphs():
+    for root, in_stream, persistent_ids in contents.dumps():
         roots.append(root)
-        names |= parser.names | contents.names_in_stores(parser.persistent_ids)
-        if any(map(is_by_value, parser.names)):
+        names |= in_stream | contents.names_in_stores(persistent_ids)
+        if any(map(is_by_value, in_stream)):
             code |= {id(node): each for node in reachable(root) if (each := _code(node))}
     missing = Trust().missing(names)
     return {
@@ -122,7 +122,7 @@ def _function(node: Call) -> dict[str, Any]:
     for _, state in node.states:
         if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:
             slots = state[1]
-    entries = selection.entries_of(slots.get("__globals__")) or ()
+    entries = members.entries_of(slots.get("__globals__")) or ()
     captured = {key: value for key, value in entries if type(key) is str}
     name = _first_text([slots.get("__qualname__"), *node.args])
     # A code object's last two arguments name its free variables and its cells.
@@ -141,4 +141,4 @@ def _function(node: Call) -> dict[str, Any]:
 def _captured_type(node: Any) -> str:
     if type(node) is Call and (node.name or "").endswith(".subimport"):
         return f"module {_first_text(node.args)}"
-    return (node.name if type(node) is Symbol else None) or selection.type_name(node)
+    return (node.name if type(node) is Symbol else None) or members.type_name(node)

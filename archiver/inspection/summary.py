@@ -14,7 +14,8 @@ from archiver.inspection import numbers, tables, tree
 from archiver.pickling.parse.graph import ATOMS
 from archiver.runtime.progress import Meter, Progress
 from archiver.tree import labelled
-from archiver.tree.arrays import array_of, grid_of, inner_archive, source_of
+from archiver.tree.arrays import array_of, grid_of, inner_archive, unwrapped
+from archiver.tree.frames import needs_pandas, table_of
 from archiver.tree.node import Node, dumps_of
 
 _TREE_DEPTH = 2
@@ -23,9 +24,9 @@ _TREE_DEPTH = 2
 def summary_of(value: Node, rows: int, progress: Progress = False) -> dict[str, Any]:
     """Return `tree.describe`, with "rows", "first", "repr" or "members" as fits the value."""
     found = tree.describe(value)
-    if labelled.is_labelled(value.node) and value.unwrapped() is not value:
-        return summary_of(value.unwrapped(), rows, progress) | found
-    if value.needs_pandas:
+    if labelled.is_labelled(value.raw) and unwrapped(value) is not value:
+        return summary_of(unwrapped(value), rows, progress) | found
+    if needs_pandas(value):
         try:
             frame = value.build()
             head = tables.from_pandas(frame, as_text=True, rows=rows).to_reader()
@@ -39,7 +40,7 @@ def summary_of(value: Node, rows: int, progress: Progress = False) -> dict[str, 
                 "of objects not at all.",
                 stacklevel=2,
             )
-    if (reader := value.table(rows)) is not None:
+    if (reader := table_of(value, rows)) is not None:
         return found | tables.first_rows(reader)
     if (array := array_of(value)) is not None:
         with closing(Meter(progress, "Reading")) as meter:
@@ -48,11 +49,11 @@ def summary_of(value: Node, rows: int, progress: Progress = False) -> dict[str, 
         return found | {"first": _first_items(value, grid)}
     if "value" in found:
         return found
-    if type(value.node) not in ATOMS and value.members() and value.nbytes:
+    if type(value.raw) not in ATOMS and value.members() and value.nbytes:
         return tree.tree_of(value, _TREE_DEPTH, fold=True)  # Too large to print, and to load.
-    if found["type"] in ("bytes", "bytearray") and (source := source_of(value)):
+    if found["type"] in ("bytes", "bytearray") and (source := value.source()):
         return found | {"repr": f"{bytes(source.read(0, min(source.size(), 256)))!r}..."}
-    if type(value.node) not in (bytes, bytearray) and "text" in found and not value.members():
+    if type(value.raw) not in (bytes, bytearray) and "text" in found and not value.members():
         return found | {"repr": found["text"]}
     obj = value.build()
     found["repr"] = pprint.pformat(obj, width=100, compact=True, sort_dicts=False).expandtabs()

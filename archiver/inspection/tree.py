@@ -7,7 +7,8 @@ from typing import Any
 
 from archiver.pickling.parse.graph import ATOMS
 from archiver.tree import labelled
-from archiver.tree.node import Member, Node
+from archiver.tree.members import Member
+from archiver.tree.node import Node
 
 MAX_DEPTH = 100
 _FOLD = {"list": (10, 5), "other": (40, 20)}
@@ -18,7 +19,7 @@ _INLINE_WIDTH = 60
 
 def describe(value: Node) -> dict[str, Any]:
     """Return what can be said of one value without its members."""
-    node = value.node
+    node = value.raw
     found: dict[str, Any] = {"place": value.place, "type": value.type}
     if type(node) in (bool, float, type(None)) or (type(node) is int and node.bit_length() < 1000):
         found["value"] = node
@@ -27,12 +28,12 @@ def describe(value: Node) -> dict[str, Any]:
         if type(node) is str:
             found["value"] = node
     columns = value.columns if value.dtype is None else None  # A Series is its one column.
-    partitions = value.own_view().get("partitions")
+    partitions = value.view.get("partitions")
     details = {
         "dtype": value.dtype,
         "shape": value.shape,
         "dims": labelled.dims(node) or None,
-        "layout": str(value.own_view().get("layout", "strided")).replace("strided", "") or None,
+        "layout": str(value.view.get("layout", "strided")).replace("strided", "") or None,
         "columns": [{"name": name, "type": kind} for name, kind in columns or ()] or None,
         "partitions": partitions if type(partitions) is int else None,
         "nbytes": value.nbytes or None,
@@ -55,7 +56,7 @@ class _Walk:
 
     def entry(self, value: Node, depth: int) -> dict[str, Any]:
         found = describe(value)
-        if type(value.node) in ATOMS:
+        if type(value.raw) in ATOMS:
             return found
         members = value.members(private=not self._fold)
         if value.is_mapping or value.is_sequence:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from archiver.errors import ArchiveError, MissingLibraryError, UsageError, printable
+from archiver.errors import ArchiveError, GaveUpError, MissingLibraryError, UsageError, printable
 from archiver.storage import relay, retries
 from archiver.storage.base import Buffer, Location, Sink, check_option_names, shown_url
 from archiver.storage.buffers import Backlog
@@ -94,7 +94,7 @@ def _await_answer(client: Any, url: str) -> None:
         return
     asking.join(retries.SILENCE_SECONDS)
     if asking.is_alive():
-        raise retries.GaveUpError(
+        raise GaveUpError(
             f"{url}: the NameNode does not answer. Check the address, the network and "
             "HADOOP_CONF_DIR."
         )

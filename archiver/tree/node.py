@@ -1,270 +1,276 @@
-"""`Node`: a node of an outline that can also reach its data."""
+"""`Node`: one value of a saved object, described without building it or importing its library.
+
+`select`, outlines, `scan` and the commands all walk an object through this class.
+"""
 
 from __future__ import annotations
 
-import re
-import warnings
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import closing
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, cast
 
-from archiver import kinds
-from archiver.checks import malformed, require
-from archiver.codecs.core import registry, table
-from archiver.container.format.records import Store
-from archiver.errors import SelectionError, printable, shown
+from archiver.checks import RESTORE, malformed
+from archiver.codecs.arrays import strided
+from archiver.codecs.core import table
+from archiver.container.format.records import Chunk, Store
+from archiver.container.read.reader import DamagedChunksError, Read
+from archiver.container.read.store_source import StoreSource
+from archiver.errors import AlteredError, ArchiveError, CorruptArchiveError, printable
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions
+from archiver.pickling.load.loading import Building
+from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.trust import Trusted
 from archiver.pickling.parse import plain_views
-from archiver.pickling.parse.graph import ATOMS, Call, reachable
-from archiver.tree import containers as selection
-from archiver.tree import labelled, short_texts
-from archiver.tree.outline import Outline
+from archiver.pickling.parse.graph import ATOMS, Call, SuppliedView, persistent_id, reachable
+from archiver.storage.base import Source
+from archiver.tree import labelled, members, short_texts
+from archiver.tree.members import Member
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-
-_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
-_WRAPPERS = {
-    *(kinds.PREFIX + name for name in ("numpy_subclass", "torch_parameter", "torch_subclass")),
-    *(labelled.ARRAY, labelled.VARIABLE, labelled.LABELS),
-}
+_MOST_WRAPPERS = 8
+_MOST_PLACES_SHOWN = 10
 
 
-class Member(NamedTuple):
-    key: Any
-    """An index, an attribute's name, or the node of a dict's key."""
-    node: Any
-    is_attribute: bool = False
+class Node:
+    """Nodes are made on demand, so a cycle in the object is an endless path here."""
 
-
-class Node(Outline):
-    def __init__(self, node: Any, contents: Contents, trusted: Trusted = ()) -> None:
-        super().__init__(node, contents.manifest, contents.url)
+    def __init__(
+        self, raw: Any, contents: Contents, trusted: Trusted = (), place: str = ""
+    ) -> None:
+        self.raw = raw
+        """The value's node in the inert graph."""
         self.contents, self.trusted = contents, trusted
+        self.place = place
+        """The way here from the root, such as `['model'].bias`."""
+        self.indexes: dict[int, Any] = {}
+        """The lookup tables that `selection` has made. All nodes of one tree share them."""
 
-    @property
-    def node(self) -> Any:
-        return self._node
+    def at(self, raw: Any, label: str = "") -> Node:
+        """Return the node for another value of the same graph."""
+        node = Node(raw, self.contents, self.trusted, self.place + label)
+        node.indexes = self.indexes
+        return node
 
     @property
     def where(self) -> str:
         """The start of a message about this value."""
-        return f"{self._url}: {self.place or 'the object'}"
+        is_root = not self.place or self.place.endswith(": ")
+        return f"{self.contents.url}: {self.place}{'the object' * is_root}"
 
-    def at(self, node: Any, label: str = "") -> Node:
-        value = Node(node, self.contents, self.trusted)
-        value.place = self.place + label
-        return value
+    # What it is
 
-    def own_view(self) -> Mapping[str, Any]:
-        return self._view(self._node)
+    @property
+    def view(self) -> SuppliedView:
+        """The value's own view, which is empty if it has no bulk data."""
+        return self._view(self.raw)
 
-    def store(self) -> Store | None:
-        number = self.own_view().get("store")
-        if self._manifest is None or number is None:
-            return None
-        with malformed(self._url, "a view"):
-            require(type(number) is int and number >= 0, "bad store number")
-            return self._manifest.stores[number]
+    def _view(self, raw: Any) -> SuppliedView:
+        if (manifest := self.contents.manifest) is None:
+            return plain_views.view_of(raw) if type(raw) is Call else {}
+        number, views = persistent_id(raw), manifest.content.views
+        is_known = type(number) is int and 0 <= number < len(views)
+        return cast(SuppliedView, views[number]) if is_known else {}
+
+    @cached_property
+    def _data_view(self) -> SuppliedView:
+        """The view of the array inside a Parameter, a masked array or the like."""
+        raw = self.raw
+        for _ in range(_MOST_WRAPPERS):
+            info = table.kind_info(raw.name) if type(raw) is Call else None
+            if info is None or info.inner is None or info.inner >= len(raw.args):
+                break
+            raw = raw.args[info.inner]
+        return self._view(raw)
+
+    @property
+    def type(self) -> str:
+        return str(self.view.get("type") or members.type_name(self.raw))
+
+    @property
+    def dtype(self) -> str | None:
+        dtype = self._data_view.get("dtype")
+        return None if dtype is None else _numpy_name(str(dtype))
+
+    @property
+    def shape(self) -> tuple[int | None, ...] | None:
+        shape = self._data_view.get("shape")
+        return tuple(shape) if type(shape) is list else None
+
+    @property
+    def columns(self) -> list[tuple[str, str]] | None:
+        columns = self._data_view.get("columns")
+        with malformed(self.contents.url, "a view"):
+            return None if columns is None else [(str(name), str(kind)) for name, kind in columns]
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The size of the bulk data in this value, with shared memory counted once."""
+        if type(self.raw) in ATOMS:
+            return len(self.raw) if type(self.raw) in (bytes, bytearray) else 0
+        if (manifest := self.contents.manifest) is None:
+            return plain_views.nbytes_under(self.raw)
+        covered: dict[int, float] = {}
+        with malformed(self.contents.url, "a view"):
+            for view in map(self._view, reachable(self.raw)):
+                if "store" in view:
+                    is_array = "itemsize" in view
+                    size = math.prod(view["shape"]) * view["itemsize"] if is_array else math.inf
+                    covered[view["store"]] = covered.get(view["store"], 0) + size
+            return int(sum(min(size, manifest.stores[n].nbytes) for n, size in covered.items()))
 
     def identity(self) -> Hashable:
-        """Is equal for two names of one object, and for tensors that are tied."""
+        """Return a value that is equal for two names of one object, and for tied tensors."""
         view = self._data_view
         memory = view.get("store", id(view["source"]) if "source" in view else None)
         if memory is None or "strides" not in view:
-            return id(self._node)
+            return id(self.raw)
         fields = ("dtype", "shape", "strides", "offset", "conj", "neg")
         return repr([self.type, memory, *map(view.get, fields)])
 
-    # The tree
-
-    @cached_property
-    def is_module(self) -> bool:
-        """Whether it has the state of a `torch.nn.Module`."""
-        return {name for name, _ in self._state()}.issuperset(_MODULE_MEMBERS)
+    # What it holds
 
     @property
     def is_mapping(self) -> bool:
-        return selection.entries_of(self._node) is not None
+        return members.entries_of(self.raw) is not None
 
     @property
     def is_sequence(self) -> bool:
-        return not self.is_mapping and selection.items_of(self._node) is not None
+        return not self.is_mapping and members.items_of(self.raw) is not None
+
+    def items(self) -> list[Member]:
+        """Return a mapping's entries, or a sequence's items by index."""
+        entries = members.entries_of(self.raw)
+        pairs = enumerate(members.items_of(self.raw) or ()) if entries is None else entries
+        return [Member(key, raw) for key, raw in pairs]
+
+    def attributes(self) -> list[Member]:
+        """Return its saved state. A torch module's tensors and submodules come first."""
+        state = [Member(name, raw, True) for name, raw in members.state_of(self.raw)]
+        return [*(members.module_members(self.raw) or ()), *state]
 
     def members(self, *, private: bool = True) -> list[Member]:
-        """Return what it holds. A torch module's tensors and layers come as its attributes.
+        """Return the items and attributes that a listing shows.
 
         Without `private`, the settings of modules and state dicts are left out.
         """
-        if labelled.is_labelled(self._node):
-            pairs = labelled.members(self._node)
-            return [Member(key, node, True) for key, node in pairs if private or key != "encoding"]
+        if labelled.is_labelled(self.raw):
+            pairs = labelled.members(self.raw)
+            return [Member(key, raw, True) for key, raw in pairs if private or key != "encoding"]
         if self.shape is not None or self.columns is not None:
             return []
-        if (entries := selection.entries_of(self._node)) is not None:
-            found = [Member(key, node) for key, node in entries]
-        else:
-            items, fields = selection.items_of(self._node) or (), selection.fields_of(self._node)
-            is_named = len(fields) == len(items) and all(type(name) is str for name in fields)
-            found = [
-                Member(key, node, is_named)
-                for key, node in zip(fields if is_named else range(len(items)), items)
-            ]
-        hides = not private and (self.is_module or self.is_mapping)
-        covered = _MODULE_MEMBERS if self.is_module else ()
-        found += self.module_members()
-        for name, node in self._state():
-            is_detail = name.startswith("_") or (self.is_module and type(node) in ATOMS)
-            if name not in covered and not (hides and is_detail):
-                found.append(Member(name, node, True))
+        found, fields = self.items(), members.fields_of(self.raw)
+        if fields and len(fields) == len(found) and all(type(name) is str for name in fields):
+            found = [Member(name, item.raw, True) for name, item in zip(fields, found)]
+        of_module = members.module_members(self.raw)
+        is_module = of_module is not None
+        hides = not private and (is_module or self.is_mapping)
+        found += of_module or ()
+        for name, raw in members.state_of(self.raw):
+            is_detail = name.startswith("_") or (is_module and type(raw) in ATOMS)
+            if not (is_module and name in members.MODULE_GROUPS) and not (hides and is_detail):
+                found.append(Member(name, raw, True))
         return found
-
-    def module_members(self) -> list[Member]:
-        """Return a torch module's parameters, buffers and layers."""
-        state = dict(self._state()) if self.is_module else {}
-        groups = (selection.entries_of(state.get(name)) or () for name in _MODULE_MEMBERS)
-        pairs = (pair for group in groups for pair in group)
-        return [
-            Member(key, node, True) for key, node in pairs if type(key) is str and node is not None
-        ]
 
     def child(self, member: Member) -> Node:
         label = f".{printable(member.key)}" if member.is_attribute else f"[{self.key_text(member)}]"
-        return self.at(member.node, label)
+        return self.at(member.raw, label)
 
     def key_text(self, member: Member) -> str:
         """Return a member's key as Python would print it."""
         key = self.at(member.key)
         return key.short_text() or f"{printable(key.type)}(...)"
 
-    def find(self, keys: Iterable[str]) -> Node:
-        """Follow keys as a person types them: with no quotes, and numbers and names alike."""
-        value = self
-        for key in keys:
-            value = value._holder_of(key)
-            value = value.child(value._member(key))
-        return value
+    def places_of(self, stores: Collection[int]) -> list[str]:
+        """Return the place of each value under this one that holds one of the stores."""
+        found, seen, pending = [], set(), [self]
+        while pending:
+            node = pending.pop()
+            if type(node.raw) in ATOMS or id(node.raw) in seen:
+                continue
+            seen.add(id(node.raw))
+            inner = node.members()
+            pending += [node.child(m) for m in reversed(inner) if type(m.raw) not in ATOMS]
+            views = [node._data_view] if inner else map(self._view, reachable(node.raw))
+            if any(view.get("store") in stores for view in views):
+                found.append(f"{self.place}the object" if node is self else node.place)
+        return found
 
-    def _holder_of(self, key: str) -> Node:
-        """A Dataset's variables are found by their names alone, as in xarray."""
-        members = dict(labelled.members(self._node))
-        for name in labelled.VARIABLES:
-            if key not in members and type(members.get(name)) is dict and key in members[name]:
-                return self.child(Member(name, members[name], True))
-        return self
+    # Its data
 
-    def select_of(self, keys: Iterable[str]) -> tuple[Any, ...]:
-        """Return what `select=` takes for keys as a person types them."""
-        value, found = self, []
-        for key in keys:
-            member = value._member(key)
-            value = value.child(member)
-            found.append(member.key)
-        return tuple(found)
+    def store(self) -> Store | None:
+        number, manifest = self.view.get("store"), self.contents.manifest
+        return None if manifest is None or number is None else manifest.stores[number]
 
-    def _member(self, wanted: str) -> Member:
-        members = self.members()
-        for member in members:
-            if type(member.key) is str and member.key == wanted:
-                return member
-        if self.is_sequence and wanted.removeprefix("-").isdecimal():
-            count = len(selection.items_of(self._node) or ())
-            if -count <= int(wanted) < count:
-                return members[int(wanted) % count]
-            raise SelectionError(f"{self.where} has {count} items. Use an index below that.")
-        names = [m.key if type(m.key) is str else self.key_text(m) for m in members]
-        for member, name in zip(members, names):
-            if wanted == name or (member.is_attribute and wanted == f".{name}"):
-                return member
-        remedy = selection.nearest(wanted, names) if names else "Leave that key out."
-        raise SelectionError(
-            f"{self.where} ({printable(self.type)}) has no key {shown(wanted)}. {remedy}"
-        )
+    def source(self) -> Source | None:
+        """Return the bytes of its store. Each read of them is verified."""
+        if (store := self.store()) is None:
+            return self.view.get("source") if self.contents.manifest is None else None
+        with malformed(self.contents.url, "a store's record"):
+            return StoreSource(strided.chunk_places(store), strided.buffer_size(store), self.read)
 
-    # The data
+    def read(self, reads: Sequence[Read]) -> None:
+        with naming_damage(self.contents):
+            self.contents.require_reader("be read").read(reads)
 
     def build(self) -> Any:
-        """Return the object itself, under the trust rules. Tensors go to the CPU."""
-        options = LoadOptions(trusted=self.trusted, select=(), device="cpu")
-        with closing(Loading(self.contents, options)) as loading:
-            return loading.build(self._node)
+        """Return the object itself, if `trusted` allows that. Tensors go to the CPU."""
+        options = LoadOptions(trusted=self.trusted, device="cpu")
+        with naming_damage(self.contents):
+            return Building(self.contents, options).build(self.raw)
 
     def short_text(self) -> str | None:
-        """Return the `repr` of a small value, if that takes nothing but the standard library."""
-        return short_texts.text_of(self._node, self.build)
-
-    def unwrapped(self) -> Node:
-        """Return the plain array inside a Parameter or another subclass, or else this value."""
-        value = self
-        for _ in range(2):  # A DataArray holds a Variable.
-            name = value.node.name if type(value.node) is Call else None
-            if name in _WRAPPERS and (info := table.kind_info(name)):
-                with malformed(self._url, "the stream"):
-                    value = self.at(value.node.args[info.inner or 0])
-        return value
-
-    @property
-    def requires_grad(self) -> bool:
-        """For a tensor, in an archive or as torch pickles it."""
-        if type(node := self._node) is not Call:
-            return False
-        if node.name in plain_views.TENSORS or node.name in plain_views.PARAMETERS:
-            place = 4 if node.name in plain_views.TENSORS else 1
-            return any(arg is True for arg in node.args[place : place + 1])
-        states = (state for _, state in node.states if type(state) is dict)
-        is_ours = (node.name or "").startswith(f"{kinds.PREFIX}torch_")
-        return is_ours and any(state.get("requires_grad") is True for state in states)
-
-    @property
-    def needs_pandas(self) -> bool:
-        """Whether it is a frame whose rows `table` would not give whole, or as what they mean."""
-        if (store := self.store()) is None:  # As pandas itself pickles it.
-            is_frame = re.fullmatch(r"pandas\.([\w.]+\.)?(DataFrame|Series)", self.type)
-            return bool(is_frame) and not self.own_view()
-        if store.kind != "frame" or self.own_view().get("library") != "pandas":
-            return False
-        calls = (node for node in reachable(self._node) if type(node) is Call)
-        dtypes = [node.args[:1] for node in calls if node.name == f"{kinds.PREFIX}pandas_dtype"]
-        return bool(store.meta.get("objects")) or ("period",) in dtypes
-
-    def table(self, first: int | None = None) -> pa.RecordBatchReader | None:
-        """Return the rows of a frame, a table or a column, whichever library saved it."""
-        if self._manifest is None and (batches := self.own_view().get("batches")):
-            return batches(first)
-        if (store := self.store()) is None or store.kind not in ("frame", *table.ROW_READERS):
-            return None
-        from archiver.tree.scanning import scan_node
-
-        with warnings.catch_warnings():
-            if self.needs_pandas:  # Whoever asks has said what is left out.
-                warnings.simplefilter("ignore")
-            return scan_node(
-                self.contents, self._node, self.where, None, slice(first), self.trusted
-            )
-
-    def keyed_rows(self) -> Iterator[tuple[Any, Node]] | None:
-        """Return the keys of a `Table` in order, each with its value."""
-        if (store := self.store()) is None or store.kind not in table.ROW_READERS:
-            return None
-        rows = registry.row_reader(store.kind)(self.contents, store).inert()
-        return ((key, Node(node, contents)) for key, (node, contents) in rows)
+        """Return the `repr` of a small value, if that needs nothing but the standard library."""
+        return short_texts.text_of(self.raw, self.build)
 
 
 def dumps_of(contents: Contents, trusted: Trusted = ()) -> Iterator[Node]:
-    """Yield each dump. From the second on, places begin with the dump's number."""
-    for number, (root, _) in enumerate(contents.graphs()):
-        yield Node(root, contents, trusted).at(root, f"dump {number}: " if number else "")
+    """Yield the root of each dump. From the second on, places begin with the dump's number."""
+    for number, dump in enumerate(contents.dumps()):
+        yield Node(dump.root, contents, trusted, f"dump {number}: " if number else "")
 
 
-def find(contents: Contents, keys: Iterable[str], dump: int = 0, trusted: Trusted = ()) -> Node:
-    count = 0
-    for count, root in enumerate(dumps_of(contents, trusted), 1):
-        if count > dump:
-            return root.find(keys)
-    raise SelectionError(
-        f"{contents.url}: there is no dump {dump}: it holds {count}, counted from 0."
-    )
+def first_dump(contents: Contents, trusted: Trusted = ()) -> Node:
+    for root in dumps_of(contents, trusted):
+        return root
+    raise contents.no_more_dumps(0)
+
+
+@contextmanager
+def naming_damage(contents: Contents) -> Iterator[None]:
+    """Make an error about damaged chunks say which values they belong to."""
+    try:
+        yield
+    except DamagedChunksError as error:
+        raise damage_error(contents, [error.cause], error.chunks) from None
+
+
+def damage_error(
+    contents: Contents, causes: Collection[str], chunks: Collection[Chunk]
+) -> CorruptArchiveError:
+    assert contents.manifest is not None
+    damaged, places = set(chunks), list[str]()
+    stores = {n for n, s in enumerate(contents.manifest.stores) if not damaged.isdisjoint(s.chunks)}
+    with suppress(ArchiveError):  # The stream may be damaged too.
+        for root in dumps_of(contents) if stores else ():
+            places += root.places_of(stores)
+    text = f"{contents.url}: {_some(list(dict.fromkeys(causes)), '; ')}."
+    if contents.signed_by:
+        text += " That is not what was signed."
+    if places:
+        text += f" That affects {_some(places, ', ')}; select= still reaches the rest."
+    return (AlteredError if contents.signed_by else CorruptArchiveError)(f"{text} {RESTORE}")
+
+
+def _some(texts: list[str], separator: str) -> str:
+    more = len(texts) - _MOST_PLACES_SHOWN
+    return separator.join(texts[:_MOST_PLACES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _numpy_name(code: str) -> str:
+    """Spell "<f4" as "float32", without NumPy. Other codes stay as they are."""
+    names = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+    if code[:1] in ("<", "|") and code[1:2] in names and code[2:] in ("1", "2", "4", "8", "16"):
+        return f"{names[code[1]]}{int(code[2:]) * 8}"
+    code = {"|b1": "bool", "|O": "object"}.get(code, code)
+    return code.replace("<M8", "datetime64").replace("<m8", "timedelta64")

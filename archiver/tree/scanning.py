@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -15,26 +15,23 @@ from archiver.codecs.core import registry, table
 from archiver.codecs.frames import scanning
 from archiver.codecs.frames.reading import Dictionaries, FrameStore
 from archiver.codecs.frames.writing import KIND, column_name
-from archiver.container.format.records import Store
-from archiver.container.read.reader import DamagedChunksError, Read
+from archiver.container.read.reader import Read
 from archiver.errors import SelectionError, UsageError, printable, shown
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions
-from archiver.pickling.load.trust import Trusted
-from archiver.pickling.parse.graph import persistent_id
-from archiver.pickling.save.places import key_label
-from archiver.tree import containers as selection
-from archiver.tree.outline import Outline, places_of
+from archiver.tree import selection
+from archiver.tree.node import Node, naming_damage
 
 SPELLED = {b"archiver": b"repr"}
 """The metadata of a `Table`'s column that has no Arrow type, and so only describes its cells."""
 _MOST_SHOWN = 8
 
 
-def scan(contents: Contents, select: Any, columns: Any, rows: slice | None) -> pa.RecordBatchReader:
-    root, node, where = selected(contents, select)
-    if (batches := scan_node(contents, node, where, columns, rows)) is None:
-        raise _not_a_frame(contents, root, node, where)
+def scan(root: Node, select: Any, columns: Any, rows: slice | None) -> pa.RecordBatchReader:
+    with _failures(root.contents):
+        node = selection.select(root, select)
+    where = node.where
+    if (batches := scan_node(node, columns, rows)) is None:
+        raise _not_a_frame(root, node)
     if names := spelled(batches.schema):
         warnings.warn(
             f"{where}: Arrow has no one type for {_some(names)}, so the scan gives each cell's "
@@ -48,46 +45,19 @@ def spelled(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if field.metadata == SPELLED]
 
 
-def selected(contents: Contents, select: Any) -> tuple[Any, Any, str]:
-    """Return the first dump's root, the node that `select` names, and its place for messages."""
-    contents.require_reader("be scanned")
-    url = contents.url
-    where = f"{url}: {''.join(map(key_label, selection.as_path(select))) or 'the object'}"
-    with _failures(contents), closing(Loading(contents, LoadOptions())) as loading:
-        root, _ = next(contents.graphs(), (None, None))
-        return root, selection.follow(root, select, url, loading.build), where
-
-
-def scan_node(
-    contents: Contents,
-    node: Any,
-    where: str,
-    columns: Any,
-    rows: slice | None,
-    trusted: Trusted = (),
-) -> pa.RecordBatchReader | None:
-    """Return None if the node has no rows. Only a `Table`'s values have a use for `trusted`."""
-    number, store = store_of(contents, node)
+def scan_node(node: Node, columns: Any, rows: slice | None) -> pa.RecordBatchReader | None:
+    """Return None if the node has no rows."""
+    contents, where, store = node.contents, node.where, node.store()
     if store is not None and store.kind in table.ROW_READERS:
         with _failures(contents):
-            stored = registry.row_reader(store.kind)(contents, store, trusted)
+            stored = registry.row_reader(store.kind)(contents, store, node.trusted)
             numbers = _columns(list(stored.names), [], columns, where)
             return stored.batches(numbers, _rows(stored.count, rows, where))
     if store is None or store.kind != KIND:
         return None
-    frame = Scan(contents, number, where, columns)
+    frame = Scan(contents, node.view["store"], where, columns)
     wanted = _rows(frame.frame.rows, rows, where)
     return pa.RecordBatchReader.from_batches(frame.schema, frame.batches(wanted))
-
-
-def store_of(contents: Contents, node: Any) -> tuple[int, Store | None]:
-    """Return the number of a node's store, and the store, if it has one."""
-    manifest = contents.require_reader("be scanned").manifest
-    with _failures(contents):
-        view = (
-            manifest.content.views[persistent_id(node)] if persistent_id(node) is not None else {}
-        )
-        return (view["store"], manifest.stores[view["store"]]) if "store" in view else (-1, None)
 
 
 class Scan:
@@ -123,24 +93,21 @@ class Scan:
 
 @contextmanager
 def _failures(contents: Contents) -> Iterator[None]:
-    try:
-        with malformed(contents.url, "a frame store"):
-            yield
-    except DamagedChunksError as error:
-        raise contents.damage_error([error.cause], error.chunks) from None
+    with naming_damage(contents), malformed(contents.url, "a frame store"):
+        yield
 
 
-def _not_a_frame(contents: Contents, root: Any, node: Any, where: str) -> UsageError:
-    manifest = contents.manifest
+def _not_a_frame(root: Node, node: Node) -> UsageError:
+    manifest, where = root.contents.manifest, node.where
     assert manifest is not None
     frames = {
         number
         for number, store in enumerate(manifest.stores)
         if store.kind in (KIND, *table.ROW_READERS)
     }
-    places = places_of(Outline(root, manifest, contents.url), frames)
+    places = root.places_of(frames)
     remedy = f"There are tables in {_some(places, str)}." if places else "This archive has none."
-    kind = printable(Outline(node, manifest, contents.url).type)
+    kind = printable(node.type)
     return UsageError(f"{where} is a {kind}, and scan takes the way to a table. {remedy}")
 
 

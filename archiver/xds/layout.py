@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from archiver.errors import SelectionError, UsageError, shown
-from archiver.tree.containers import nearest
+from archiver.tree.selection import nearest
 from archiver.xds.folders import Folder
 
 OWN = "__daskms_zarr_attr__"

@@ -122,3 +122,32 @@ def test_a_failure_elsewhere_does_not_save_the_folder_again():
     with pytest.raises(archiver.UnpicklableError, match=r"generator at \[1\]"):
         archiver.dumps([Saved({"a": b"1"}), (n for n in ())])
     assert len(saves) == 1
+
+
+class Watcher:
+    pass
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_registered_functions_run_with_the_collector_as_the_caller_set_it(tmp_path, enabled):
+    seen = []
+
+    def save(obj, folder):
+        seen.append(gc.isenabled())
+        Path(folder, "file").write_text("x")
+
+    def load(folder):
+        seen.append(gc.isenabled())
+        return Watcher()
+
+    archiver.register(Watcher, save=save, load=load)
+    (gc.enable if enabled else gc.disable)()
+    try:
+        archiver.loads(archiver.dumps([Watcher()]), trusted=[Watcher])
+        with archiver.Checkpoints(tmp_path) as checkpoints:
+            checkpoints.save(1, Watcher(), background=True)
+        seen.append(gc.isenabled())
+    finally:
+        gc.enable()
+        del REGISTERED[Watcher]
+    assert seen == [enabled] * 4

@@ -8,7 +8,7 @@ import pytest
 import archiver
 from archiver import foreign
 from archiver.pickling.load.contents import Contents
-from archiver.tree import node as values
+from archiver.tree.selection import find
 
 MONTHS = pd.period_range("2024-01", periods=2, freq="M")
 BINS = pd.cut([5, 99, 1], [0, 2, 9])
@@ -17,7 +17,7 @@ BINS = pd.cut([5, 99, 1], [0, 2, 9])
 def stored(frame, folder):
     """Return a frame as `archiver export` gets it."""
     archiver.dump(frame, folder / "a")
-    return values.find(Contents(folder / "a", None), ())
+    return find(Contents(folder / "a", None), ())
 
 
 def test_categories_that_are_periods_go_out_as_text(tmp_path):

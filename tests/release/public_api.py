@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import io
 import itertools
 
 import typer
@@ -15,6 +16,7 @@ from archiver.tree.outline import Outline
 from tests.helpers import ROOT
 
 NOT_MADE_BY_CALLERS = {"Archive", "Table"}
+FIRST_BASES = {"ArchiveError", "CorruptArchiveError", "SignatureError"}
 PROTOCOLS = {"__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
 
@@ -40,8 +42,10 @@ def members(name, cls):
 
 def described(name, value):
     if isinstance(value, type) and issubclass(value, BaseException):
-        bases = (base for base in value.__mro__[1:-3] if is_public(base))
-        yield f"{name}: {', '.join(base.__name__ for base in bases) or 'Exception'}"
+        bases = value.__mro__[1:-3]
+        first = [base.__name__ for base in bases if is_in_first_release(base)]
+        yield f"{name}: {', '.join(first) or 'Exception'}"
+        yield from (f"{name}: also {base.__name__}" for base in bases if base.__name__ not in first)
     elif isinstance(value, type):
         yield name + ("" if value.__name__ in NOT_MADE_BY_CALLERS else signature(value))
         yield from members(name, value)
@@ -49,8 +53,9 @@ def described(name, value):
         yield name + (signature(value) if callable(value) else "")
 
 
-def is_public(cls):
-    return not cls.__module__.startswith("archiver") or cls.__name__ in archiver.__all__
+def is_in_first_release(cls):
+    """A released line never changes, so the bases that became public later get a line apart."""
+    return not cls.__module__.startswith("archiver") or cls.__name__ in FIRST_BASES
 
 
 def modules():
@@ -77,6 +82,7 @@ def command_line(name, command):
 
 
 def lines():
+    outline = archiver.open(io.BytesIO(archiver.dumps(None))).outline()
     for module in modules():
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
@@ -84,7 +90,7 @@ def lines():
     yield from members("Archive.stores[]", StoreSummary)
     for cls in (keyed.KeyedTensor, keyed.JaggedTensor, keyed.KeyedJaggedTensor, reserves.Reserves):
         yield from members(f"Batch's {cls.__name__}", cls)
-    for made in (archiver.UntrustedError(""), DuplicatedKeysError(""), Outline(None, None, "")):
+    for made in (archiver.UntrustedError(""), DuplicatedKeysError(""), outline):
         yield from (f"{type(made).__name__}().{name}" for name in vars(made) if name[0] != "_")
     yield from command_line("$ archiver", typer.main.get_command(app))
 

@@ -20,7 +20,7 @@ from archiver.pickling.load.contents import Contents
 from archiver.tables import Session, Table
 from archiver.tables.archive import scanning
 from archiver.tables.encoding import keys
-from archiver.tree.node import find
+from archiver.tree.selection import find
 from tests.helpers import digest, forged_manifest, python, records, round_trip
 
 

@@ -56,6 +56,8 @@ STATE = {
         (((1, 2), None), "none"),
         (((1, 2), dt.date(2020, 1, 1)), "day"),
         (((1, 2), 4), "four"),
+        (("holder", "bias"), np.zeros(4, "f4")),
+        (("holder", ".bias"), np.zeros(4, "f4")),
     ],
 )
 def test_select_needs_no_trust_for_what_it_leaves_out(select, expected):
@@ -84,7 +86,8 @@ def test_select_works_on_a_plain_pickle():
         (("batch", 2), r"\['batch'\] has 2 items, and no item 2"),
         (("batch", "label"), "The nearest: 'labels'"),
         (("model", "wte.weight", 0), "is a torch.Tensor"),
-        (("holder", "bias"), "Holder, so it has no 'bias'"),
+        (("holder", "bais"), "Holder, and has no attribute 'bais'. The nearest: 'bias'"),
+        (("holder", 0), "Holder, so it has no 0"),
         ([["a"]], r"no key \['a'\]"),
     ],
 )

@@ -6,7 +6,6 @@ import dataclasses
 import io
 import os
 from collections.abc import Mapping
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -26,17 +25,19 @@ from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
-from archiver.container.read.reader import DamagedChunksError, Read
+from archiver.container.format.records import View
+from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import UsageError
 from archiver.names import public
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions
-from archiver.pickling.load.trust import Trusted, listed
-from archiver.pickling.parse.graph import persistent_id
+from archiver.pickling.load.loading import Building
+from archiver.pickling.load.options import LoadOptions
+from archiver.pickling.load.trust import Trusted
 from archiver.storage import StorageOptions
 from archiver.storage.base import replaced_error
-from archiver.tree.containers import follow
+from archiver.tree.node import first_dump, naming_damage
+from archiver.tree.selection import select
 
 _TENSOR_KINDS = {kinds.PREFIX + name for name in ("torch_tensor", "torch_boxes", "torch_empty")}
 
@@ -61,7 +62,7 @@ class Reader(StorageReader):
     ) -> None:
         self._path, self._storage_options = path, storage_options
         self._signed_by = public_keys(signed_by)
-        self._options = LoadOptions(trusted=listed(trusted), verify=verify, rename=rename)
+        self._options = LoadOptions(trusted=trusted, verify=verify, rename=rename)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -79,16 +80,13 @@ class Reader(StorageReader):
                 f"{contents.url}: this was not saved through distributed.Writer. Read it with "
                 "archiver.load."
             )
-        self._reader, manifest = contents.reader, contents.reader.manifest
-        root, _ = next(contents.graphs())
+        self._reader, root = contents.reader, first_dump(contents)
         with malformed(contents.url, "the list of keys"):
-            self._nodes = {
-                name: follow(root, path, contents.url, repr) for name, path in paths.items()
-            }
+            self._nodes = {name: select(root, path) for name, path in paths.items()}
             self._views = {
-                name: manifest.content.views[persistent_id(node)]
+                name: node.view
                 for name, node in self._nodes.items()
-                if getattr(node, "name", None) in _TENSOR_KINDS
+                if getattr(node.raw, "name", None) in _TENSOR_KINDS
             }
             about = {name: _describe(self._views.get(name)) for name in paths}
         return Metadata(about, planner_data=paths)
@@ -108,17 +106,16 @@ class Reader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         values = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
-        with closing(Loading(self._contents, self._options)) as loading:
+        with naming_damage(self._contents):
             # One list, so that all missing trust is named at once, before any tensor changes.
-            built = loading.build([self._nodes[item.storage_index.fqn] for item in values])
+            wanted = [self._nodes[item.storage_index.fqn].raw for item in values]
+            built = Building(self._contents, self._options).build(wanted)
         tensors = [item for item in plan.items if item.type is not LoadItemType.BYTE_IO]
         targets = [planner.resolve_tensor(item).detach() for item in tensors]
         with malformed(self._contents.url, "a tensor's record"):
             reads = [read for pair in zip(tensors, targets) for read in self._reads(*pair)]
-        try:
+        with naming_damage(self._contents):
             self._reader.read(reads, verify=self._options.verify)
-        except DamagedChunksError as error:
-            raise self._contents.damage_error([error.cause], error.chunks) from None
         for item, target in zip(tensors, targets):
             planner.commit_tensor(item, target)
         for item, value in zip(values, built):
@@ -143,7 +140,7 @@ class Reader(StorageReader):
         )
 
 
-def _describe(view: dict[str, Any] | None) -> Any:
+def _describe(view: View | None) -> Any:
     """To torch, each tensor is one chunk: `box_reads` finds the shards behind a request."""
     if view is None:
         return BytesStorageMetadata()

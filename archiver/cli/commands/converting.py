@@ -27,7 +27,8 @@ from archiver.cli.options import (
     trusted_of,
 )
 from archiver.pickling.load.contents import Contents
-from archiver.tree import node as values
+from archiver.tree.node import first_dump
+from archiver.tree.selection import find, typed_child
 
 
 @command("cp", "run/ s3://bucket/run.zip", "run/ small.zip --compression zstd")
@@ -153,7 +154,7 @@ def _export(
     for_target = storage_options_of(target_settings)
     output = output if force else unused(output, for_target)
     with closing(Contents(path, storage_options_of(source_settings))) as contents:
-        value = values.find(contents, keys or (), dump, trusted_of(trust, trust_all))
+        value = find(contents, keys or (), dump, trusted_of(trust, trust_all))
         exporting.write(
             value, output, raw=raw, progress=terminal.shows_progress(), storage_options=for_target
         )
@@ -188,17 +189,20 @@ def _shuffle(
         storage_options_of(source_settings),
         storage_options_of(target_settings),
     )
-    select = None
+    select = []
     if keys:
         with closing(Contents(source, for_source)) as contents:
-            select = values.find(contents, (), 0).select_of(keys)
+            node = first_dump(contents)
+            for text in keys:
+                step, node = typed_child(node, text)
+                select.append(step)
     options: dict[str, Any] = {"format": container, "progress": terminal.shows_progress()}
     shuffle(
         source,
         target if force else unused(target, for_target),
         key=key,
         salt=salt,
-        select=select,
+        select=select or None,
         memory_limit=limit,
         compression=compression_of(compression),
         source_options=for_source,

@@ -20,7 +20,8 @@ from archiver.cli.options import (
 )
 from archiver.errors import ArchiveNotFoundError
 from archiver.pickling.load.contents import Contents
-from archiver.tree import node as values
+from archiver.tree.node import dumps_of
+from archiver.tree.selection import find
 
 
 @command("ls", "checkpoint.zip", "s3://bucket/run model --depth 1")
@@ -47,9 +48,7 @@ def _ls(
         return
     with opened as contents:
         is_one = keys or dump is not None
-        roots = (
-            [values.find(contents, keys or (), dump or 0)] if is_one else values.dumps_of(contents)
-        )
+        roots = [find(contents, keys or (), dump or 0)] if is_one else dumps_of(contents)
         trees = [tree_of(root, depth, fold=not (everything or as_json)) for root in roots]
     terminal.report({"dumps": trees}, as_json, reports.listing)
 
@@ -89,6 +88,6 @@ def _show(
     from archiver.inspection.summary import summary_of
 
     with closing(Contents(path, storage_options_of(storage))) as contents:
-        value = values.find(contents, keys or (), dump, trusted_of(trust, trust_all))
+        value = find(contents, keys or (), dump, trusted_of(trust, trust_all))
         found = summary_of(value, rows, terminal.shows_progress())
     terminal.report(found, as_json, reports.summary)

@@ -10,6 +10,7 @@ from typing import Any
 from archiver.codecs.core import plugins, table
 from archiver.codecs.core.registered import REGISTERED
 from archiver.codecs.core.saver import Saver
+from archiver.names import module_of
 
 Reducer = Callable[[Any, Saver], Any]
 
@@ -39,12 +40,13 @@ def reducer(cls: type) -> Reducer | None:
     for base in cls.__mro__[:-1]:
         if base in REGISTERED:
             return module("python.folders").reduce_folder
-        package = str(base.__module__).partition(".")[0]
+        defined_in = module_of(base)
+        package = defined_in.partition(".")[0]
         if found := plugins.reducer(base, package):
             return found
         if package == "builtins" and base is not tuple:
             continue
-        own = table.REDUCER_MODULES.get(str(base.__module__))
+        own = table.REDUCER_MODULES.get(defined_in)
         for name in own or table.REDUCER_MODULES.get(package, ()):
             if found := module(name).REDUCERS.get(base):
                 return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,8 @@ from archiver.codecs.numpy.unloaded import UnloadedParameter
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import Call, Supplied, Symbol, reachable
 from archiver.pickling.parse.plain_views import TENSORS
-from archiver.tree.arrays import array_of
-from archiver.tree.node import Node, dumps_of
+from archiver.tree import arrays
+from archiver.tree.node import Node
 
 _PARAMETER = "torch._utils._rebuild_parameter"
 
@@ -21,19 +22,21 @@ def opened(contents: Contents) -> tuple[Any] | None:
     """Return the object with its tensors unloaded, or None if any part needs the real ones."""
     if contents.plain is None or contents.plain.format != "torch.save file":
         return None
-    root = next(dumps_of(contents))
+    # The graph is changed below, so it must not be the one that `contents` keeps.
+    with closing(contents.parser(contents.stream())) as parser:
+        root = Node(contents.parse(parser).root, contents)
     sources: set[Any] = set()
     replaced: set[Call] = set()
-    for node in list(reachable(root.node)):
+    for node in list(reachable(root.raw)):
         if type(node) is not Call:
             continue
         if node.name == _PARAMETER and len(node.args) == 3 and _is_tensor(node.args[0], replaced):
-            node.callee, node.args = Supplied(Rule(_parameter), {}), node.args[:2]
-        elif "offset" in (value := root.at(node)).own_view() and (array := _tensor(value)):
+            node.callee, node.args = Supplied(Rule(_parameter)), node.args[:2]
+        elif "offset" in (value := root.at(node)).view and (array := _tensor(value)):
             sources.add(array.source)
-            node.callee, node.args = Supplied(Rule(lambda _, found=array: found), {}), ()
+            node.callee, node.args = Supplied(Rule(lambda _, found=array: found)), ()
             replaced.add(node)
-    if not all(map(_is_plain, reachable(root.node))):
+    if not all(map(_is_plain, reachable(root.raw))):
         return None
     for source in sources:
         source.check()
@@ -45,10 +48,10 @@ def _is_tensor(node: Any, replaced: set[Call]) -> bool:
 
 
 def _tensor(value: Node) -> Any:
-    array = array_of(value)
+    array = arrays.array_of(value)
     if array is None or array.dtype.startswith("q"):
         return None
-    return replace(array, flags={**array.flags, "requires_grad": value.requires_grad})
+    return replace(array, flags={**array.flags, "requires_grad": arrays.requires_grad(value)})
 
 
 def _parameter(loader: Any, data: Any, requires_grad: Any) -> UnloadedParameter:

@@ -22,7 +22,7 @@ from archiver.foreign.notes import counted, note
 from archiver.foreign.text import csv_types
 from archiver.foreign.text.csv_layout import Layout, layout_of, stray_quote
 from archiver.foreign.text.text_files import TextOptions, undecodable
-from archiver.tree.containers import nearest
+from archiver.tree.selection import nearest
 
 _BLOCK_BYTES = 1 << 20
 _MAX_CELL_CHARACTERS = 16 << 20

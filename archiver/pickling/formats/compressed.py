@@ -15,10 +15,8 @@ from typing import IO, Any
 
 from archiver import limits
 from archiver.checks import reading
-from archiver.container.files.base import ContainerReader
-from archiver.container.files.opening import OtherFile, open_file
+from archiver.container.files.opening import OtherFile
 from archiver.container.files.source_file import SourceFile
-from archiver.pickling.formats.pickle_files import PickleFile, recognise
 from archiver.storage.base import Source
 from archiver.storage.fileobj import FileObjectSource
 
@@ -100,6 +98,8 @@ def _inflate(opened: OtherFile) -> Iterator[bytes] | None:
 
 def unpacked(opened: OtherFile) -> Source | None:
     """Return what a compressed file holds, and close that file. None if it is not compressed."""
+    if isinstance(opened.file.source, _Temporary):  # A file can be made to inflate to itself.
+        return None
     with reading(opened.url, "compressed"):
         if (pieces := _inflate(opened)) is None:
             return None
@@ -115,12 +115,3 @@ def unpacked(opened: OtherFile) -> Source | None:
             raise
     opened.file.close()
     return _Temporary(kept)
-
-
-def open_other(opened: OtherFile) -> PickleFile | ContainerReader | None:
-    if isinstance(opened.file.source, _Temporary):  # A file can be made to inflate to itself.
-        return None
-    if (source := unpacked(opened)) is None:
-        return None
-    inner = open_file(source, opened.url, None)
-    return recognise(inner) if isinstance(inner, OtherFile) else inner

@@ -15,14 +15,14 @@ from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import Rule, expect
 from archiver.container.files.source_file import Window
 from archiver.pickling.formats.raw_data import RawData
-from archiver.pickling.parse.graph import Call, Supplied, Symbol
+from archiver.pickling.parse.graph import Call, Supplied, SuppliedView, Symbol
 from archiver.pickling.parse.parser import Parser
 from archiver.pickling.parse.plain_views import dtype_of
 
 _ALIGNMENT = 16
 
 
-def read_raw(parser: Parser, state: Any) -> Call:
+def _read_raw(parser: Parser, state: Any) -> Call:
     cls = expect(expect(state, dict)["subclass"], Symbol)
     shape = [expect(count, int) for count in expect(state["shape"], tuple)]
     require(all(count >= 0 for count in shape), "an array has a negative size")
@@ -37,7 +37,7 @@ def read_raw(parser: Parser, state: Any) -> Call:
     stream.seek(start + size)
     data = RawData(parser.url, "an array", size, partial(Window, file, start, size, _ALIGNMENT))
     order = "F" if state["order"] == "F" else "C"
-    view = {
+    view: SuppliedView = {
         "type": "numpy.matrix" if cls.name == "numpy.matrix" else "numpy.ndarray",
         "dtype": dtype.code,
         "shape": shape,
@@ -45,7 +45,9 @@ def read_raw(parser: Parser, state: Any) -> Call:
         "itemsize": dtype.itemsize,
         "source": data,
     }
-    return Call(Supplied(Rule(partial(_build, data, shape, order)), view), (cls, state["dtype"]))
+    return Call(
+        Supplied(Rule(partial(_build, data, shape, order)), view.copy), (cls, state["dtype"])
+    )
 
 
 def _build(data: RawData, shape: Any, order: Any, loader: Loader, cls: Any, dtype: Any) -> Any:
@@ -62,3 +64,9 @@ def _build(data: RawData, shape: Any, order: Any, loader: Loader, cls: Any, dtyp
         if array.nbytes:
             data.fill(np.ndarray(array.nbytes, np.uint8, array.T if order == "F" else array).data)
     return array if array_class(cls) is np.ndarray else array.view(cls)
+
+
+RAW_READERS = {
+    f"{prefix}joblib.numpy_pickle.NumpyArrayWrapper": _read_raw
+    for prefix in ("", "sklearn.externals.")
+}

@@ -21,7 +21,7 @@ from archiver.container.files.zip_reader import ZipFiles
 from archiver.errors import UnsupportedVersionError, printable
 from archiver.pickling.formats.pickle_files import PickleFile, is_old_protocol
 from archiver.pickling.formats.raw_data import RawData
-from archiver.pickling.parse.graph import Call, Supplied, Symbol
+from archiver.pickling.parse.graph import Call, Supplied, SuppliedView, Symbol
 from archiver.pickling.parse.parser import Parser
 from archiver.storage.base import Source
 
@@ -30,11 +30,10 @@ _STORAGE_MODULES = ("torch", "torch.cuda", "torch.storage")
 _COUNT_BYTES = 8
 
 
-def open_other(opened: OtherFile) -> PickleFile | None:
-    if opened.zip is None:
-        return _LegacyFile(opened)
-    tops = opened.zip.folders_with(_PICKLE_NAME)
-    return _ZipFile(opened, opened.zip, tops[0]) if len(tops) == 1 and tops[0] else None
+def open_zip(opened: OtherFile, files: ZipFiles) -> PickleFile | None:
+    """Return None for a zip of another format."""
+    tops = files.folders_with(_PICKLE_NAME)
+    return _ZipFile(opened, files, tops[0]) if len(tops) == 1 and tops[0] else None
 
 
 class _TorchFile(PickleFile):
@@ -82,7 +81,7 @@ class _ZipFile(_TorchFile):
         return _TorchParser(stream, lambda key, size: self._member(f"data/{key}", size))
 
 
-class _LegacyFile(_TorchFile):
+class LegacyFile(_TorchFile):
     def parser(self, stream: IO[bytes]) -> Parser:
         return _LegacyParser(stream, self.url, self.file)
 
@@ -106,9 +105,14 @@ class _TorchParser(Parser):
             dtype = table.TORCH_STORAGES[name]
             require(expect(count, int) >= 0, "a storage has a negative size")
             data = self._locate(key, count * table.torch_itemsize(dtype))
-            view = {"type": "torch.Storage", "dtype": dtype, "shape": [count], "source": data}
+            view: SuppliedView = {
+                "type": "torch.Storage",
+                "dtype": dtype,
+                "shape": [count],
+                "source": data,
+            }
             rule = Rule(partial(_build_storage, data, dtype, expect(device, str)))
-            self.storages[key] = Call(Supplied(rule, view), ())
+            self.storages[key] = Call(Supplied(rule, view.copy), ())
         return self.storages[key]
 
 

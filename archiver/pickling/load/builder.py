@@ -18,20 +18,21 @@ from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import NO_VALUE, Rule, set_attributes
 from archiver.errors import ArchiveError, RefusedError, printable
 from archiver.pickling.load.trust import Trust
-from archiver.pickling.parse.graph import ATOMS, CONTAINERS, Call, Supplied, Symbol, is_flat
+from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, Call, Supplied, Symbol, is_flat
 from archiver.pickling.parse.nesting import NESTS, Nesting
 
 _UNBUILT: Any = object()
 
 _Steps = Generator[Any, Any, Any]
-"""Yields the nodes that it needs, and is sent their objects. Depth then costs no stack."""
+"""Yields the nodes that it needs, and is sent their objects, so deep graphs need no recursion."""
 
 
 class Builder:
     """Keeps one memo, so that later dumps refer to the objects of earlier ones."""
 
-    def __init__(self, trust: Trust, loader: Loader) -> None:
-        self._trust, self._loader = trust, loader
+    def __init__(self, trust: Trust, loader: Loader, *, copies: bool) -> None:
+        """With `copies`, no mutable part of the graph is handed out, so it can be built again."""
+        self._trust, self._loader, self._copies = trust, loader, copies
         self._built: dict[int, Any] = {}
         self._rules: dict[Symbol, Rule | None] = {}
         self._roots: list[Any] = []  # Keeps the nodes alive, so that no id is used twice.
@@ -43,7 +44,7 @@ class Builder:
         """For each container that is being filled: the object, and what it still lacks."""
         self._nesting = Nesting()
         self._depths: dict[int, int] = {}
-        """For a node that holds values which rules made of other values: how deep that goes."""
+        """How deeply the values that rules made are nested in each other, under each node."""
 
     def build(self, node: Any) -> Any:
         self._roots.append(node)
@@ -52,10 +53,10 @@ class Builder:
         self._called_at, self._open = {}, {}
         while True:
             kind = type(node)
-            value = node if kind in ATOMS else built.get(id(node), _UNBUILT)
+            value = node if kind in IMMUTABLE else built.get(id(node), _UNBUILT)
             if value is _UNBUILT:
-                if kind in CONTAINERS and self._keep(node):
-                    value = built[id(node)] = node
+                if kind is bytearray or (kind in CONTAINERS and self._is_ready(node)):
+                    value = built[id(node)] = kind(node) if self._copies else node
                 elif kind is Call and (build := self._leaf_builder(node)):
                     value = built[id(node)] = self._checked(node, build, self._loader, *node.args)
                 else:
@@ -73,25 +74,25 @@ class Builder:
             else:
                 return value
 
-    def _keep(self, container: Any) -> bool:
-        """Whether a container holds only atoms and flat containers, and so needs no building."""
+    def _is_ready(self, container: Any) -> bool:
+        """Whether a container needs no building: it holds only atoms, and containers of atoms."""
         is_dict = type(container) is dict
-        if is_dict and not ATOMS.issuperset(map(type, container)):
+        if is_dict and not IMMUTABLE.issuperset(map(type, container)):
             return False
         for item in container.values() if is_dict else container:
-            if type(item) not in ATOMS:
-                if type(item) not in CONTAINERS or not is_flat(item):
+            if type(item) not in IMMUTABLE:
+                if self._copies or type(item) not in CONTAINERS or not is_flat(item):
                     return False
                 if self._built.setdefault(id(item), item) is not item:
                     return False
         return True
 
     def _leaf_builder(self, node: Call) -> Callable[..., Any] | None:
-        """Spare the commonest call its steps: a rule's, of atoms, with nothing done to it after."""
+        """Fast path for an allowed call with only atoms as arguments, and no state."""
         rule = self._rules.get(node.callee) if type(node.callee) is Symbol else None
         if rule is None or node.states or node.kwargs or node.items or node.pairs:
             return None
-        return rule.build if ATOMS.issuperset(map(type, node.args)) else None
+        return rule.build if IMMUTABLE.issuperset(map(type, node.args)) else None
 
     def _steps(self, node: Any) -> _Steps:
         kind = type(node)
@@ -117,8 +118,8 @@ class Builder:
         result, rest = self._begin(node, node.items())
         while count := len(rest):
             key, value = rest[0]
-            key = key if type(key) in ATOMS else (yield key)
-            value = value if type(value) in ATOMS else (yield value)
+            key = key if type(key) in IMMUTABLE else (yield key)
+            value = value if type(value) in IMMUTABLE else (yield value)
             if len(rest) == count:
                 rest.popleft()
                 result[key] = value
@@ -131,7 +132,7 @@ class Builder:
         result, rest = self._begin(node, node)
         add = result.append if isinstance(result, list) else result.add
         while count := len(rest):
-            item = rest[0] if type(rest[0]) in ATOMS else (yield rest[0])
+            item = rest[0] if type(rest[0]) in IMMUTABLE else (yield rest[0])
             if len(rest) == count:
                 rest.popleft()
                 add(item)
@@ -171,7 +172,7 @@ class Builder:
     def _immutable(self, node: Any) -> _Steps:
         items = []
         for item in node:
-            items.append(item if type(item) in ATOMS else (yield item))
+            items.append(item if type(item) in IMMUTABLE else (yield item))
         if self._depths:
             self._measure(node, node, 0)
         result = self._nesting.add(tuple(items)) if type(node) is tuple else frozenset(items)
@@ -223,7 +224,7 @@ class Builder:
             yield from self._complete_arguments(start, unfinished)
         args, is_leaf = [], True
         for arg in node.args:
-            if type(arg) not in ATOMS:
+            if type(arg) not in IMMUTABLE:
                 arg, is_leaf = (yield arg), False
             args.append(arg)
         kwargs = (yield node.kwargs) if node.kwargs else {}
@@ -254,8 +255,8 @@ class Builder:
                 for item in items:
                     obj.append(item)
         for key, value in node.pairs or ():
-            key = key if type(key) in ATOMS else (yield key)
-            obj[key] = value if type(value) in ATOMS else (yield value)
+            key = key if type(key) in IMMUTABLE else (yield key)
+            obj[key] = value if type(value) in IMMUTABLE else (yield value)
         for setter, state in node.states:
             state = yield state
             if setter is None and rule is None:

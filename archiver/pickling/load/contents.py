@@ -1,42 +1,50 @@
-"""An opened archive or plain pickle: its stream, parsed on demand, and errors that name places."""
+"""`Contents`: an opened archive or plain pickle, with its stream parsed on demand."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+import itertools
+import sys
+import threading
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from archiver import limits
 from archiver.checks import RESTORE, malformed, require
 from archiver.container.files.base import ContainerReader
 from archiver.container.files.opening import OtherFile, OtherFolder, open_file, open_for_reading
 from archiver.container.format.manifest import Manifest
-from archiver.container.format.records import Chunk
+from archiver.container.format.records import Metadata
 from archiver.container.read.reader import ArchiveReader
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import (
-    AlteredError,
     ArchiveError,
     CorruptArchiveError,
+    NoMoreDumpsError,
     RefusedError,
     SignatureError,
     UsageError,
     printable,
     storage_errors,
 )
-from archiver.pickling.formats.pickle_files import PickleFile, recognise
+from archiver.pickling.formats.pickle_files import PickleFile
 from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import Parser
 from archiver.runtime.gc_pause import gc_paused
 from archiver.storage import StorageOptions
 from archiver.storage.base import Buffer
 from archiver.storage.fileobj import MemorySource
-from archiver.tree.outline import Outline, places_of
 
-_MOST_PLACES_SHOWN = 10
+
+class ParsedDump(NamedTuple):
+    root: Any
+    """The inert graph."""
+    names: set[str]
+    """All that the stream has named, up to the end of this dump or beyond."""
+    ids: list[Any]
+    """The persistent ids that this dump introduces."""
 
 
 class Contents:
@@ -45,12 +53,16 @@ class Contents:
     ) -> None:
         self.signed_by = public_keys(signed_by)
         """Whoever opens the archive again passes these on. They can be pickled."""
-        is_open = isinstance(path, OtherFile | OtherFolder | ContainerReader)
+        is_open = isinstance(path, OtherFile | OtherFolder | ContainerReader | PickleFile)
         with signatures.demanded(self.signed_by):
             found = path if is_open else open_for_reading(path, storage_options)
         if self.signed_by and isinstance(found, OtherFile | OtherFolder):
             raise _not_signed(found)
-        opened = recognise(found) if isinstance(found, OtherFile | OtherFolder) else found
+        if isinstance(found, OtherFile | OtherFolder):
+            from archiver.pickling.formats.detection import recognise
+
+            found = recognise(found)
+        opened = found
         self.url = opened.url
         self.plain = opened if isinstance(opened, PickleFile) else None
         self.reader = (
@@ -59,14 +71,18 @@ class Contents:
         self.manifest: Manifest | None = self.reader.manifest if self.reader else None
         self.is_nested = False
         self._closed = False
+        self._parsing = threading.RLock()
+        self._parser: Parser | None = None
+        self._parsed: list[ParsedDump] = []
+        self._rest: IO[bytes] | None = None
 
     def nested(self, data: Buffer) -> Contents:
         return open_nested(self.url, data)
 
     def names_in_stores(self, persistent_ids: Iterable[Any]) -> set[str]:
-        """Return what the objects inside stores need trusted, by their writer's word.
+        """Return the names that objects inside stores need trusted, as the manifest lists them.
 
-        That lets one error list all that is missing. Loading them checks each name again.
+        One error can then list all that is missing. Loading the objects checks each name again.
         """
         views = self.manifest.content.views if self.manifest else []
         known = (views[n] for n in persistent_ids if type(n) is int and 0 <= n < len(views))
@@ -76,11 +92,12 @@ class Contents:
         return names
 
     @property
-    def metadata(self) -> dict[str, Any]:
+    def metadata(self) -> Metadata:
         return self.manifest.content.metadata if self.manifest else {}
 
     def close(self) -> None:
         self._closed = True
+        self._forget_dumps()
         for held in (self.plain, self.reader):
             if held:
                 held.close()
@@ -94,7 +111,7 @@ class Contents:
         self.check_open()
         if self.reader is None:
             assert self.plain is not None
-            next(self.graphs())  # If it is not even a pickle, say that instead.
+            next(self.dumps())  # If it is not even a pickle, say that instead.
             raise UsageError(
                 f"{self.url}: this is a {self.plain.format}, with no stores or digests, so it "
                 f"cannot {purpose}. Make an archive of it: load and dump, or `archiver import`."
@@ -130,16 +147,18 @@ class Contents:
             return dumps_read < len(self.manifest.content.dumps)
         return self.plain is not None and self.plain.has_more(stream, dumps_read)
 
-    def parse(self, parser: Parser) -> Any:
+    def parse(self, parser: Parser) -> ParsedDump:
         try:
             with storage_errors(self.url, "read the archive"), gc_paused():
-                return parser.parse()
+                root = parser.parse()
         except ArchiveError:
             raise
         except TooDeepError:
             raise RefusedError(limits.TUPLE_DEPTH.message(self.url)) from None
         except Exception as error:  # MemoryError too: a damaged length can ask for any amount.
             raise self.not_a_pickle(error) from error
+        ids, parser.persistent_ids = parser.persistent_ids, []
+        return ParsedDump(root, parser.names, ids)
 
     def not_a_pickle(self, error: Exception) -> CorruptArchiveError:
         cause = printable(f"{type(error).__name__}: {error}")
@@ -147,41 +166,50 @@ class Contents:
             return self.plain.unreadable(cause)
         return CorruptArchiveError(f"{self.url}: the stream is malformed ({cause}). {RESTORE}")
 
-    def graphs(self) -> Iterator[tuple[Any, Parser]]:
-        """Yield the inert graph of each dump in turn."""
-        stream = self.stream()
-        parser, count = self.parser(stream), 0
+    def dumps(self) -> Iterator[ParsedDump]:
+        """Yield each dump in turn. It is parsed only once, so the caller must not change it."""
+        for number in itertools.count():
+            with self._parsing:
+                self.check_open()
+                while len(self._parsed) <= number:
+                    if not self._parse_next():
+                        return
+                dump = self._parsed[number]
+            yield dump
+
+    def _parse_next(self) -> bool:
+        count = len(self._parsed)
         try:
-            while self.has_more(stream, count):
-                if count and self.has_separate_memos:
-                    parser.close()
-                    parser = self.parser(stream)
-                yield self.parse(parser), parser
-                count += 1
-        finally:
-            parser.close()
+            stream = self._rest = self._rest or self.stream()
+            if not self.has_more(stream, count):
+                return False
+            if self._parser is None or self.has_separate_memos:
+                self._close_parser()
+                self._parser = self.parser(stream)
+            self._parsed.append(self.parse(self._parser))
+        except BaseException:
+            self._forget_dumps()  # The next call starts again, and meets the same error.
+            raise
+        if not self.has_more(stream, count + 1):
+            self._close_parser()
+        return True
 
-    def outlines(self) -> Iterator[Outline]:
-        return (Outline(root, self.manifest, self.url) for root, _ in self.graphs())
+    def _close_parser(self) -> None:
+        if self._parser:
+            self._parser.close()
 
-    def damage_error(
-        self, causes: Collection[str], chunks: Collection[Chunk]
-    ) -> CorruptArchiveError:
-        """Return an error that names the objects which damaged chunks belong to."""
-        assert self.manifest is not None
-        damaged = set(chunks)
-        stores = {n for n, s in enumerate(self.manifest.stores) if not damaged.isdisjoint(s.chunks)}
-        places: list[str] = []
-        with suppress(ArchiveError):  # The stream may be damaged too.
-            for number, outline in enumerate(self.outlines() if stores else ()):
-                prefix = f"dump {number}: " if number else ""
-                places += [prefix + place for place in places_of(outline, stores)]
-        text = f"{self.url}: {_some(list(dict.fromkeys(causes)), '; ')}."
-        if self.signed_by:
-            text += " That is not what was signed."
-        if places:
-            text += f" That affects {_some(places, ', ')}; select= still reaches the rest."
-        return (AlteredError if self.signed_by else CorruptArchiveError)(f"{text} {RESTORE}")
+    def _forget_dumps(self) -> None:
+        self._close_parser()
+        self._parsed, self._rest, self._parser = [], None, None
+
+    def no_more_dumps(self, count: int) -> NoMoreDumpsError:
+        held = f"all {count} objects have been loaded" if count else "it is empty"
+        return NoMoreDumpsError(f"{self.url}: there is no object to load: {held}.")
+
+    def other_python(self) -> str | None:
+        """Return the writer's version of Python, if its bytecode would not run here."""
+        version = self.manifest.content.writer["python"] if self.manifest else sys.version
+        return None if version.split(".")[:2] == sys.version.split(".")[:2] else version
 
 
 def _not_signed(found: OtherFile | OtherFolder) -> SignatureError:
@@ -206,8 +234,3 @@ def open_nested(url: str, data: Buffer) -> Contents:
         require(size <= len(data), "it is compressed")
     inner.is_nested = True
     return inner
-
-
-def _some(texts: list[str], separator: str) -> str:
-    more = len(texts) - _MOST_PLACES_SHOWN
-    return separator.join(texts[:_MOST_PLACES_SHOWN]) + (f" and {more} more" if more > 0 else "")

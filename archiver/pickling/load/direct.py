@@ -8,9 +8,10 @@ from typing import IO, Any
 
 from archiver import kinds
 from archiver.codecs.core.loader import Loader
+from archiver.pickling.formats.joblib_files import RAW_READERS
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse import python2
-from archiver.pickling.parse.parser import RAW_DATA_NAMES, RawDataAhead
+from archiver.pickling.parse.parser import RawDataAhead
 
 
 class DirectUnpickler(pickle.Unpickler):
@@ -20,7 +21,7 @@ class DirectUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         dotted = f"{module}.{name}"
-        needs_graph = dotted in RAW_DATA_NAMES or python2.is_old_pickler(dotted)
+        needs_graph = dotted in RAW_READERS or python2.is_old_pickler(dotted)
         if needs_graph and not self._loader.stream_size:  # Never in an archive.
             raise RawDataAhead
         self._trust.check([dotted], self._loader.url)

@@ -25,7 +25,7 @@ class Order:
         self._ranks = count()
 
     def add(self, root: Any) -> None:
-        """Hear of the next dump. It is walked only if a cycle calls for that."""
+        """Add the next dump. It is walked only if a node that is built leads to a cycle."""
         self._roots.append(root)
 
     def before(self, node: Any) -> list[Any]:

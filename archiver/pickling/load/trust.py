@@ -16,7 +16,7 @@ from archiver.checks import UPGRADE
 from archiver.codecs.core import rules, table
 from archiver.codecs.core.rules import Rule
 from archiver.errors import UnsupportedVersionError, UntrustedError, UsageError, printable
-from archiver.pickling.save.stream import find_in_main
+from archiver.names import find_in_main, public_name
 
 Trusted = bool | str | type | Iterable[Any]
 
@@ -25,7 +25,9 @@ _MOST_NAMES_SHOWN = 30
 
 def _canonical(name: str) -> str:
     """A script's classes are in `__mp_main__` when multiprocessing runs it again."""
-    return f"__main__.{name.partition('.')[2]}" if name.startswith("__mp_main__.") else name
+    if name.startswith("__mp_main__."):
+        return f"__main__.{name.partition('.')[2]}"
+    return public_name(name)
 
 
 def _name_of(definition: Any) -> str:

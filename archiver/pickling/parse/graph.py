@@ -7,34 +7,45 @@ into objects.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from archiver import kinds
 from archiver.codecs.core import table
 from archiver.codecs.core.rules import Rule
+from archiver.container.format.records import View
+from archiver.storage.base import Source
 
-if TYPE_CHECKING:
-    from archiver.pickling.parse.parser import Parser
-
-ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
+IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+ATOMS = IMMUTABLE | {bytearray}
+"""The types that hold no other object."""
 CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 
 MAIN_CLASS = f"{kinds.PREFIX}main_class"
 NAMED_TUPLE = f"{kinds.PREFIX}named_tuple"
 
 
+class SuppliedView(View, total=False):
+    """What a manifest's view would say of a value in a file that has no manifest."""
+
+    source: Source
+    """The value's bytes, in place of a store."""
+    batches: Callable[[int | None], Any]
+    """Returns an Arrow reader of that many of a table's rows, or of all its rows for None."""
+
+
 class Supplied:
     """The callee of a value that a foreign file keeps outside its pickle. No stream can name it."""
 
-    __slots__ = ("rule", "view")
+    def __init__(self, rule: Rule, describe: Callable[[], SuppliedView] = SuppliedView) -> None:
+        self.rule, self._describe = rule, describe
 
-    def __init__(self, rule: Rule, view: Mapping[str, Any]) -> None:
-        self.rule = rule
-        self.view = view
-        """Like a manifest's view, with a "source" of bytes in place of a store, or with
-        "batches": a function that returns a reader of a table's first rows, or of all for None."""
+    @cached_property
+    def view(self) -> SuppliedView:
+        """It is made on first use, so that one damaged value does not hide the others."""
+        return self._describe()
 
 
 class Call:
@@ -82,12 +93,13 @@ class Symbol(type):
     name: str | None
     module: str
     definition: Call | None
-    parser: Parser
+    on_call: Callable[[Symbol, tuple[Any, ...]], Any]
+    in_plain_file: bool
     takes_id: bool
     """Whether it is a kind whose first argument is a persistent id."""
 
     def __call__(cls, *args: Any) -> Any:
-        return cls.parser.call(cls, args)
+        return cls.on_call(cls, args)
 
 
 def is_flat(container: Any) -> bool:

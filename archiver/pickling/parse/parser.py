@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import _compat_pickle
 import copyreg
-import importlib
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import IO, Any
 
 from archiver import kinds
@@ -26,27 +26,19 @@ _BUILTIN_TYPE = "cloudpickle.cloudpickle._builtin_type"
 _IDIOMS = {"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj__", _BUILTIN_TYPE}
 """Names that are needed only if their call is not one that `Parser` rewrites."""
 
-_JOBLIB = "archiver.pickling.formats.joblib_files"
-RAW_DATA_NAMES = {
-    "joblib.numpy_pickle.NumpyArrayWrapper": _JOBLIB,
-    "sklearn.externals.joblib.numpy_pickle.NumpyArrayWrapper": _JOBLIB,
-}
-"""Classes whose state is followed, in a plain file, by bytes that are not opcodes.
-
-The module's `read_raw(parser, state)` consumes them, and returns the call that they stand for.
-"""
+RawReader = Callable[["Parser", Any], Call]
+"""Reads the raw bytes that follow an object's state, and returns the call that they stand for."""
 
 
 class RawDataAhead(Exception):
-    """An unpickler that reads ahead has met one of `RAW_DATA_NAMES`, and must start again."""
+    """An unpickler that reads ahead has met a class with raw data, and must start again."""
 
 
 class _AwaitsRawData(Call):
     __slots__ = ()
 
     def __setstate__(self, state: Any) -> None:
-        module = importlib.import_module(RAW_DATA_NAMES[self.callee.name])
-        call = module.read_raw(self.callee.parser, state)
+        call = self.callee.read_raw(state)
         for field in Call.__slots__[1:]:  # In place: the stack and the memo hold this object.
             setattr(self, field, getattr(call, field))
         self.__class__ = Call  # type: ignore[assignment]
@@ -71,10 +63,17 @@ class Parser:
     """Whether to use the slow unpickler. It alone can leave a string of Python 2 as bytes."""
 
     def __init__(
-        self, file: IO[bytes], *, python2_names: bool = False, plain_url: str = ""
+        self,
+        file: IO[bytes],
+        *,
+        python2_names: bool = False,
+        plain_url: str = "",
+        raw_readers: Mapping[str, RawReader] | None = None,
     ) -> None:
         self.file, self.url = file, plain_url
-        """Only a plain file has a URL here, and only there may raw data follow a state."""
+        """The URL is set for a plain file only."""
+        self._raw_readers = raw_readers or {}
+        """By the names of the classes whose state is followed by bytes that are not opcodes."""
         self.names: set[str] = set()
         """All that the stream has named so far, also where nothing refers to the result."""
         self.persistent_ids: list[Any] = []
@@ -153,10 +152,11 @@ class Parser:
         if (module, name) not in self._symbols:
             dotted = f"{module}.{name}"
             symbol = self._new_symbol(module, dotted, None)
-            if self.url and dotted in RAW_DATA_NAMES:
+            if dotted in self._raw_readers:
                 if not self.has_raw_data:
                     raise RawDataAhead
                 symbol.__new__ = _await_raw_data  # type: ignore[assignment, method-assign]
+                symbol.read_raw = staticmethod(partial(self._raw_readers[dotted], self))  # type: ignore[attr-defined]
             elif dotted not in _IDIOMS and not python2.is_type_helper(dotted):
                 self.names.add(dotted)
             self._symbols[module, name] = symbol
@@ -165,7 +165,8 @@ class Parser:
     def _new_symbol(self, module: str, name: str | None, definition: Call | None) -> Symbol:
         self.has_symbols = True
         fields: dict[str, Any] = {"module": module, "name": name, "definition": definition}
-        fields |= {"parser": self, "takes_id": bool((info := table.kind_info(name)) and info.view)}
+        fields |= {"on_call": self.call, "in_plain_file": bool(self.url)}
+        fields |= {"takes_id": bool((info := table.kind_info(name)) and info.view)}
         return Symbol(
             "Symbol", (), {**fields, "__new__": _record_new, "__setstate__": _refuse_state}
         )
@@ -206,7 +207,7 @@ class Parser:
 
 
 def _rewrite_idiom(name: str, args: tuple[Any, ...]) -> Any:
-    """Return what a helper's call comes to, where that is plain without the helper."""
+    """Return the node that a call of one of `_IDIOMS` amounts to, or None if it is unusual."""
     first, *rest = args
     if type(first) is not Symbol:
         return None

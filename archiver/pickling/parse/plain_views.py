@@ -1,16 +1,16 @@
-"""Tell an array's dtype and shape from the way that NumPy or torch pickled it, with neither."""
+"""Read an array's dtype and shape from a plain pickle, without importing NumPy or torch."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from archiver.checks import require
 from archiver.codecs.core import table
 from archiver.codecs.core.rules import expect
-from archiver.pickling.parse.graph import Call, Supplied, Symbol
+from archiver.pickling.parse.graph import Call, Supplied, SuppliedView, Symbol, reachable
 
 _HOLDS_OBJECTS = 1
 _NUMPY = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|_frombuffer)")
@@ -42,7 +42,7 @@ def dtype_of(node: Any) -> PickledDtype:
     return PickledDtype(code, _count(itemsize), bool(expect(flags, int) & _HOLDS_OBJECTS))
 
 
-def view_of(node: Call) -> Mapping[str, Any]:
+def view_of(node: Call) -> SuppliedView:
     """Return what a manifest's view would say of a node, or nothing."""
     if type(node.callee) is Supplied:
         return node.callee.view
@@ -57,6 +57,21 @@ def view_of(node: Call) -> Mapping[str, Any]:
     return {}
 
 
+def nbytes_under(root: Any) -> int:
+    """Add up the arrays of a plain file. Tensors count no further than their storage reaches."""
+    covered: dict[Any, int] = {}
+    for node in reachable(root):
+        is_own = type(node) is Call and node.name not in PARAMETERS
+        view = view_of(node) if is_own else SuppliedView()
+        if "itemsize" in view:
+            size, source = math.prod(view["shape"]) * view["itemsize"], view.get("source")
+            size += covered.get(source, 0)
+            covered[source] = min(size, source.size()) if source else size
+        elif "nbytes" in view:
+            covered[node] = view["nbytes"]
+    return sum(covered.values())
+
+
 def _counts(values: Any) -> list[int]:
     return [_count(count) for count in expect(values, tuple)]
 
@@ -66,19 +81,19 @@ def _count(value: Any) -> int:
     return value
 
 
-def _array(node: Call, maker: str) -> dict[str, Any]:
+def _array(node: Call, maker: str) -> SuppliedView:
     if maker == "_frombuffer":
         cls, (_, dtype, shape, *_) = "numpy.ndarray", node.args
     else:
         cls, (_, shape, dtype, *_) = expect(node.args[0], Symbol).name, node.states[0][1]
     code, itemsize, has_objects = dtype_of(dtype)
-    view = {"type": cls, "dtype": code, "shape": _counts(shape)}
+    view: SuppliedView = {"type": cls or "", "dtype": code, "shape": _counts(shape)}
     return view if has_objects else {**view, "itemsize": itemsize}
 
 
-def _tensor(name: str, args: tuple[Any, ...]) -> dict[str, Any]:
+def _tensor(name: str, args: tuple[Any, ...]) -> SuppliedView:
     storage, offset, shape, steps, *rest = args
-    view: dict[str, Any] = {"type": "torch.Tensor", "shape": _counts(shape)}
+    view: SuppliedView = {"type": "torch.Tensor", "shape": _counts(shape)}
     if type(expect(storage, Call).callee) is not Supplied:
         return view
     dtype, bits = storage.callee.view["dtype"], rest[2:]
@@ -88,7 +103,8 @@ def _tensor(name: str, args: tuple[Any, ...]) -> dict[str, Any]:
     flags = expect(bits[0], dict) if bits else {}
     return {
         **view,
-        **{flag: True for flag in ("conj", "neg") if flags.get(flag)},
+        "conj": bool(flags.get("conj")),
+        "neg": bool(flags.get("neg")),
         "dtype": dtype,
         "itemsize": width,
         "strides": [step * width for step in _counts(steps)],

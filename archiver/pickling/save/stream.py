@@ -13,7 +13,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -23,7 +23,7 @@ from archiver.codecs.core import registry, table
 from archiver.codecs.core.registered import REGISTERED
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.python import binary
-from archiver.names import is_private
+from archiver.names import find_in_main, is_private, module_of, restore_names, use_public_name
 
 _FRAME_HEADER_BYTES = 9
 _SHORTEST_HEADER_BYTES = 5
@@ -100,10 +100,12 @@ class StreamPickler(cloudpickle.Pickler):
             pickle.Pickler.dump(self, obj)  # Not cloudpickle's, which hides a RecursionError.
         finally:
             self._failed = self._in_codec
+            restore_names(self)
 
     def forget(self) -> None:
-        """Let go of every object that was dumped, without waiting for the cycle collector."""
+        """Drop every reference to the dumped objects, without waiting for the collector."""
         self.clear_memo()
+        restore_names(self)
         self._reducers.clear()
         self._in_codec = self._failed = None
 
@@ -115,7 +117,7 @@ class StreamPickler(cloudpickle.Pickler):
         return reducer(obj)
 
     def reduce_again(self, obj: Any) -> Any:
-        """Like `reducer_override` after a failure, but no model saves itself a second time."""
+        """Like `reducer_override` after a failure, but no registered `save=` runs again."""
         if REGISTERED.keys().isdisjoint(type(obj).__mro__):
             return self.reducer_override(obj)
         if obj is self._failed:
@@ -133,7 +135,7 @@ class StreamPickler(cloudpickle.Pickler):
         package = str(cls.__module__).partition(".")[0]
         codec = registry.reducer(cls)
         names_itself = codec is None and cls.__reduce__ is object.__reduce__
-        if names_itself and is_private(str(cls.__module__), cls.__qualname__):
+        if names_itself and is_private(module_of(cls), cls.__qualname__):
             return _refuse_our_own
         if codec is None or (
             cls in copyreg.dispatch_table and package not in table.REDUCER_MODULES
@@ -160,6 +162,7 @@ class StreamPickler(cloudpickle.Pickler):
         # cloudpickle takes SimpleNamespace for one of the interpreter's types that have no name.
         reduced = NotImplemented if obj is types.SimpleNamespace else super().reducer_override(obj)
         if reduced is NotImplemented:
+            use_public_name(obj, self)
             self._record(obj, obj.__qualname__)
         elif isinstance(obj, type):
             self.modules.add(str(obj.__module__))
@@ -186,16 +189,6 @@ def _drop_private_slots(cls: type, reduced: tuple[Any, ...]) -> None:
     for name, member in list(members.items()):
         if type(member) is types.MemberDescriptorType and member.__objclass__ is cls:
             del members[name]
-
-
-def find_in_main(qualified_name: str) -> type | None:
-    """Return the running script's class of that name. No attribute hook is run to find it."""
-    found = reduce(
-        lambda owner, name: vars(owner).get(name) if isinstance(owner, type) else None,
-        qualified_name.split(".")[1:],
-        vars(sys.modules["__main__"]).get(qualified_name.partition(".")[0]),
-    )
-    return found if isinstance(found, type) else None
 
 
 def _reduce_method(method: Any) -> Any:

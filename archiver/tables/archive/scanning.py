@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from functools import lru_cache
 from itertools import accumulate, islice
 from typing import Any
@@ -18,7 +17,7 @@ from archiver.container.read.reader import Read
 from archiver.container.read.store_source import StoreSource
 from archiver.errors import RebuildError, UnsupportedVersionError, UntrustedError, shown
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.loading import Loading, LoadOptions
+from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.trust import Trusted
 from archiver.storage.base import Buffer
 from archiver.tables.archive import store
@@ -26,6 +25,8 @@ from archiver.tables.archive.store import StoredBlock
 from archiver.tables.encoding import merging
 from archiver.tables.encoding.merging import Batch
 from archiver.tables.encoding.values import BATCH_ROWS
+from archiver.tree.loading import load_first
+from archiver.tree.node import Node
 from archiver.tree.outline import Outline
 from archiver.tree.scanning import SPELLED
 
@@ -92,25 +93,25 @@ class StoredRows:
 
         return merging.pairs_in_order(map(stream, self._partitions))
 
-    def inert(self) -> Iterator[tuple[Any, tuple[Any, Contents]]]:
-        """Yield each key in order, with its value's inert node and the contents that that is of."""
+    def inert(self) -> Iterator[tuple[Any, Node]]:
+        """Yield each key in order, with the node of its value."""
         return self._pairs(self._nodes)
 
-    def _nodes(self, block: StoredBlock) -> list[tuple[Any, Contents]]:
+    def _nodes(self, block: StoredBlock) -> list[Node]:
         contents, nodes = self._contents, block.values()
         if nodes is None:
             contents = contents.nested(block.data)
-            nodes = store.one_for_each(block.rows, next(contents.graphs(), (None,))[0])
-        return [(node, contents) for node in nodes]
+            nodes = store.one_for_each(block.rows, next(contents.dumps(), (None,))[0])
+        return [Node(raw, contents) for raw in nodes]
 
     def _values(self, block: StoredBlock) -> list[Any]:
         if (values := block.values()) is None:
             options = LoadOptions(trusted=self._trusted, device="cpu")
             try:
-                with closing(Loading(self._contents.nested(block.data), options)) as loading:
-                    values = store.one_for_each(block.rows, loading.load(last=True))
+                loaded = load_first(self._contents.nested(block.data), options)
+                values = store.one_for_each(block.rows, loaded)
             except (UntrustedError, RebuildError, UnsupportedVersionError):
-                outlines = (Outline(node, c.manifest, c.url) for node, c in self._nodes(block))
+                outlines = map(Outline, self._nodes(block))
                 return [_Described(" ".join(repr(outline).split())) for outline in outlines]
         if _is_tame(values):
             return values

@@ -15,7 +15,7 @@ from archiver.errors import (
     shown,
 )
 from archiver.tables.encoding.values import BATCH_ROWS
-from archiver.tree.containers import nearest
+from archiver.tree.selection import nearest
 
 _Columns = list[list[Any]]
 

@@ -19,7 +19,7 @@ import cloudpickle
 
 from archiver import kinds
 from archiver.errors import UnsupportedVersionError, printable
-from archiver.pickling.save.stream import find_in_main
+from archiver.names import find_in_main, restore_names, use_public_name
 
 _MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
 _IN_SCRIPT = "__main__."
@@ -43,10 +43,14 @@ class Pickler(cloudpickle.Pickler):
         self._file = file
 
     def dump(self, obj: Any) -> None:
-        super().dump(obj)
+        try:
+            super().dump(obj)
+        finally:
+            restore_names(self)
         self._file.write(self._ending)
 
     def reducer_override(self, obj: Any) -> Any:
+        use_public_name(obj, self)
         reduced = self._reduce_definition(obj)
         if type(obj) is types.CodeType:
             self._ending = b"\n" + _PYTHON

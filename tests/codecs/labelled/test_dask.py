@@ -271,7 +271,7 @@ def test_raw_bytes_never_become_objects(tmp_path):
 def test_any_grid_loads_and_exports_in_row_major_order(tmp_path_factory, chunks, window):
     from archiver.foreign import exporting
     from archiver.pickling.load.contents import Contents
-    from archiver.tree.node import find
+    from archiver.tree.selection import find
 
     folder, shape = tmp_path_factory.mktemp("grid"), [*map(sum, chunks)]
     values = np.arange(np.prod(shape), dtype="<u2").reshape(shape)

@@ -18,7 +18,8 @@ from archiver.checks import require
 from archiver.codecs.core import table
 from archiver.codecs.core.rules import expect
 from archiver.container.files.old_format import STORE_INDEX, STREAM
-from archiver.container.files.opening import OtherFile, OtherFolder
+from archiver.container.files.opening import OtherFolder
+from archiver.container.files.zip_reader import ZipFiles
 from archiver.container.format.manifest import VERSION_NAME
 from archiver.errors import CorruptArchiveError, printable
 from archiver.pickling.formats.graphlab import nodes
@@ -41,9 +42,8 @@ def open_folder(found: OtherFolder) -> OldArchive:
     return OldArchive(Folder(found.location), None if found.is_bare else STREAM)
 
 
-def open_other(opened: OtherFile) -> OldArchive | None:
-    zipped = opened.zip
-    assert zipped is not None
+def open_zip(zipped: ZipFiles) -> OldArchive | None:
+    """Return None for a zip of another format."""
     if len(tops := zipped.folders_with(_STREAM_POINTER)) == 1:
         files = Zip(zipped, tops[0])
         with files.parsing(_STREAM_POINTER):
@@ -66,6 +66,7 @@ class OldArchive(PickleFile):
         self._stream_name = stream_name
         self._stores: dict[str, Store] = {}
         self._unloaded: set[Store] = set()
+        self._owners: dict[Supplied, Store] = {}
         self.format = "GraphLab archive" if stream_name else "GraphLab store"
 
     @cached_property
@@ -105,14 +106,19 @@ class OldArchive(PickleFile):
     def node(self, parser: Parser, kind: str, folder: str) -> Call:
         require(kind in nodes.CONTENTS, f"a store is of the unknown kind {printable(kind)}")
         folder = beside("", posixpath.normpath(folder))
-        return nodes.node(parser, self._store(folder), nodes.CONTENTS[kind], self._unloaded)
+        return self._node(parser, self._store(folder), nodes.CONTENTS[kind])
 
     def bare_node(self, parser: Parser) -> Call:
         require(not self._stream_name, "a persistent id is malformed")
         store = self._store("")
         if store.contents not in nodes.CONTENTS.values():
             raise self.files.damaged(STORE_INDEX, "does not say what the folder holds")
-        return nodes.node(parser, store, store.contents, self._unloaded)
+        return self._node(parser, store, store.contents)
+
+    def _node(self, parser: Parser, store: Store, contents: str) -> Call:
+        node = nodes.node(parser, store, contents, self._unloaded)
+        self._owners |= {each.callee: store for each in reachable(node) if _is_supplied(each)}
+        return node
 
     def _store(self, folder: str) -> Store:
         return self._stores.setdefault(folder, Store(self.files, folder))
@@ -120,8 +126,8 @@ class OldArchive(PickleFile):
     def leave_tables_unloaded(self, roots: Iterable[Any]) -> None:
         # A trusted class may look at what it is given, so it gets the real thing.
         given = reachable([each for each in reachable([*roots]) if _runs_code(each)])
-        views = (each.callee.view for each in given if _is_supplied(each))
-        self._unloaded |= set(self.stores) - {view.store for view in views}
+        needed = {self._owners[each.callee] for each in given if _is_supplied(each)}
+        self._unloaded |= set(self.stores) - needed
 
 
 def _is_supplied(node: Any) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Container, Iterator, Mapping
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Callable, Container
+from functools import partial
+from typing import Any, cast
 
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import Rule
@@ -14,38 +14,15 @@ from archiver.container.files.old_format import STORE_INDEX
 from archiver.pickling.formats.graphlab.files import stays_inside
 from archiver.pickling.formats.graphlab.indexes import OBJECTS, Store, Table
 from archiver.pickling.formats.graphlab.objects import SavedModel
-from archiver.pickling.parse.graph import Call, Supplied
+from archiver.pickling.parse.graph import Call, Supplied, SuppliedView
 from archiver.pickling.parse.parser import Parser
 
 CONTENTS = {"SFrame": "sframe", "SArray": "sarray", "SGraph": "graph", "Model": "model"}
 """A store's own word for each kind of persistent id."""
 
 
-class _View(Mapping[str, Any]):
-    """Reads the store's indexes on first use, so that a damaged store does not hide the others."""
-
-    def __init__(self, store: Store, describe: Callable[[], dict[str, Any]]) -> None:
-        self.store, self._describe = store, describe
-
-    @cached_property
-    def _entries(self) -> dict[str, Any]:
-        return self._describe()
-
-    def __getitem__(self, key: str) -> Any:
-        return self._entries[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-
 def node(parser: Parser, store: Store, contents: str, unloaded: Container[Store]) -> Call:
-    """The tables of a store that is in `unloaded` when it is built are left for a dump to read."""
-
-    def supplied(rule: Rule, describe: Callable[[], dict[str, Any]]) -> Call:
-        return Call(Supplied(rule, _View(store, describe)), ())
+    """If the store is in `unloaded` when the node is built, its tables are not read yet."""
 
     def table(get: Callable[[], Table]) -> Call:
         def build(loader: Loader) -> Any:
@@ -54,10 +31,12 @@ def node(parser: Parser, store: Store, contents: str, unloaded: Container[Store]
             make = streaming.UnloadedTable if store in unloaded else tables.load
             return make(store.files, get())
 
-        return supplied(Rule(build), lambda: _describe_table(store, get()))
+        return Call(Supplied(Rule(build), lambda: _describe_table(store, get())), ())
 
     if contents == "model":
-        return supplied(Rule(lambda loader: _model(store)), partial(_describe_model, store))
+        return Call(
+            Supplied(Rule(lambda loader: _model(store)), partial(_describe_model, store)), ()
+        )
     if contents != "graph":
         return table(lambda: store.frame if contents == "sframe" else store.array)
     graph = Call(parser.kind("graphlab_graph"), ())
@@ -66,17 +45,18 @@ def node(parser: Parser, store: Store, contents: str, unloaded: Container[Store]
     return graph
 
 
-def _describe_table(store: Store, table: Table) -> dict[str, Any]:
+def _describe_table(store: Store, table: Table) -> SuppliedView:
     def batches(rows: int | None) -> Any:
         from archiver.pickling.formats.graphlab.streaming import UnloadedTable
 
         return UnloadedTable(store.files, table, rows).reader()
 
     files = {run.file for column in table.columns.values() for run in column.runs if run.file}
-    return {**table.view(), "nbytes": sum(map(store.files.size, files)), "batches": batches}
+    size = sum(map(store.files.size, files))
+    return cast(SuppliedView, {**table.view(), "nbytes": size, "batches": batches})
 
 
-def _describe_model(store: Store) -> dict[str, Any]:
+def _describe_model(store: Store) -> SuppliedView:
     size = sum(store.files.walk(store.folder).values())
     return {"type": KINDS["graphlab_model"].type_name, "nbytes": size}
 

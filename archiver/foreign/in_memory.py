@@ -1,0 +1,59 @@
+"""Present an object in memory as a `Node`, so that it is exported like a value of an archive."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from archiver.codecs.core.rules import Rule
+from archiver.errors import UsageError
+from archiver.pickling.formats.pickle_files import PickleFile
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.parse.graph import ATOMS, Call, Supplied, SuppliedView
+from archiver.tree.node import Node
+
+MAX_DEPTH = 100
+
+
+class _NoFile(PickleFile):
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+
+def node_of(obj: Any, url: str) -> Node:
+    """`url` begins the messages about it. A torch module stands for its `state_dict()`."""
+    return Node(_graph(obj, url, 0), Contents(_NoFile(url), None))
+
+
+def _graph(obj: Any, url: str, depth: int) -> Any:
+    if type(obj) in ATOMS:
+        return obj
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{url}: the object holds itself, so it cannot be exported.")
+    torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
+    view: SuppliedView = {"type": type(obj).__name__}
+    node = Call(Supplied(Rule(lambda loader: obj), lambda: view), ())
+    held = obj.state_dict() if torch and isinstance(obj, torch.nn.Module) else obj
+    if isinstance(held, Mapping):
+        keys = (key if type(key) is int else str(key) for key in held)
+        node.pairs = [(key, _graph(each, url, depth + 1)) for key, each in zip(keys, held.values())]
+    elif isinstance(held, list | tuple):
+        node.items = [_graph(each, url, depth + 1) for each in held]
+    elif pandas and isinstance(obj, pandas.DataFrame | pandas.Series):
+        view["type"] = f"pandas.{'Series' if obj.ndim == 1 else 'DataFrame'}"
+    elif hasattr(obj, "__arrow_c_stream__"):
+        view["batches"] = lambda rows: _batches(obj)
+    elif isinstance(obj, np.ndarray | np.generic) or (torch and isinstance(obj, torch.Tensor)):
+        view["shape"] = []  # Marks it as an array, whose bytes are taken from the object itself.
+    elif isinstance(obj, int | float | complex | str):  # Such as a member of an IntEnum.
+        view["type"] = "numpy.generic" if type(obj) is not complex else "complex"
+    return node
+
+
+def _batches(table: Any) -> Any:
+    import pyarrow as pa
+
+    return pa.RecordBatchReader.from_stream(table)

@@ -1,0 +1,24 @@
+"""The options of `load`. Public functions spell them out, and all code below takes this record."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from archiver.pickling.load.trust import Trusted, listed
+from archiver.runtime.progress import Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    trusted: Trusted = ()
+    select: Any = None
+    mmap: bool = False
+    verify: bool = True
+    device: Any = None
+    rename: Mapping[str, Any] | None = None
+    progress: Progress = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "trusted", listed(self.trusted))  # It may be an iterator.
