@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 
 import archiver
-from tests.foreign.test_load import MakesFolder, tensors
 from tests.helpers import MIB, ROOT
+from tests.pickling.formats.test_load import MakesFolder, tensors
 
 
 def assert_same_tensors(found, wanted):

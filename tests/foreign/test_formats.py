@@ -23,7 +23,7 @@ from pyarrow import feather
 
 import archiver
 from archiver import foreign
-from tests.foreign.test_load import MakesFolder, arrays, tensors
+from tests.pickling.formats.test_load import MakesFolder, arrays, tensors
 
 pytestmark = pytest.mark.usefixtures("in_folder")
 
