@@ -7,7 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from archiver.arguments import spelled_by
 from archiver.cli.failures import reported
+from archiver.cli.options import as_flag
 from archiver.version import VERSION
 
 app = typer.Typer(
@@ -22,7 +24,7 @@ def command(name: str, *examples: str) -> Callable[[Callable[..., None]], None]:
     def register(function: Callable[..., None]) -> None:
         @wraps(function)
         def run(**arguments: Any) -> None:
-            with reported():
+            with spelled_by(as_flag), reported():
                 function(**arguments)
 
         lines = (f"  archiver {name} {example}" for example in examples)

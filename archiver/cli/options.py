@@ -47,6 +47,14 @@ TargetSettings = Annotated[
 ]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_RENAMED_FLAGS = {"text_format": "--from"}
+"""The flags that are not named after the library's argument."""
+
+
+def as_flag(name: str, value: object) -> str:
+    """Spell one of the library's arguments as a flag: `header=0` as `--header 0`."""
+    flag = _RENAMED_FLAGS.get(name, f"--{name.replace('_', '-')}")
+    return flag if value is None or value is True else f"{flag} {value!r}"
 
 
 def storage_options_of(settings: list[str] | None) -> StorageOptions:

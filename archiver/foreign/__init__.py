@@ -37,9 +37,14 @@ def read(
         path: A path or a URL. For sharded safetensors, the index or its folder.
         trusted: As in `archiver.load`.
         storage_options: As in `archiver.load`.
-
-    The other options are for text files: the flags of `archiver import`, with `text_format` for
-    `--from`.
+        text_format: "csv", "tsv" or "jsonl", for a text file whose suffix does not say which.
+        encoding: The encoding of a text file. By default, it is detected.
+        delimiter: CSV: one character, or "tab". By default, it is detected.
+        decimal: CSV: the decimal mark, "." or ",". By default, it is detected.
+        header: CSV: the line number of the header, from 1, or 0 if there is no header.
+        text: CSV: the names of columns to keep as text.
+        pad: CSV: fill short rows with missing values, instead of raising an error.
+        bare_quotes: CSV: treat `"` as an ordinary character, which does not enclose a cell.
     """
     from archiver.foreign import importing
     from archiver.foreign.text.text_files import TextOptions

@@ -37,7 +37,11 @@ class _SinkFile(io.RawIOBase):
 
 
 def unused(path: str, storage_options: StorageOptions = None) -> NewPath:
-    """Raise if a file or an archive is at the path. A dump refuses any other full folder itself."""
+    """Return the path as a `NewPath`, or raise if a file or an archive is there already.
+
+    Other folders that are not empty pass this check: the dump itself refuses them. Only the
+    command calls this function, so the message names its flag.
+    """
     location = locate(path, storage_options)
     with storage_errors(location.url, "look at the target"):
         kind = None if is_device(location) else location.storage.kind(location.path)

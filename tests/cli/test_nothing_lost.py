@@ -24,9 +24,9 @@ def test_an_export_keeps_a_range_index(cli):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("x.csv", 'choices,kg\n"1,2",1.250\n"3,4",2.500\n', "--decimal"),
+        ("x.csv", 'choices,kg\n"1,2",1.250\n"3,4",2.500\n', "decimal="),
         ("x.tsv", 'id\ttext\n1\t"Hello" she said\n2\tok\n', "line 2 has a quote"),
-        ("x.csv", "name,city\nr1,Ann,Rome\nr2,Bob,Oslo\n", "--header"),
+        ("x.csv", "name,city\nr1,Ann,Rome\nr2,Bob,Oslo\n", "header="),
     ],
 )
 def test_doubtful_text_is_not_changed(tmp_path, name, text, message):

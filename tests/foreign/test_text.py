@@ -130,25 +130,27 @@ def test_other_columns_settle_a_decimal_mark(read):
 
 
 @pytest.mark.parametrize(
-    ("content", "flag", "options", "rows"),
+    ("content", "argument", "options", "rows"),
     [
-        ("a;b\nx;1,250\n", "--decimal", {"decimal": ","}, [("x", 1.25)]),
-        ('a,b\nx,"1,250"\n', "--text", {"text": ["b"]}, [("x", "1,250")]),
-        ("a,b;c\nx,y;z\n", "--delimiter", {"delimiter": ";"}, [("x,y", "z")]),
-        ("1,x\n2,y\n", "--header 0", {"header": 0}, [(1, "x"), (2, "y")]),
-        ("Doses\nname,0.5\nx,1\n", "--header", {"header": 2}, [("x", 1)]),
-        ("a,b\n1,2\n3\n4,5\n", "line 3.*--pad", {"pad": True}, [(1, 2), (3, None), (4, 5)]),
-        ("a,b,c\n1,2\n3,4\n", "line 2.*--pad", {"pad": True}, [(1, 2, None), (3, 4, None)]),
+        ("a;b\nx;1,250\n", "decimal=','", {"decimal": ","}, [("x", 1.25)]),
+        ('a,b\nx,"1,250"\n', "text=", {"text": ["b"]}, [("x", "1,250")]),
+        ("a,b;c\nx,y;z\n", "delimiter=", {"delimiter": ";"}, [("x,y", "z")]),
+        ("1,x\n2,y\n", "header=0", {"header": 0}, [(1, "x"), (2, "y")]),
+        ("Doses\nname,0.5\nx,1\n", "header=", {"header": 2}, [("x", 1)]),
+        ("a,b\n1,2\n3\n4,5\n", "line 3.*pad=True", {"pad": True}, [(1, 2), (3, None), (4, 5)]),
+        ("a,b,c\n1,2\n3,4\n", "line 2.*pad=True", {"pad": True}, [(1, 2, None), (3, 4, None)]),
         (
             "a,b\né,é\n".encode() + b"\xe9,x\n",
-            "--encoding",
+            "encoding=",
             {"encoding": "latin-1"},
             [("Ã©", "Ã©"), ("é", "x")],
         ),
     ],
 )
-def test_an_ambiguous_file_names_the_flag_that_settles_it(read, content, flag, options, rows):
-    with pytest.raises(archiver.ArchiveError, match=flag):
+def test_an_ambiguous_file_names_the_argument_that_settles_it(
+    read, content, argument, options, rows
+):
+    with pytest.raises(archiver.ArchiveError, match=argument):
         read(content)
 
     assert [tuple(row.values()) for row in read(content, **options).to_pylist()] == rows
@@ -251,7 +253,7 @@ def test_a_file_that_ends_inside_a_quoted_cell_is_refused(read, content, line):
 def test_quotes_may_be_only_text(read, blank):
     texts = ['"Hi" she said', '"open', '5" disk', '"both"']
     content = f"text\tn\n{blank}" + "".join(f"{text}\t1\n" for text in texts)
-    with pytest.raises(archiver.ArchiveError, match="--bare-quotes"):
+    with pytest.raises(archiver.ArchiveError, match="bare_quotes=True"):
         read(content, "x.tsv")
 
     assert read(content, "x.tsv", bare_quotes=True).to_pydict() == {"text": texts, "n": [1] * 4}

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from archiver.arguments import argument
 from archiver.errors import shown
 from archiver.foreign.notes import counted, note
 from archiver.inspection import tables
@@ -45,10 +46,8 @@ def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: 
             columns = [guarded(_writable(column)) for column in batch.columns]
             writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
     if marked:
-        cells = counted(marked, "cell")
-        note(
-            file.name, f"put a ' before {cells} that a spreadsheet would run. --raw leaves it out."
-        )
+        cells, remedy = counted(marked, "cell"), f"{argument('raw', True)} leaves it out."
+        note(file.name, f"put a ' before {cells} that a spreadsheet would run. {remedy}")
 
 
 def _periods(schema: pa.Schema) -> list[str]:

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from archiver.arguments import argument
 from archiver.errors import SelectionError, UsageError, shown
 from archiver.foreign.notes import counted, note
 from archiver.foreign.text import csv_types
@@ -185,9 +186,11 @@ def _by_python(path: str, url: str, layout: Layout, pad: bool) -> Iterator[_Cell
 
 def _ragged(url: str, line: int, cells: list[str], width: int, delimiter: str) -> UsageError:
     remedy = (
-        "Mend or remove that line, or pass --pad to fill short rows with missing values."
+        f"Mend or remove that line, or pass {argument('pad', True)} to fill short rows with "
+        "missing values."
         if len(cells) < width
-        else f"Quote the cells that hold a {delimiter!r}, or check --delimiter and --header."
+        else f"Quote the cells that hold a {delimiter!r}, or check {argument('delimiter')} and "
+        f"{argument('header')}."
     )
     return UsageError(
         f"{url}: line {line} has {counted(len(cells), 'cell')}, and the table has {width}: "

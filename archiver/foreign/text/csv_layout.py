@@ -12,6 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+from archiver.arguments import argument
 from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import counted, note
 from archiver.foreign.text.text_files import TextOptions
@@ -93,7 +94,7 @@ def stray_quote(url: str, line: int, error: csv.Error) -> UsageError:
     return UsageError(
         f"{url}: the row at line {line} has a quote that is not closed where its cell ends "
         f"({printable(error)}). Check that the file is whole, and close that quote. If quotes "
-        "are only text in this file, pass --bare-quotes."
+        f"are only text in this file, pass {argument('bare_quotes', True)}."
     )
 
 
@@ -136,7 +137,7 @@ def _delimiter(cut: Callable[[str], list[_Row]], url: str, likely: str) -> str:
     if len(best) > 1 and not (likely == "\t" and likely in best):
         raise UsageError(
             f"{url}: the columns could be separated by {' or by '.join(map(repr, best))}. "
-            "Say which with --delimiter."
+            f"Say which with {argument('delimiter')}."
         )
     return likely if likely in best else best[0]
 
@@ -151,7 +152,7 @@ def _header(rows: list[_Row], url: str) -> _Row:
         if touches and above[-1].used == usual - 1 > 1 and _holds_names(above[-1]):
             raise UsageError(
                 f"{url}: line {found.first_line} could be the header, or data below a header "
-                "that lacks one name. Give the header's line with --header."
+                f"that lacks one name. Give the header's line with {argument('header')}."
             )
         return found
     if above and len(above[-1].cells) >= usual and _holds_names(above[-1]):
@@ -159,7 +160,8 @@ def _header(rows: list[_Row], url: str) -> _Row:
     start = printable(repr(found.cells[:4])[1:-1], 80)
     raise UsageError(
         f"{url}: line {found.first_line} ({start}) looks like data, not a header. Give the "
-        "header's line with --header, or pass --header 0 if there is none."
+        f"header's line with {argument('header')}, or pass {argument('header', 0)} if there is "
+        "none."
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from archiver.arguments import argument
 from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import note
 from archiver.foreign.text.decimals import EXACT_IN_FLOAT, SAFE_CHARACTERS, is_rounded
@@ -200,7 +201,7 @@ class Column:
             note(
                 url,
                 f"in the column {self._shown}, numbers such as {printable(cell, 60)} are rounded "
-                "to float64. To keep every digit, name the column with --text.",
+                f"to float64. To keep every digit, name the column with {argument('text')}.",
             )
         return numbers
 
@@ -225,8 +226,9 @@ class Column:
         if is_doubtful and all(map(self._numbers, ".,")):
             raise UsageError(
                 f"{url}: in the column {self._shown}, {self._example} could be a fraction or a "
-                "whole number in groups of three. Name the decimal mark with --decimal '.' or "
-                "--decimal ',', or keep the column as it is with --text."
+                "whole number in groups of three. Name the decimal mark with "
+                f"{argument('decimal', '.')} or {argument('decimal', ',')}, or keep the column as "
+                f"it is with {argument('text')}."
             )
         return self._numbers(mark or ("," if delimiter == ";" else "."))
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from archiver.arguments import argument
 from archiver.container.files.source_file import SourceFile
 from archiver.errors import UsageError, printable
 from archiver.foreign.notes import note
@@ -39,22 +40,29 @@ class TextOptions:
 
     def __post_init__(self) -> None:
         if self.text_format not in (None, "csv", "tsv", "jsonl"):
-            raise UsageError(f"--from {self.text_format!r} is unknown. Use csv, tsv or jsonl.")
+            raise UsageError(
+                f"{argument('text_format', self.text_format)} is unknown. Use csv, tsv or jsonl."
+            )
         if self.decimal not in (None, ".", ","):
-            raise UsageError(f"--decimal {self.decimal!r} is unknown. Use '.' or ','.")
+            raise UsageError(f"{argument('decimal', self.decimal)} is unknown. Use '.' or ','.")
         if self.delimiter in ("tab", r"\t"):
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
-            raise UsageError(f"--delimiter {self.delimiter!r} is not one character, nor 'tab'.")
+            raise UsageError(
+                f"{argument('delimiter', self.delimiter)} is not one character, nor 'tab'."
+            )
         if self.header is not None and self.header < 0:
-            raise UsageError("--header takes a line number, or 0 for a file with no header.")
+            raise UsageError(
+                f"{argument('header')} takes a line number, or 0 for a file with no header."
+            )
         if isinstance(self.text, str):
             object.__setattr__(self, "text", [self.text])
         try:
             b"\0\0\0\0".decode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise UsageError(
-                f"--encoding {self.encoding!r} is unknown. Use one such as utf-8 or cp1251."
+                f"{argument('encoding', self.encoding)} is unknown. Use one such as utf-8 or "
+                "cp1251."
             ) from None
 
 
@@ -79,7 +87,7 @@ def undecodable(url: str, encoding: str, error: UnicodeError) -> UsageError:
     if isinstance(error, UnicodeDecodeError):
         near = f" near {printable(error.object[max(error.start - 20, 0) : error.end + 10])}"
     return UsageError(
-        f"{url}: the text is not {encoding}{near}. Name its encoding with --encoding."
+        f"{url}: the text is not {encoding}{near}. Name its encoding with {argument('encoding')}."
     )
 
 
@@ -100,7 +108,7 @@ def _detect(file: SourceFile, url: str) -> str:
     if even or odd:
         raise UsageError(
             f"{url}: this is not text: it holds zero bytes. Check the file, or name its encoding "
-            "with --encoding."
+            f"with {argument('encoding')}."
         )
     try:
         for _ in _decoded(file, "utf-8"):
@@ -114,5 +122,6 @@ def _detect(file: SourceFile, url: str) -> str:
             wide += len(text) - len(text.encode("ascii", "ignore"))
         if wide - broken >= broken:
             raise undecodable(url, "all in one encoding: most is UTF-8, but not", error) from None
-    note(url, "not UTF-8, so read as Windows-1252. If letters look wrong, pass --encoding.")
+    remedy = f"If letters look wrong, pass {argument('encoding')}."
+    note(url, f"not UTF-8, so read as Windows-1252. {remedy}")
     return "cp1252"

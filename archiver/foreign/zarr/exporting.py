@@ -162,7 +162,7 @@ def _check_replaceable(target: Folder, create_only: bool) -> bool:
         cause = "holds files that are not a zarr store's. Choose another path"
     elif storage.remote:
         cause = "exists, and a server cannot replace a zarr store in one step. Remove it first"
-    elif create_only:
+    elif create_only:  # Only the command sets this, so the message names its flag.
         cause = "exists. Pass --force to replace it"
     else:
         return True
