@@ -1,4 +1,4 @@
-"""Bytes at a URL. `locate` picks the back end; `base` says what each one promises."""
+"""Read and write files by path or URL. `locate` picks a back end; `base` has their interface."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _CHAINED = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)::.*://")
-_SQUEEZED = re.compile(r"(s3[an]?|(web)?hdfs|gs|az|abfss?|https?):[/\\](?!/)")
+_ONE_SLASH_URL = re.compile(r"(s3[an]?|(web)?hdfs|gs|az|abfss?|https?):[/\\](?!/)")
 _MODULES = {
     **dict.fromkeys(("s3", "s3a", "s3n"), "s3"),
     **dict.fromkeys(("hdfs", "viewfs"), "hdfs"),
@@ -34,13 +34,16 @@ def is_file_object(path: object) -> bool:
 
 
 def options_by_path(paths: Sequence[str], options: StorageOptions) -> list[StorageOptions]:
-    """Give the options to the URLs among the paths. With no URL, `locate` will refuse them."""
+    """Return the storage options for each path: `options` for a URL, and None for a local path.
+
+    If no path is a URL, they all get `options`, so that `locate` reports the mistake.
+    """
     has_url = any(map(_URL.match, paths))
     return [options if _URL.match(path) or not has_url else None for path in paths]
 
 
 def is_device(location: Location) -> bool:
-    """Whether the path is a pipe or a device, which is written through and never replaced."""
+    """Whether the path is a pipe or a device, which is written to directly, never replaced."""
     if not isinstance(location.storage, LocalStorage):
         return False
     try:
@@ -66,9 +69,9 @@ def locate(path: Any, options: StorageOptions = None, *, durable: bool = True) -
         raise UsageError(
             f"{chain[1]}::...: a chained URL could serve a stale manifest. Use the last URL alone."
         )
-    if squeezed := _SQUEEZED.match(text):
+    if one_slash := _ONE_SLASH_URL.match(text):
         raise UsageError(
-            f"{squeezed[0]}...: this looks like a URL that pathlib has taken a slash from. Pass "
+            f"{one_slash[0]}...: this looks like a URL that pathlib has taken a slash from. Pass "
             "a URL as a str. For a local folder of that name, put ./ in front."
         )
     if options:
@@ -77,7 +80,10 @@ def locate(path: Any, options: StorageOptions = None, *, durable: bool = True) -
 
 
 def locate_folder(path: Any, options: StorageOptions = None) -> Location:
-    """Like `locate`, for another format's folder. fsspec serves chained URLs and web listings."""
+    """Like `locate`, for a folder that is not an archive, such as a zarr store.
+
+    Chained URLs are allowed here. They go to fsspec, and so do HTTP URLs, which it can list.
+    """
     text = os.fsdecode(path)
     if _CHAINED.match(text) or re.match(r"(?i)https?://|[a-z][a-z0-9+.-]+://.*::.*://", text):
         return _connect("generic", text, dict(options or {}))
@@ -107,7 +113,7 @@ def _storage(module: str, url: str, options: dict[str, Any]) -> Storage:
 
 def _local(path: str, durable: bool) -> Location:
     location = Location(LocalStorage(durable=durable), path)
-    if is_device(location):  # /dev/stdout leads to a name that cannot be opened.
+    if is_device(location):  # /dev/stdout is a link to a name that cannot be opened.
         return location
     # Links are followed, as open() does, and a later chdir does not move the archive.
     return location._replace(path=os.path.realpath(path).replace(os.sep, "/"))

@@ -1,6 +1,6 @@
-"""What the containers ask of a back end.
+"""The interface that every storage back end implements.
 
-The contract is the least that S3 and HDFS offer: files are written once, front to back, and read
+It asks only for what both S3 and HDFS offer: files are written once, front to back, and read
 in ranges; one call puts a file in place atomically; folders, locks and syncs are optional.
 
 A missing file is `FileNotFoundError`, and other failures are `OSError`s. A back end may raise an
@@ -33,15 +33,15 @@ Job = Callable[[], object]
 
 
 class WholeFile(NamedTuple):
-    """A small file, read whole and fresh."""
+    """The whole content of a small file, read without any cache."""
 
     data: bytes
     revision: str | None = None
-    """Names this state of the file, on a back end with conditional writes."""
+    """Identifies this version of the file, on a back end with conditional writes."""
 
 
 class AbandonedUpload(NamedTuple):
-    """An upload that was begun and not ended. Only its age says whether its writer is dead."""
+    """An unfinished upload. Its age is the only sign of whether its writer has died."""
 
     name: str
     """The path that it would have become."""
@@ -50,14 +50,17 @@ class AbandonedUpload(NamedTuple):
 
 
 class DeniedError(AccessError):
-    """A refusal that may only mean a missing file: S3 tells that to those who may list."""
+    """Access was denied, which may just mean that the file is missing.
+
+    S3 answers "not found" only to callers who have permission to list the bucket.
+    """
 
 
 class Source(ABC):
-    """One file, open for reading. It never mixes two states of a file that is replaced."""
+    """One file, open for reading. If the file is replaced, reads never mix the two versions."""
 
     revision: str | None = None
-    """Names the state that is being read, where the back end knows it, after the first read."""
+    """Identifies the version being read. Set by the first read, if the back end knows it."""
 
     @abstractmethod
     def size(self) -> int:
@@ -81,7 +84,10 @@ class Source(ABC):
         return self.read(max(0, length - size), min(size, length))
 
     def map(self, offset: int, size: int) -> memoryview:
-        """Map a range copy-on-write. It outlives the source. Only where `Storage.maps` is set."""
+        """Memory-map a range, copy-on-write. The mapping stays valid after `close`.
+
+        Available only if `Storage.maps` is true.
+        """
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
@@ -94,29 +100,29 @@ class Sink(ABC):
     patches = False
     """Whether `patch` works."""
     revision: str | None = None
-    """After `finish`, names the file's state for `Storage.copy`, on a back end that copies."""
+    """After `finish`, identifies the file's version for `Storage.copy`, if the back end copies."""
     in_doubt = False
-    """After a failed `finish`: whether it may yet take effect, with no way to stop it."""
+    """After a failed `finish`: whether the write may still complete, and cannot be cancelled."""
 
     def preallocate(self, size: int) -> None:  # noqa: B027
-        """Hear that about this many more bytes will come."""
+        """Announce that about `size` more bytes will be appended. Only a hint."""
 
     @abstractmethod
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
         """Add bytes to the end of the file.
 
         Slow work that need not happen in order, such as an upload, may be returned as a job.
-        The caller runs jobs side by side, and all have ended before `release`, `finish` or
-        `abort` is called. The sink may keep the buffers until one of those three.
+        The caller runs jobs in parallel, and waits for all of them before it calls `release`,
+        `finish` or `abort`. The sink may keep the buffers until one of those three calls.
         """
 
     def write(self, *buffers: Buffer) -> None:
-        """Like `append`, and do its job on this thread."""
+        """Call `append`, and run the job that it returns, if any, on this thread."""
         if job := self.append(buffers):
             job()
 
     def write_whole(self, data: Buffer) -> None:
-        """Write the file's only bytes, and finish it, or else abort it."""
+        """Write `data` as the whole file and finish it. Abort if that fails."""
         try:
             self.write(data)
             self.finish()
@@ -147,19 +153,19 @@ class Storage(ABC):
     threads = min(8, max(4, os.cpu_count() or 1))
     """How many transfers to run at once. Each may hold about 24 MiB of the memory budget."""
     remote = True
-    """Whether a call costs a round trip, so that calls which only check something are left out."""
+    """Whether each call costs a network round trip. If so, callers skip optional checks."""
     stages = True
     """Whether `replace` writes to its staging path first."""
     maps = False
-    """Whether sources can be mapped."""
+    """Whether `Source.map` works."""
     deletes_at_once = 1
     """How many paths `delete_all` takes."""
     lock_scope: str | None = None
-    """Is equal for two processes only if each sees the locks of the other."""
+    """Two processes have the same value only if they can see each other's locks."""
     shared = True
     """Whether other processes can see these files."""
     reopen: Callable[[], Storage] | None = None
-    """Makes this back end anew, which is how one with a connection goes to another process."""
+    """Creates this back end again. It is pickled instead of the back end's open connections."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return (self.reopen, ()) if self.reopen else super().__reduce_ex__(protocol)
@@ -181,11 +187,11 @@ class Storage(ABC):
 
     @abstractmethod
     def read(self, path: str, limit: int) -> WholeFile:
-        """Read a whole file, past any cache. Of a file over `limit` bytes, read `limit + 1`."""
+        """Read a whole file, bypassing any cache. Stop after `limit + 1` bytes."""
 
     @abstractmethod
     def open(self, path: str) -> Source:
-        """Open a file. A remote back end may wait for the first read to find that it is missing."""
+        """Open a file. A remote back end may not report a missing file until the first read."""
 
     @abstractmethod
     def create(self, path: str, size: int | None) -> Sink:
@@ -195,7 +201,7 @@ class Storage(ABC):
     def replace(
         self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
     ) -> Sink:
-        """Begin a file that `finish` puts at `path` in one step, or not at all.
+        """Begin a file that `finish` puts at `path` atomically.
 
         `staging` is an unused path in a folder that exists. `finish` raises ConflictError if
         `create_only` is set and the path is taken, or if the file there is not at `revision`.
@@ -206,7 +212,7 @@ class Storage(ABC):
         """Delete a file, if it is there."""
 
     def delete_current(self, path: str, is_current: Callable[[], bool]) -> None:
-        """Delete a file whose path another may take as soon as it is free.
+        """Delete a file whose path another writer may reuse as soon as it is free.
 
         A request whose reply was lost is sent again only if `is_current` says that the file is
         still the same.
@@ -219,7 +225,7 @@ class Storage(ABC):
             self.delete(path)
 
     def is_link(self, path: str) -> bool:
-        """Whether the path is a symbolic link. What it leads to is someone else's to remove."""
+        """Whether the path is a symbolic link. Callers must not delete the link's target."""
         return not self.remote and os.path.islink(path)
 
     def copies_from(self, other: Storage) -> bool:
@@ -229,7 +235,7 @@ class Storage(ABC):
     def copy(self, source: Location, path: str, size: int, revision: str | None) -> str | None:
         """Make a new file from `source`, which has `size` bytes, without reading it.
 
-        A server copies it. A disk makes a hard link, so the two then share any damage.
+        A server copies the file. A disk makes a hard link, so damage to one file affects both.
         Return the new file's revision. Return None, with nothing made, if it cannot be done, or if
         the source is missing or no longer at `revision`: the caller then writes the bytes itself.
         """
@@ -274,7 +280,7 @@ class Location(NamedTuple):
 
 def shown_url(url: str) -> str:
     """Return a URL as messages show it: with no credentials and no query string."""
-    # A secret may hold a slash, so `user:` before the first one counts as its start.
+    # A password may contain a slash, so `user:` before the first slash also starts credentials.
     bare = re.sub(r"(?<=://)([^/]*@|[^/:]*:(?!\d*(/|$)).*@)", "", url, count=1)
     return printable(bare.partition("?")[0], 2000)
 
@@ -300,6 +306,6 @@ def replaced_error(url: str) -> ArchiveChangedError:
 
 
 def split(path: str) -> tuple[str, str]:
-    """Return a path's folder and its last name."""
+    """Return a path's folder and its last component."""
     folder, slash, name = path.rpartition("/")
     return folder or slash, name

@@ -37,7 +37,7 @@ class Backlog:
         return taken
 
     def detach(self) -> None:
-        """Copy whatever its owner could still change."""
+        """Copy the mutable buffers, so that their owner is free to change them."""
         self._views = deque(
             view if type(view.obj) is bytes else memoryview(bytes(view)) for view in self._views
         )
@@ -80,5 +80,5 @@ class BuffersFile(io.RawIOBase):
         return found[0] if len(found) == 1 else b"".join(found)
 
     def close(self) -> None:
-        self._views = ()  # The client's cycles may keep this file long after the request.
+        self._views = ()  # Reference cycles in the HTTP client may keep this object alive.
         super().close()

@@ -24,7 +24,7 @@ def _seekable(file: Any) -> bool:
     return hasattr(file, "seekable") and bool(file.seekable())
 
 
-def _check(file: Any, method: str, many: str) -> None:
+def _check_usable(file: Any, method: str, streaming_class: str) -> None:
     name = describe(file)
     able = getattr(file, "readable" if method == "read" else "writable", None)
     if getattr(file, "closed", False):
@@ -34,13 +34,13 @@ def _check(file: Any, method: str, many: str) -> None:
     if _seekable(file) and file.tell():
         raise UsageError(
             f"{name}: the file is at byte {file.tell()}, but an archive is a whole file. "
-            f"Seek to its start; for several objects in one file, use archiver.{many}."
+            f"Seek to its start; for several objects in one file, use archiver.{streaming_class}."
         )
 
 
 class FileObjectSink(Sink):
     def __init__(self, file: IO[bytes], *, owned: bool = False) -> None:
-        _check(file, "write", "Pickler")
+        _check_usable(file, "write", "Pickler")
         self._file = file
         self._owned = owned
 
@@ -48,7 +48,7 @@ class FileObjectSink(Sink):
         for buffer in buffers:
             rest = memoryview(buffer)
             while rest:
-                # io's own classes are done with a buffer on return. Others may keep it.
+                # Classes from `io` never keep the buffer. Others may, so they get a copy.
                 keeps = type(self._file).__module__ != "_io"
                 piece = rest[:_PIECE_BYTES].tobytes() if keeps else rest
                 count: int | None = self._file.write(piece)
@@ -57,9 +57,9 @@ class FileObjectSink(Sink):
                 rest = rest[len(piece) if count is None else count :]
 
     def finish(self) -> None:
-        # Not every file that can seek can be cut: a device, or a compressor.
+        # Some seekable files cannot be truncated, such as a device or a compressor.
         with suppress(AttributeError, OSError, NotImplementedError):
-            self._file.truncate()  # The end of a longer zip would be taken for this one's.
+            self._file.truncate()  # Or readers would find the index of an older, longer zip.
         if hasattr(self._file, "flush"):
             self._file.flush()
         self.abort()
@@ -71,7 +71,7 @@ class FileObjectSink(Sink):
 
 class FileObjectSource(Source):
     def __init__(self, file: IO[bytes]) -> None:
-        _check(file, "read", "Unpickler")
+        _check_usable(file, "read", "Unpickler")
         self._spooled = not _seekable(file)
         self._file = _spool(file) if self._spooled else file
         self._file.seek(0, io.SEEK_END)
@@ -122,7 +122,7 @@ def fill(file: Any, buffer: memoryview) -> None:
 
 
 def _spool(file: IO[bytes]) -> IO[bytes]:
-    """A zip's index is at its end, so a pipe has to be kept somewhere."""
+    """Copy a pipe to a temporary file. Reading a zip needs seeks, as its index is at the end."""
     import shutil
     import tempfile
 

@@ -1,7 +1,8 @@
 """The back end for every other file system that fsspec knows.
 
-A file is staged, then moved: by the file system's own `mv`, or by a copy on an object store,
-where an object appears whole. Where neither can replace a file, an overwrite is refused.
+A file is written to a staging path, then moved with the file system's own `mv`. On an object
+store it is copied instead, since objects appear atomically. If neither method can replace an
+existing file, an overwrite is refused.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
             "package that brings it to fsspec."
         ) from None
     login = re.match(r"[^/]*//[^/:]*:([^/]+)@", url)
-    secrets = [*_texts(options), *(login.groups() if login else ())]
+    secrets = [*_option_strings(options), *(login.groups() if login else ())]
     try:
         with _os_errors(secrets):
             if re.search(r"::[a-zA-Z][a-zA-Z0-9+.-]+://", url):
@@ -69,17 +70,17 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
     return Location(GenericStorage(system, url, path, secrets), path)
 
 
-def _texts(options: Mapping[str, Any]) -> Iterator[str]:
+def _option_strings(options: Mapping[str, Any]) -> Iterator[str]:
     for value in options.values():
         if isinstance(value, Mapping):
-            yield from _texts(value)
+            yield from _option_strings(value)
         elif isinstance(value, str) and len(value) > 3:
             yield value
 
 
 @contextmanager
 def _os_errors(secrets: Sequence[str]) -> Iterator[None]:
-    """Each library has errors of its own, and their text may hold anything that it was given."""
+    """Convert any library's exceptions to OSError or TransientError, and redact secrets in them."""
     try:
         yield
     except (ConnectionError, TimeoutError) as error:
@@ -111,17 +112,17 @@ class GenericStorage(RenamingStorage):
         self._system, self._secrets = system, secrets
         self._url, self._path = shown_url(url).rstrip("/"), path
         self._retries = Retries()
-        self._copies = url.partition("://")[0] in _OBJECT_STORES
+        self._is_object_store = url.partition("://")[0] in _OBJECT_STORES
         self.shared = url.partition("://")[0] != "memory"
-        self._moves = self._copies or type(system).mv is not fsspec.AbstractFileSystem.mv
+        self._moves = self._is_object_store or type(system).mv is not fsspec.AbstractFileSystem.mv
 
     def url(self, path: str) -> str:
         if path.startswith(self._path):
             return self._url + printable(path[len(self._path) :])
         return f"{self._url.partition('://')[0]}://{printable(path)}"
 
-    def _turn(self) -> AbstractContextManager[Any]:
-        """Only the asynchronous file systems are made for several threads."""
+    def _thread_lock(self) -> AbstractContextManager[Any]:
+        """Return the lock to hold during a call. Only async file systems are thread-safe."""
         if self._system.async_impl:
             return nullcontext()
         return _locks.setdefault((os.getpid(), type(self._system)), threading.RLock())
@@ -129,13 +130,13 @@ class GenericStorage(RenamingStorage):
     def once(self, function: Callable[..., T], *arguments: Any) -> T:
         """Make a call that cannot safely be repeated."""
         try:
-            with self._turn(), _os_errors(self._secrets):
+            with self._thread_lock(), _os_errors(self._secrets):
                 return function(*arguments)
         except TransientError as error:
             raise OSError(str(error)) from None
 
     def _attempt(self, method: str, path: str, **options: Any) -> Any:
-        with self._turn(), _os_errors(self._secrets):
+        with self._thread_lock(), _os_errors(self._secrets):
             self._system.invalidate_cache()
             return getattr(self._system, method)(path, **options)
 
@@ -174,12 +175,12 @@ class GenericStorage(RenamingStorage):
         return _Writer(self, file)
 
     def prepare_replace(self, path: str, folder: str) -> None:
-        if self.status(path) and not self._overwrites(folder):
+        if self.status(path) and not self._can_overwrite(folder):
             raise no_overwrite_error(self._url, "this file system")
 
-    def _overwrites(self, folder: str) -> bool:
-        if self._copies or not self._moves:
-            return self._copies
+    def _can_overwrite(self, folder: str) -> bool:
+        if self._is_object_store or not self._moves:
+            return self._is_object_store
         probe, moved = f"{folder}/probe.tmp", f"{folder}/moved.tmp"
         self._call("pipe_file", probe, value=b"new")
         self._call("pipe_file", moved, value=b"older")
@@ -190,10 +191,10 @@ class GenericStorage(RenamingStorage):
         return status is not None and status.size == len(b"new")
 
     def rename(self, source: str, target: str, *, overwrite: bool) -> None:
-        with self._turn():
+        with self._thread_lock():
             if not (overwrite and self._moves) and self.status(target):
                 raise FileExistsError(target)
-            if self._copies:  # Their `mv` would take the names for patterns.
+            if self._is_object_store:  # Its `mv` would treat the names as glob patterns.
                 self.once(self._system.cp_file, source, target)
                 self._await_copy(source, target)
             elif self._moves:
@@ -208,7 +209,7 @@ class GenericStorage(RenamingStorage):
     def _await_copy(self, source: str, target: str) -> None:
         """adlfs only starts a copy. Until it ends, the target is empty and needs its source.
 
-        A target that is gone has been taken by its reader already.
+        If the target is missing, a reader has already consumed and deleted it.
         """
         deadline = time.monotonic() + _COPY_SECONDS
         while (found := self.status(target)) and not found.size and self.open(source).size():
@@ -240,14 +241,14 @@ class GenericStorage(RenamingStorage):
 
     def make_folder(self, path: str) -> list[str]:
         # An object store needs no folders, and its `makedirs` may create a bucket.
-        return [] if self._copies else super().make_folder(path)
+        return [] if self._is_object_store else super().make_folder(path)
 
     def make_folders(self, path: str) -> None:
         self._call("makedirs", path, exist_ok=True)
 
     def remove_folder(self, path: str) -> None:
         with suppress(OSError):
-            if not self._copies and not self.entries(path):
+            if not self._is_object_store and not self.entries(path):
                 self._call("rmdir", path)
 
 

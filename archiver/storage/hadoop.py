@@ -1,4 +1,4 @@
-"""What both ways into HDFS share: its rules for names, and the meaning of its Java exceptions."""
+"""Shared by `hdfs://` and `webhdfs://`: HDFS's rules for paths, and its Java exceptions."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ERRNOS = {
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """Return a URL's authority and its path, in which every character stands for itself."""
+    """Return a URL's authority and its path. The path is not percent-decoded."""
     authority, _, path = url.partition("://")[2].partition("/")
     if re.search(r"\?.*=", f"{authority}/{path}"):
         raise UsageError(f"{shown_url(url)}: the URL has a query string. Use storage_options.")
@@ -35,7 +35,7 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def java_error(exception: str, message: str) -> OSError:
-    """Return the OSError, of the subclass that its errno selects, for a server's exception."""
+    """Convert a server's Java exception to the matching subclass of OSError."""
     text = printable(message.partition("\n")[0], 400).rstrip(".")
     number = _ERRNOS.get(exception.rpartition(".")[2])
     if "is not a directory" in text:

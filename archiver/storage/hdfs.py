@@ -17,8 +17,8 @@ from archiver.storage.hadoop import java_error, split_url
 from archiver.storage.renaming import RenamingStorage, Status
 
 _KEYWORDS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
-_FOR_FILES = {"dfs.replication": "replication", "dfs.blocksize": "block_size"}
-"""Settings that the library takes only as arguments."""
+_WRITE_OPTIONS = {"dfs.replication": "replication", "dfs.blocksize": "block_size"}
+"""Hadoop settings that hdfs-native accepts only as arguments of `WriteOptions`."""
 _PIECE_BYTES = 1 << 20
 _RPC_ERROR = re.compile(r'\w*RPCError\("([^"]*)", "(.*?)(\\n|"\)$)')
 _JAVA_NAMES: dict[type, str] = {
@@ -37,14 +37,14 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
         raise UsageError(f"{shown_url(url)}: the URL names a user. Set HADOOP_USER_NAME instead.")
     own = {name: value for name, value in options.items() if "." not in str(name)}
     check_option_names(own, (*_KEYWORDS, "Hadoop's own, such as dfs.replication"), shown_url(url))
-    for name in _FOR_FILES:
+    for name in _WRITE_OPTIONS:
         if not str(options.get(name, 1)).isdecimal():
             raise UsageError(f"{shown_url(url)}: storage_options[{name!r}] must be a whole number.")
     return Location(HdfsStorage(f"{url.partition('://')[0]}://{authority}", options), path)
 
 
 def _is_forked() -> bool:
-    """Whether the library's threads were lost in a fork, so that any call would wait for ever."""
+    """Whether this process was forked after using hdfs-native. Without its threads, calls hang."""
     return _first_process not in (None, os.getpid())
 
 
@@ -81,7 +81,10 @@ def _connect(server: str, options: Mapping[str, Any], url: str) -> Any:
 
 
 def _await_answer(client: Any, url: str) -> None:
-    """The client retries for minutes: right for a failover, wrong for a mistyped address."""
+    """Raise if the NameNode does not answer the first request soon.
+
+    The client retries for minutes. That suits a failover, but not a mistyped address.
+    """
 
     def ask() -> None:
         with suppress(Exception):  # The first real call reports it.
@@ -118,8 +121,10 @@ class HdfsStorage(RenamingStorage):
     def __init__(self, server: str, options: Mapping[str, Any]) -> None:
         self._server, self._options = server, options
         self._connected: Any = None
-        self._for_files: dict[str, Any] = {
-            keyword: int(options[name]) for name, keyword in _FOR_FILES.items() if name in options
+        self._write_options: dict[str, Any] = {
+            keyword: int(options[name])
+            for name, keyword in _WRITE_OPTIONS.items()
+            if name in options
         }
 
     @contextmanager
@@ -130,7 +135,7 @@ class HdfsStorage(RenamingStorage):
                 self._connected = _connect(self._server, self._options, self.url(path))
             yield self._connected
 
-    def _twin(self) -> HdfsStorage:
+    def _unconnected(self) -> HdfsStorage:
         """Return the same back end with no connection, to be sent to another process."""
         return HdfsStorage(self._server, self._options)
 
@@ -139,7 +144,7 @@ class HdfsStorage(RenamingStorage):
 
     def status(self, path: str) -> Status | None:
         if _is_forked():
-            return relay.call(self._twin().status, path)
+            return relay.call(self._unconnected().status, path)
         with suppress(FileNotFoundError, NotADirectoryError), self._client(path) as client:
             found = client.get_file_info(path)
             return Status(None if found.isdir else found.length, str(found.modification_time))
@@ -147,7 +152,7 @@ class HdfsStorage(RenamingStorage):
 
     def entries(self, folder: str) -> dict[str, int | None]:
         if _is_forked():
-            return relay.call(self._twin().entries, folder)
+            return relay.call(self._unconnected().entries, folder)
         with suppress(FileNotFoundError, NotADirectoryError), self._client(folder) as client:
             return {
                 child.path.rpartition("/")[2]: None if child.isdir else child.length
@@ -159,7 +164,7 @@ class HdfsStorage(RenamingStorage):
     def read_range(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         size = sum(map(len, buffers))
         if _is_forked():
-            _scatter(iter([relay.call(self._twin()._range, path, offset, size)]), buffers)
+            _scatter(iter([relay.call(self._unconnected()._range, path, offset, size)]), buffers)
             return
         try:
             with self._client(path) as client:
@@ -182,7 +187,7 @@ class HdfsStorage(RenamingStorage):
         with self._client(path) as client:
             from hdfs_native import WriteOptions
 
-            return _Writer(client.create(path, WriteOptions(**self._for_files)))
+            return _Writer(client.create(path, WriteOptions(**self._write_options)))
 
     def rename(self, source: str, target: str, *, overwrite: bool) -> None:
         with self._client(target) as client:

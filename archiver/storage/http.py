@@ -43,10 +43,11 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
             f"{shown_url(url)}: the URL or its headers are not valid. Check them."
         ) from None
     path = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    return Location(HttpStorage(path, parts.query, {**_basic(url, "basic_auth"), **headers}), path)
+    return Location(HttpStorage(path, parts.query, {**_login(url, "basic_auth"), **headers}), path)
 
 
-def _basic(url: str, header: str) -> dict[str, str]:
+def _login(url: str, header: str) -> dict[str, str]:
+    """Return the basic authentication header for the user and password in a URL, if any."""
     parts = urlsplit(url)
     if not parts.username:
         return {}
@@ -59,12 +60,12 @@ def _pool(proxy: str | None, process: int) -> urllib3.PoolManager:
     if not proxy:
         return urllib3.PoolManager(maxsize=HttpStorage.threads)
     proxy = proxy if "://" in proxy else f"http://{proxy}"
-    login = _basic(proxy, "proxy_basic_auth")
+    login = _login(proxy, "proxy_basic_auth")
     return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=HttpStorage.threads)
 
 
 class HttpStorage(Storage):
-    """A path is a URL without its query string, which goes with every request."""
+    """A path is a URL without its query string, which is added to every request."""
 
     threads = 8
 
@@ -83,10 +84,10 @@ class HttpStorage(Storage):
         return {}
 
     def read(self, path: str, limit: int) -> WholeFile:
-        return _Resource(self, path, pages=False).whole(limit)
+        return _Resource(self, path, allow_html=False).whole(limit)
 
     def open(self, path: str) -> Source:
-        return _Resource(self, path, pages=True)
+        return _Resource(self, path, allow_html=True)
 
     def _read_only(self, *arguments: Any, **options: Any) -> NoReturn:
         raise UsageError(
@@ -121,16 +122,16 @@ class HttpStorage(Storage):
         if reply.status in (200, 206):
             return body
         body.close()
-        raise self._refusal(reply.status)
+        raise self._status_error(reply.status)
 
-    def _refusal(self, status: int) -> Exception:
+    def _status_error(self, status: int) -> Exception:
         if status in retries.RETRIED_STATUSES:
             return TransientError(str(status))
         if status in (404, 410):
             return FileNotFoundError(errno.ENOENT, "not found")
         if status == 416:
             return EOFError()
-        if status in (400, 401, 403):  # Which one a bad signature gets depends on the server.
+        if status in (400, 401, 403):  # Servers differ in the status for a bad signature.
             return DeniedError(
                 f"{self._url}: access denied. If the URL is signed, it may have expired."
             )
@@ -138,17 +139,17 @@ class HttpStorage(Storage):
 
 
 class _Resource(RangedSource):
-    def __init__(self, storage: HttpStorage, path: str, *, pages: bool) -> None:
+    def __init__(self, storage: HttpStorage, path: str, *, allow_html: bool) -> None:
         super().__init__(storage.url(path))
-        self._storage, self._path, self._pages = storage, path, pages
+        self._storage, self._path, self._allow_html = storage, path, allow_html
 
     def retry(self, request: Callable[[], T]) -> T:
         return self._storage.retry(request)
 
     def get(self, span: str | None) -> Body:
         body = self._storage.get(self._path, span)
-        # Many sites answer any unknown path with a page, and a page is not a manifest.
-        if not self._pages and body.headers.get("Content-Type", "").startswith("text/html"):
+        # Many sites answer any unknown path with an HTML page, which cannot be a manifest.
+        if not self._allow_html and body.headers.get("Content-Type", "").startswith("text/html"):
             body.close()
             raise FileNotFoundError(errno.ENOENT, "not found")
         return body

@@ -27,12 +27,12 @@ from archiver.storage.base import (
     split,
 )
 
-_MOST_BUFFERS = 1024  # IOV_MAX
+_MAX_BUFFERS = 1024  # IOV_MAX
 _PREALLOCATE_FROM_BYTES = 1 << 20
-_FREED_ASIDE_BYTES = 16 << 20
-_HELD_OPEN_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6)
+_BACKGROUND_DELETE_BYTES = 16 << 20
+_WINDOWS_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.6)
 _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EINVAL}
-"""How network and bucket mounts say that they lack a call."""
+"""The errors that network and bucket mounts return for a system call that they do not support."""
 
 
 class LocalStorage(Storage):
@@ -83,8 +83,8 @@ class LocalStorage(Storage):
         sink = _FileSink(
             staging, None, self._durable, lambda: self._move(staging, path, create_only)
         )
-        sink.patches = self._renames  # A mount with no rename also takes writes only in order.
-        with suppress(OSError):  # A private file stays private, while it is staged too.
+        sink.patches = self._renames  # Mounts without rename allow only sequential writes too.
+        with suppress(OSError):  # Copy the permissions now, so a private file is never exposed.
             os.chmod(staging, stat.S_IMODE(os.stat(path).st_mode))
         return sink
 
@@ -102,7 +102,7 @@ class LocalStorage(Storage):
         self.delete(staging)
 
     def _copy_to_new(self, staging: str, path: str) -> None:
-        # Such mounts are buckets, where a file appears only when it is closed.
+        # Mounts without rename are buckets, where a file appears only when it is closed.
         with open(staging, "rb") as source, open(path, "xb") as target:
             try:
                 shutil.copyfileobj(source, target, 1 << 20)
@@ -136,10 +136,14 @@ class LocalStorage(Storage):
             os.unlink(path)
 
     def delete_current(self, path: str, is_current: Callable[[], bool]) -> None:
-        """Freeing a large file can take longer than reading it, so a thread does that."""
+        """Delete a file. If it is large, a background thread frees its disk space.
+
+        Freeing can take longer than reading the file. It happens at the last close, so the file is
+        held open while it is unlinked, and the thread closes it.
+        """
         held = None
         with suppress(OSError):
-            if os.name == "posix" and os.path.getsize(path) >= _FREED_ASIDE_BYTES:
+            if os.name == "posix" and os.path.getsize(path) >= _BACKGROUND_DELETE_BYTES:
                 held = self.open(path)
         try:
             self.delete(path)
@@ -206,7 +210,7 @@ class LocalStorage(Storage):
             raise
 
         def unlock() -> None:
-            with suppress(OSError):  # Closing alone would leave the lock to forked children.
+            with suppress(OSError):  # After only a close, forked children would still hold it.
                 fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
 
@@ -236,8 +240,11 @@ def _revision(status: os.stat_result) -> str:
 
 
 def _replace(staging: str, path: str) -> None:
-    """Windows replaces no file that is open, as a reader or a virus scanner has it for a moment."""
-    for pause in (*_HELD_OPEN_PAUSES, None):
+    """Call `os.replace`, with retries on Windows.
+
+    Windows cannot replace an open file, and a reader or a virus scanner may have it open briefly.
+    """
+    for pause in (*_WINDOWS_RETRY_SECONDS, None):
         try:
             return os.replace(staging, path)
         except PermissionError as error:
@@ -257,8 +264,8 @@ def _link_or_rename_new(staging: str, path: str) -> None:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
-        # With no hard links, taking the name is one step and filling it another. A reader in
-        # between finds an empty file, but two writers can never both succeed.
+        # Without hard links, first claim the name with an empty file, then replace that file.
+        # A reader may see the empty file, but two writers can never both succeed.
         open(path, "xb").close()
         os.replace(staging, path)
 
@@ -268,7 +275,7 @@ def _transfer(call: Callable[[list[Buffer], int], int], buffers: Sequence[Buffer
     pending = [buffer for buffer in buffers if len(buffer)]
     first = total = 0
     while first < len(pending):
-        count = call(pending[first : first + _MOST_BUFFERS], total)
+        count = call(pending[first : first + _MAX_BUFFERS], total)
         if not count:
             raise EOFError
         total += count
@@ -286,7 +293,7 @@ class _FileSource(Source):
         flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
         if not os.path.isfile(path):
             with suppress(NotADirectoryError):
-                os.stat(path)  # Tells a missing file from a forbidden one.
+                os.stat(path)  # Raises PermissionError if access is the problem.
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         self._file = open(os.open(path, flags), "rb", buffering=0)  # noqa: SIM115
         status = os.fstat(self._file.fileno())
@@ -315,7 +322,7 @@ class _FileSource(Source):
 
 
 class _FileSink(Sink):
-    """Writes in order: file systems let only one buffered write into a file at a time anyway."""
+    """Writes sequentially: file systems allow only one buffered write per file at a time anyway."""
 
     def __init__(self, path: str, size: int | None, durable: bool, then: Job | None = None) -> None:
         self._file = open(path, "xb", buffering=0)  # noqa: SIM115

@@ -24,7 +24,7 @@ _MOST_WITHOUT_RANGES_BYTES = 64 << 20
 
 
 class Body:
-    """The body of a urllib3 response. A cut or a stall is a `TransientError`."""
+    """The body of a urllib3 response. A disconnect or a timeout raises `TransientError`."""
 
     def __init__(self, response: Any) -> None:
         self.headers = response.headers
@@ -35,12 +35,12 @@ class Body:
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
         size = sum(map(len, buffers))
-        with _cuts():
+        with _connection_errors():
             if len(buffers) == 1 or size > _SMALL_BUFFER_BYTES * len(buffers):
                 for buffer in buffers:
                     self._fill(buffer)
                 return
-            # Each call of the socket gives up the interpreter, which costs more than a copy.
+            # Each socket read releases the GIL, which costs more than copying small buffers.
             piece = memoryview(bytearray(min(size, _PIECE_BYTES)))
             rest = piece[:0]
             for buffer in buffers:
@@ -61,7 +61,7 @@ class Body:
         length = self.headers.get("Content-Length", "")
         data = bytearray(min(int(length), limit) if length.isdecimal() else 0)
         self.fill([memoryview(data)])
-        with _cuts():
+        with _connection_errors():
             while not length.isdecimal() and len(data) < limit:
                 if not (piece := self._file.read(min(_PIECE_BYTES, limit - len(data)))):
                     break
@@ -75,7 +75,7 @@ class Body:
 
 
 @contextmanager
-def _cuts() -> Iterator[None]:
+def _connection_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError) as error:
@@ -83,7 +83,7 @@ def _cuts() -> Iterator[None]:
 
 
 class RangedSource(Source):
-    """The first reply gives the file's length and ETag, and every later one must agree."""
+    """A file read with range requests. Each reply must match the first one's length and ETag."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -131,7 +131,7 @@ class RangedSource(Source):
         )
 
     def whole(self, limit: int) -> WholeFile:
-        """Do what `Storage.read` promises."""
+        """Read the whole file, as `Storage.read` specifies."""
         data = self._fetch(None, lambda body: body.read(limit + 1))
         return WholeFile(data, self.revision)
 
@@ -144,7 +144,7 @@ class RangedSource(Source):
     def tail(self, size: int) -> bytearray:
         def consume(body: Body) -> tuple[int, bytearray | None]:
             start, length = self._extent(body)
-            if start != max(0, length - size):  # Some servers know only ranges with a start.
+            if start != max(0, length - size):  # Some servers do not support suffix ranges.
                 return length, None
             data = bytearray(length - start)
             body.fill([memoryview(data)])
@@ -163,7 +163,7 @@ class RangedSource(Source):
             start, length = self._extent(body)
             if length < end:
                 raise EOFError
-            if start != offset:  # The server knows no ranges, and sends the whole file.
+            if start != offset:  # The server ignored the range, and sends the whole file.
                 if start or length > _MOST_WITHOUT_RANGES_BYTES:
                     raise self._no_ranges()
                 for skipped in range(0, offset, _PIECE_BYTES):

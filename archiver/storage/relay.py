@@ -1,4 +1,4 @@
-"""Make calls in a new interpreter, for a library that a fork has left without its threads.
+"""Run calls in a helper process, for a library whose threads were lost in a fork.
 
 `multiprocessing` would not do: a data loader's workers are daemons, which may not use it to start
 processes. The helper is this process's own child, and ends when its pipe closes.
@@ -35,7 +35,9 @@ class _Helper:
                 self._process.stdin.write(request)
                 self._process.stdin.flush()
                 return pickle.load(self._process.stdout)
-            except BaseException as error:  # Half a reply would be taken for the next one.
+            except (
+                BaseException
+            ) as error:  # Restart the helper: a partial reply may be in the pipe.
                 process, self._process = self._process, None
                 with suppress(OSError), process:
                     process.kill()
@@ -45,11 +47,11 @@ class _Helper:
 
 
 _helpers: dict[int, _Helper] = {}
-"""By process id, since a forked child must not speak on its parent's pipes."""
+"""Keyed by process id, since a forked child must not use its parent's pipes."""
 
 
 def call(function: Callable[..., _T], *args: Any) -> _T:
-    """Return or raise what the call does in the helper. Calls take turns."""
+    """Call the function in the helper, one call at a time. Return its result or raise its error."""
     helper = _helpers.setdefault(os.getpid(), _Helper())
     error, result = helper.exchange(pickle.dumps((function, args)))
     if error is not None:
@@ -58,7 +60,7 @@ def call(function: Callable[..., _T], *args: Any) -> _T:
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller to answer.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent process handles Ctrl-C.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not enter a reply.
     try:

@@ -1,4 +1,4 @@
-"""What the servers with real folders have in common: a commit is one rename."""
+"""The base class for servers that have real folders, where a commit is one rename."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Status(NamedTuple):
     size: int | None
     """None for a folder."""
     revision: str
-    """Differs once the file has been replaced."""
+    """Changes when the file is replaced."""
 
 
 class RenamingStorage(Storage):
@@ -41,7 +41,7 @@ class RenamingStorage(Storage):
 
     @abstractmethod
     def rename(self, source: str, target: str, *, overwrite: bool) -> None:
-        """Move a file in one step. Raise FileExistsError if that would overwrite, and may not."""
+        """Move a file atomically. Without `overwrite`, raise FileExistsError if `target` exists."""
 
     @abstractmethod
     def make_folders(self, path: str) -> None:
@@ -72,7 +72,7 @@ class RenamingStorage(Storage):
                     raise
 
     def open(self, path: str) -> Source:
-        return _Watched(self, path)
+        return _CheckedSource(self, path)
 
     def replace(
         self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
@@ -83,7 +83,7 @@ class RenamingStorage(Storage):
             except FileExistsError:
                 raise conflict_error(self.url(path)) from None
 
-        return _Staged(self.create(staging, None), move)
+        return _StagedSink(self.create(staging, None), move)
 
 
 def no_overwrite_error(url: str, server: str) -> PathInUseError:
@@ -93,10 +93,10 @@ def no_overwrite_error(url: str, server: str) -> PathInUseError:
     )
 
 
-class _Watched(Source):
-    """Once its size has been asked for, each read checks that the file is still the same one.
+class _CheckedSource(Source):
+    """After `size` has been called, each read checks that the file has not been replaced.
 
-    Parts are never replaced, and are read without that question.
+    An archive's parts are never replaced. Their readers do not call `size`, and skip the check.
     """
 
     def __init__(self, storage: RenamingStorage, path: str) -> None:
@@ -124,7 +124,7 @@ class _Watched(Source):
             raise replaced_error(self._storage.url(self._path)) from None
 
 
-class _Staged(Sink):
+class _StagedSink(Sink):
     def __init__(self, sink: Sink, move: Job) -> None:
         self._sink, self._move = sink, move
 

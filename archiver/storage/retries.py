@@ -1,4 +1,4 @@
-"""Try a request again, with growing pauses, a bounded number of times."""
+"""Retry requests with exponential backoff, a limited number of times."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ ATTEMPTS = 9
 FIRST_PAUSE_SECONDS = 0.1
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 20
-"""How long a server may say nothing before its connection is given up."""
+"""The read timeout: how long a server may send nothing before the connection is dropped."""
 RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 _LONGEST_PAUSE_SECONDS = 5
@@ -32,7 +32,7 @@ class NoAnswerError(TransientError):
 
 
 class Retries:
-    """Patient with a server that has been seen to work, and quick to report one that has not."""
+    """Retries requests to one server. Gives up sooner if no request to it has succeeded yet."""
 
     def __init__(self) -> None:
         self._works = False
@@ -44,7 +44,7 @@ class Retries:
                 result = request()
             except TransientError as error:
                 pause = min(FIRST_PAUSE_SECONDS * 2**attempts, _LONGEST_PAUSE_SECONDS)
-                # Not `random`, whose state may be part of what the caller is saving.
+                # Jitter. `random` is not used, because the caller may be saving its state.
                 pause *= 0.5 + os.urandom(1)[0] / 512
                 attempts += 1
                 late = time.monotonic() + pause - start > _FIRST_CONTACT_SECONDS
@@ -63,7 +63,7 @@ class Retries:
 def repeated_only_if(
     wanted: Callable[[], bool], request: Callable[[], object]
 ) -> Callable[[], None]:
-    """Return a request that asks `wanted` before each attempt but the first."""
+    """Wrap a request so that a retry is sent only if `wanted()` is still true."""
     attempts = itertools.count()
 
     def attempt() -> None:
@@ -82,10 +82,10 @@ def _gave_up(error: TransientError, url: str, server: str) -> GaveUpError:
 
 
 def no_answer(error: BaseException) -> NoAnswerError:
-    """Name a connection's failure by its root cause: the wrappers quote URLs and their secrets."""
+    """Describe a connection error by its root cause. Outer errors may quote URLs with secrets."""
     for _ in range(10):
         inner = error.__cause__ or error.__context__
-        # Past the standard library's error, the chain leads to whatever the caller was handling.
+        # Stop at the standard library's error. Its context is an unrelated error of the caller.
         if inner is None or type(error).__module__ in ("builtins", "socket", "ssl", "http.client"):
             break
         error = inner

@@ -33,7 +33,7 @@ _munmap = _bind("munmap", c_int, c_void_p, c_size_t, linux_only=False)
 
 
 class _Span(ctypes.Array):  # type: ignore[type-arg]
-    """All memory from an address on. One type serves every size: making a type is slow."""
+    """A ctypes array of huge length, sliced to size. Creating a type for each size is slow."""
 
     _type_ = ctypes.c_ubyte
     _length_ = sys.maxsize >> 1
@@ -41,14 +41,14 @@ class _Span(ctypes.Array):  # type: ignore[type-arg]
 
 
 def memory_at(address: int, size: int, owner: object) -> memoryview:
-    """Return a writable view of memory. It keeps `owner`, who holds that memory, alive."""
+    """Return a writable view of memory. The view keeps `owner`, the memory's owner, alive."""
     span = _Span.from_address(address)
     span.owner = owner
     return memoryview(span).cast("B")[:size]
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:
-    """Send written bytes on their way to the disk, so that a later fsync has little to wait for."""
+    """Start flushing a range to disk without waiting, so that a later fsync is quick."""
     if _sync_file_range:
         _sync_file_range(fd, offset, size, _SYNC_FILE_RANGE_WRITE)
 
@@ -60,7 +60,7 @@ def preallocate(fd: int, size: int) -> None:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """Ask for huge pages behind fresh memory that is about to be filled whole."""
+    """Ask the kernel to use huge pages for new memory that is about to be filled completely."""
     if _madvise and size >= 2 * _HUGE_PAGE_BYTES:
         skip = -address % mmap.PAGESIZE
         _madvise(address + skip, size - skip, _MADV_HUGEPAGE)
@@ -94,7 +94,7 @@ def full_sync(fd: int) -> None:
 
 
 def kernel_identity() -> str:
-    """Name the running kernel, which is as far as a file lock is sure to reach."""
+    """Return an id of the running kernel. File locks are only sure to work within one kernel."""
     try:
         with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
             return file.read().strip()

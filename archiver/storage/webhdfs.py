@@ -1,7 +1,7 @@
 """The back end for `webhdfs://`.
 
-fsspec's client supplies the session, with its ways to authenticate. The requests are our own: its
-have no timeouts, and its `mv` onto an existing file returns normally and does nothing.
+fsspec's client supplies the session and authentication, but this module sends its own requests.
+fsspec's requests have no timeouts, and its `mv` onto an existing file silently does nothing.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ class WebHdfsStorage(RenamingStorage):
         return self._retries.run(request, self.url(path), "the WebHDFS server")
 
     def send(self, method: str, operation: str, path: str, body: Any = None, **query: Any) -> Any:
-        """Make one attempt. The NameNode passes requests for data on to a DataNode."""
+        """Make one attempt. The NameNode redirects requests for data to a DataNode."""
         query = {"op": operation, **self._client.pars, **query}
         reply = self._exchange(method, self._client.url + quote(path, safe="/="), params=query)
         if reply.is_redirect:
@@ -106,7 +106,7 @@ class WebHdfsStorage(RenamingStorage):
     def _exchange(self, method: str, url: str, **arguments: Any) -> Any:
         if self._process != os.getpid():
             self._process = os.getpid()
-            self._client.session.close()  # Those sockets are the parent's.
+            self._client.session.close()  # After a fork, do not share the parent's sockets.
         try:
             reply = self._client.session.request(
                 method,
@@ -116,7 +116,7 @@ class WebHdfsStorage(RenamingStorage):
                 timeout=(retries.CONNECT_SECONDS, retries.SILENCE_SECONDS),
                 **arguments,
             )
-        except OSError as error:  # The errors of `requests` are among them.
+        except OSError as error:  # The exceptions of `requests` are OSErrors too.
             raise no_answer(error) from None
         if reply.status_code < 400:
             return reply
@@ -131,7 +131,7 @@ class WebHdfsStorage(RenamingStorage):
             raise PermissionError(errno.EACCES, "the server wants other credentials")
         raise java_error(exception, remote.get("message") or f"the server answered {status}")
 
-    def _ask(self, method: str, operation: str, path: str, **query: Any) -> Any:
+    def _request_json(self, method: str, operation: str, path: str, **query: Any) -> Any:
         try:
             return self.retry(lambda: _json(self.send(method, operation, path, **query)), path)
         except ValueError:
@@ -141,12 +141,12 @@ class WebHdfsStorage(RenamingStorage):
 
     def status(self, path: str) -> Status | None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            return _status(self._ask("GET", "GETFILESTATUS", path)["FileStatus"])
+            return _status(self._request_json("GET", "GETFILESTATUS", path)["FileStatus"])
         return None
 
     def entries(self, folder: str) -> dict[str, int | None]:
         with suppress(FileNotFoundError, NotADirectoryError):
-            children = self._ask("GET", "LISTSTATUS", folder)["FileStatuses"]["FileStatus"]
+            children = self._request_json("GET", "LISTSTATUS", folder)["FileStatuses"]["FileStatus"]
             return {c["pathSuffix"]: _status(c).size for c in children if c["pathSuffix"]}
         return {}
 
@@ -173,15 +173,17 @@ class WebHdfsStorage(RenamingStorage):
 
     def prepare_replace(self, path: str, folder: str) -> None:
         if self.status(path):
-            with suppress(FileNotFoundError):  # A NameNode says why it cannot; a gateway does not.
+            # Rename a missing file. A NameNode raises; a gateway, which never overwrites, does not.
+            with suppress(FileNotFoundError):
                 absent = f"{folder}/absent"
                 self.retry(lambda: self._move(absent, f"{absent}.tmp", overwrite=True), path)
                 raise no_overwrite_error(self.url(path), "this gateway")
 
     def _move(self, source: str, target: str, *, overwrite: bool) -> bool:
-        """With an option, a NameNode answers nothing, or why it failed.
+        """Send one RENAME request, and return whether it succeeded.
 
-        HttpFS ignores the option, never overwrites, and answers only true or false.
+        Given `renameoptions`, a NameNode replies with an empty body or an error. An HttpFS gateway
+        ignores that option, never overwrites, and replies only true or false.
         """
         option = "OVERWRITE" if overwrite else "NONE"
         reply = self.send("PUT", "RENAME", source, destination=target, renameoptions=option)
@@ -206,7 +208,7 @@ class WebHdfsStorage(RenamingStorage):
         self.retry(attempt, target)
 
     def delete(self, path: str) -> None:
-        self._ask("DELETE", "DELETE", path, recursive="false")
+        self._request_json("DELETE", "DELETE", path, recursive="false")
 
     def delete_current(self, path: str, is_current: Callable[[], bool]) -> None:
         def request() -> None:
@@ -215,7 +217,7 @@ class WebHdfsStorage(RenamingStorage):
         self.retry(retries.repeated_only_if(is_current, request), path)
 
     def make_folders(self, path: str) -> None:
-        self._ask("PUT", "MKDIRS", path)
+        self._request_json("PUT", "MKDIRS", path)
 
     def remove_folder(self, path: str) -> None:
         with suppress(OSError):
@@ -239,7 +241,7 @@ def _status(record: Mapping[str, Any]) -> Status:
 
 
 class _Writer(Sink):
-    """The first piece creates the file, and the others are appended. Any can be sent again."""
+    """The first piece creates the file, and later pieces are appended. Each is safe to retry."""
 
     def __init__(self, storage: WebHdfsStorage, path: str) -> None:
         self._storage, self._path = storage, path
