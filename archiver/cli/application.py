@@ -1,4 +1,4 @@
-"""The command as a whole, and how a subcommand joins it."""
+"""The Typer application, and the decorator that registers a subcommand."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -1,4 +1,4 @@
-"""Turn whatever ends a command into a line on stderr and an exit status."""
+"""Turn a command's exception or signal into one line on stderr and an exit status."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from archiver.pickling.load.trust import is_by_value
 CHECK_FAILED = 1
 ERROR = 2
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
-_MOST_NAMES_SHOWN = 8
+_MAX_NAMES_SHOWN = 8
 
 _IN_THE_SHELL = {
     "select= still reaches the rest": "`archiver verify` lists the rest",
@@ -30,7 +30,10 @@ _IN_THE_SHELL = {
     "storage_options={'anon': True}": "anon=true to --storage-option or --source-option",
     "trusted has": "--trust has",
 }
-"""The library's remedies, as the command spells them."""
+"""Advice in the library's errors, and the text that the command shows instead.
+
+These replacements can also hit a path or a value. New messages use `arguments.argument`.
+"""
 
 
 def explain(error: BaseException) -> str:
@@ -56,7 +59,7 @@ def _explain_trust(error: UntrustedError) -> str:
             f"{start}: this holds code that was pickled by value, and reading it runs that code. "
             "`archiver info` describes it. If you trust its writer, pass --trust-all."
         )
-    names = [printable(name, 120) for name in error.names[:_MOST_NAMES_SHOWN]]
+    names = [printable(name, 120) for name in error.names[:_MAX_NAMES_SHOWN]]
     more = len(error.names) - len(names)
     return (
         f"{start}: reading this would import and call {', '.join(names)}"
@@ -70,7 +73,7 @@ def _note(message: Any, *_: Any, **__: Any) -> None:
 
 
 def _terminate(*_: Any) -> NoReturn:
-    sys.exit(_TERMINATED)  # As an exception, so that a write in progress is cleaned up.
+    sys.exit(_TERMINATED)  # Raises SystemExit, so that a write in progress is cleaned up.
 
 
 @contextmanager
@@ -98,5 +101,5 @@ def reported() -> Iterator[None]:
 
 
 def _drop_output() -> None:
-    """Python flushes stdout once more as it exits, and would report a second failure."""
+    """Send stdout to /dev/null. Python flushes it at exit, and would report a second failure."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

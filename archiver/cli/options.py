@@ -1,4 +1,4 @@
-"""The options that several commands share, and how their text is read."""
+"""The options that several commands share, and the functions that parse their values."""
 
 import json
 import re
@@ -58,7 +58,10 @@ def as_flag(name: str, value: object) -> str:
 
 
 def storage_options_of(settings: list[str] | None) -> StorageOptions:
-    """A value is JSON if it can be, and else text. No message quotes one: it may be a secret."""
+    """Parse KEY=VALUE settings. A value that is not valid JSON stays a string.
+
+    Errors never quote a value, because it may be a secret.
+    """
     options = {}
     for key, equals, text in (setting.partition("=") for setting in settings or ()):
         if not key or not equals:

@@ -1,4 +1,4 @@
-"""Print lines and JSON. Every text passes `printable` here, and none is ever read as markup."""
+"""Print lines and JSON. All text is escaped with `printable`, and never treated as rich markup."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from archiver.errors import printable
 
 Span = str | tuple[str, str]
-"""Text, or text with a style of rich's."""
+"""Plain text, or a pair of text and a rich style."""
 Line = Sequence[Span]
 
 
@@ -44,7 +44,11 @@ def width(line: Line) -> int:
 def aligned(
     rows: Sequence[Sequence[Line]], right: Iterable[int] = (), widest: int = 60
 ) -> list[Line]:
-    """Pad cells into columns. A row's last cell, and a very wide one, set no column's width."""
+    """Pad cells so that they line up. `right` has the numbers of the right-aligned columns.
+
+    A cell does not widen its column if it is wider than `widest`, or is left-aligned and the last
+    in its row.
+    """
     right, widths = set(right), dict[int, int]()
     sized = [[(cell, width(cell)) for cell in row] for row in rows]
     for row in sized:
@@ -79,17 +83,17 @@ def show(lines: Iterable[Line]) -> None:
 
 def report(found: Any, as_json: bool, lines: Callable[[Any], Iterable[Line]]) -> None:
     if as_json:
-        print(json.dumps(_strict(found), indent=2))
+        print(json.dumps(_json_safe(found), indent=2))
     else:
         show(lines(found))
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN and no infinities, so they go as the text that JavaScript has for them."""
+def _json_safe(value: Any) -> Any:
+    """Replace the floats that JSON lacks with the strings "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_json_safe(item) for item in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

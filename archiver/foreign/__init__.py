@@ -31,7 +31,7 @@ def read(
     safetensors gives a dict of tensors (of NumPy arrays, where torch is not installed), npy an
     array, npz a dict of arrays, and Parquet, Feather, CSV and JSON Lines an Arrow Table. Files of
     `torch.save`, joblib and pickle load as in `archiver.load`. A zarr store gives lazy Datasets or
-    arrays. What was assumed of a text file, or left out of it, is reported as a warning.
+    arrays. A warning reports each guess about a text file, and anything that was left out.
 
     Args:
         path: A path or a URL. For sharded safetensors, the index or its folder.
@@ -76,7 +76,7 @@ def write(
             `.npy`, one array. For `.parquet`, `.feather`, `.csv` and `.tsv`, a table or a frame.
             For `.zarr`, a Dataset, a list of them, a DataTree, or arrays in dicts.
         path: A path or a URL.
-        raw: Leave text that a spreadsheet would run as a formula as it is.
+        raw: CSV and TSV: do not put a `'` before text that a spreadsheet would run as a formula.
         storage_options: As in `archiver.dump`.
     """
     from archiver.foreign import exporting

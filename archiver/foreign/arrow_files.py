@@ -1,4 +1,4 @@
-"""Parquet and Feather, a batch at a time."""
+"""Read and write Parquet and Feather files, one record batch at a time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from archiver.container.files.source_file import SourceFile
 
 _BATCH_BYTES = 4 << 20
 _ROW_GROUP_BYTES = 32 << 20
-_MOST_BATCH_ROWS = 1 << 16
+_MAX_BATCH_ROWS = 1 << 16
 
 
 def _checked(
@@ -34,7 +34,7 @@ def read_parquet(file: SourceFile, url: str) -> pa.RecordBatchReader:
         for number in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(number)
             rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-            rows = min(max(rows, 1), _MOST_BATCH_ROWS)
+            rows = min(max(rows, 1), _MAX_BATCH_ROWS)
             yield from parquet.iter_batches(rows, [number], use_threads=False)
 
     with reading(url, "Parquet"):
@@ -65,7 +65,7 @@ def write_parquet(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
     import pyarrow.parquet as pq
 
     def storable(batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Parquet has no dictionary of nested values, such as the bins of `pandas.cut`."""
+        """Decode dictionaries of nested values (from `pandas.cut`, say), which Parquet lacks."""
         for number, (field, column) in enumerate(zip(batch.schema, batch.columns)):
             if pa.types.is_dictionary(field.type) and field.type.value_type.num_fields:
                 values = column.dictionary.take(column.indices)
@@ -86,7 +86,10 @@ def write_parquet(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
 
 
 def write_feather(table: pa.RecordBatchReader, file: IO[bytes]) -> None:
-    """A Feather file's dictionaries may grow, but not change. So each batch is recoded."""
+    """Write a Feather file, re-encoding each batch against one growing dictionary per column.
+
+    The format lets a later batch add values to a dictionary, but not replace the dictionary.
+    """
     import pyarrow.compute as pc
 
     known: dict[int, pa.Array] = {}

@@ -1,4 +1,4 @@
-"""The formats that hold no pickle, by their first bytes or else their suffix."""
+"""Detect the file formats that are not pickles: by the first bytes, or else by the suffix."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ _OTHER_SUFFIXES = {
     ".parquet": "Parquet",
     ".feather": "Feather",
 }
-_PACKED = rb"\x1f\x8b|PK\x03\x04|\x80[\x02-\x05]"
-"""A gzip, a zip or a pickle, whatever its name."""
+_IGNORE_SUFFIX = rb"\x1f\x8b|PK\x03\x04|\x80[\x02-\x05]"
+"""The first bytes of a gzip, a zip or a pickle. The suffix of such a file is ignored."""
 
 
 def format_of(file: SourceFile, name: str) -> str | None:
@@ -37,4 +37,4 @@ def format_of(file: SourceFile, name: str) -> str | None:
         if re.match(start, head, re.DOTALL):
             return format
     suffix = f".{name.lower().rpartition('.')[2]}"
-    return None if re.match(_PACKED, head) else (TEXT_SUFFIXES | _OTHER_SUFFIXES).get(suffix)
+    return None if re.match(_IGNORE_SUFFIX, head) else (TEXT_SUFFIXES | _OTHER_SUFFIXES).get(suffix)

@@ -1,4 +1,4 @@
-"""A file that takes the place of what is at a path in one step, or not at all."""
+"""Write an output file atomically: a failed write leaves the path as it was."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _SinkFile(io.RawIOBase):
         return self._length
 
     def write(self, data: Any) -> int:
-        kept = bytes(data)  # A sink may hold on to it.
+        kept = bytes(data)  # Copy it: the sink may keep a buffer that the caller reuses.
         if self.sink:
             self.sink.write(kept)
         self._length += len(kept)

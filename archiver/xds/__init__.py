@@ -1,4 +1,4 @@
-"""Lists of xarray Datasets, to and from the zarr stores that dask-ms reads and writes."""
+"""Read and write lists of xarray Datasets as zarr stores, in the layout that dask-ms uses."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ def xds_to_zarr(
     table: str = "MAIN",
     storage_options: StorageOptions = None,
 ) -> list[xarray.Dataset]:
-    """Return lazy writes for `dask.compute`: a Dataset for each one given, a variable a column.
+    """Prepare to write Datasets to a zarr store. Pass the result to `dask.compute` to write them.
 
-    This call checks everything, and then writes the metadata. Columns that the store has, and
-    that are not given, are kept.
+    This call checks everything, and then writes the metadata. Other columns that are already in
+    the store are kept.
 
     Args:
         xds: A Dataset or a list. Item `i` goes to the group `<table>/<table>_<i>`.
@@ -34,6 +34,9 @@ def xds_to_zarr(
         columns: A name, a list, or None or "ALL" for all. Their coordinates go with them.
         table: The table within the store.
         storage_options: Credentials and settings for the URL's back end.
+
+    Returns:
+        One lazy Dataset for each Dataset given, with a variable for each column to write.
     """
     libraries.require()
     from archiver.xds import folders, writing
@@ -49,13 +52,13 @@ def xds_from_zarr(
     table: str = "MAIN",
     storage_options: StorageOptions = None,
 ) -> list[xarray.Dataset]:
-    """Return a table's Datasets in numeric order. What was written from dask is read lazily.
+    """Return a table's Datasets in numeric order. Columns written from dask arrays are lazy.
 
     Args:
         store: A path or a URL.
         columns: A name, a list, or None or "ALL" for all. Their coordinates come with them.
-        chunks: Chunk sizes by dimension; or such a dict for each Dataset, of which the last is
-            reused. By default, as they were written.
+        chunks: A dict of chunk sizes by dimension, or a list with one dict for each Dataset. If
+            the list is too short, its last dict is reused. By default, the chunks as written.
         table: The table within the store.
         storage_options: Credentials and settings for the URL's back end.
     """

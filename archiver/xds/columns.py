@@ -21,7 +21,8 @@ from archiver.xds import layout
 from archiver.xds.folders import ARRAY, ATTRIBUTES, Folder, FolderStore, check_codecs, unfinished
 
 UNFINISHED = ".unfinished-v1"
-"""An empty file in a column's folder, from its creation or first change until its write ends."""
+"""An empty marker file. It is in a column's folder from the moment that the column is created or
+first changed, until the write ends."""
 
 Region = tuple[slice, ...]
 
@@ -48,7 +49,11 @@ def new_metadata(shape: Sequence[int], chunks: Sequence[int], dtype: Any) -> dic
 
 
 class Column:
-    """It can be pickled. Objects are coded here: zarr-python 3 reads no pickled or JSON ones."""
+    """One zarr array. It can be pickled.
+
+    This class encodes and decodes object arrays itself, because zarr-python 3 cannot read those
+    that use the pickle or JSON codec.
+    """
 
     def __init__(
         self, folder: Folder, metadata: dict[str, Any], attributes: dict[str, Any]
@@ -97,11 +102,14 @@ class Column:
             yield from product(*(range(s.start // n, -(-s.stop // n)) for s, n in pairs))
 
     def check_finished(self) -> None:
-        """dask-ms leaves no mark of an unfinished write, but it writes every chunk."""
+        """Raise if the column has the `UNFINISHED` marker, or lacks a chunk.
+
+        dask-ms writes no marker. It does write every chunk, so a gap shows an unfinished write.
+        """
         names = self.folder.entries()
         check_unmarked(self.folder, UNFINISHED in names)
         if self._separator == "." or len(self.shape) < 2:
-            # No more are looked at than the folder has files, whatever shape is claimed.
+            # Bound the work by the number of files, since the metadata may claim a huge shape.
             most = (min(size, n * (len(names) + 1)) for size, n in zip(self.shape, self.chunks))
             for key in map(self._key, self.positions(tuple(slice(0, size) for size in most))):
                 if key not in names:
@@ -129,8 +137,9 @@ class Column:
     def write(self, region: Region, values: Any, *_after: object) -> None:
         """Write the whole of one chunk.
 
-        A column is left alone until a chunk differs. Else a failed write of any column would take
-        its coordinates along, and with them every other column.
+        The column is not touched or marked unfinished until a chunk differs from what is stored.
+        Otherwise a failed write of one column would leave its coordinates unfinished too, and
+        every other column that uses them would become unreadable.
         """
         values = checked_block(values, self.dtype, self.folder.url)
         if values.shape != (shape := tuple(span.stop - span.start for span in region)):
@@ -141,7 +150,7 @@ class Column:
         if not values.size:
             return
         is_marked = self.folder.has(UNFINISHED)
-        if not is_marked and self._holds(region, values):
+        if not is_marked and self._is_unchanged(region, values):
             return
         data = self._encode_objects(values) if self.dtype.hasobject else None
         if not is_marked:
@@ -155,10 +164,10 @@ class Column:
         self.folder.delete(UNFINISHED)
         return np.array(True)
 
-    def _holds(self, region: Region, values: Any) -> bool:
+    def _is_unchanged(self, region: Region, values: Any) -> bool:
         try:
             stored = self.read(region)
-        except ArchiveError:  # Writing mends it.
+        except ArchiveError:  # The stored chunk is unreadable, and writing will repair it.
             return False
         if self.dtype.hasobject:
             pairs = zip(stored.flat, values.flat)
@@ -215,7 +224,10 @@ class Column:
 
 
 def checked_block(values: Any, dtype: Any, url: str) -> Any:
-    """A block may not be what its dask array says, and zarr would drop its mask or cast it."""
+    """Return a dask block as `dtype`. Raise if it has masked values, or cannot be cast safely.
+
+    A block may differ from what its dask array declares, and zarr would silently lose data.
+    """
     if np.ma.is_masked(values):
         cause = "has masked values, which zarr cannot hold. Fill them"
     elif not np.can_cast((values := np.asarray(values)).dtype, dtype):

@@ -1,4 +1,4 @@
-"""A zarr store's files, on any of our back ends, and the same files as zarr-python wants them.
+"""Access a zarr store's files on any of our back ends, directly or as a zarr-python `Store`.
 
 Invariant: zarr-python sees no metadata that names a codec which could run code.
 """
@@ -33,7 +33,7 @@ GROUP, ARRAY, ATTRIBUTES, CONSOLIDATED, NODE = (
     "zarr.json",
 )
 
-_MOST_BYTES = 1 << 40
+_MAX_FILE_BYTES = 1 << 40
 
 
 def at(store: Any, options: StorageOptions) -> Folder:
@@ -43,7 +43,7 @@ def at(store: Any, options: StorageOptions) -> Folder:
 
 
 class Folder(NamedTuple):
-    """It can be pickled, for tasks in other processes."""
+    """A folder of a zarr store. It can be pickled, for tasks in other processes."""
 
     location: Location
 
@@ -82,14 +82,14 @@ class Folder(NamedTuple):
         storage, path = self.location.storage, self.location.child(name)
         with self._errors("read"), suppress(FileNotFoundError):
             if span is None:
-                return storage.read(path, _MOST_BYTES).data
+                return storage.read(path, _MAX_FILE_BYTES).data
             with closing(storage.open(path)) as source:
                 start, stop, _ = span.indices(source.size())
                 return source.read(start, max(stop - start, 0))
         return None
 
     def get_json(self, name: str) -> dict[str, Any]:
-        """Return the object in a file. One that is missing is empty."""
+        """Return the JSON object in a file, or an empty dict if the file is missing."""
         data = self.get(name)
         with self.malformed(name):
             found = {} if data is None else json.loads(bytes(data))
@@ -98,14 +98,14 @@ class Folder(NamedTuple):
         return found
 
     def put(self, name: str, data: Buffer) -> None:
-        """Write a file in one step, where the back end can."""
+        """Write a file, atomically if the back end allows it."""
         with self._errors("write"):
             try:
                 self._replace_file(name, data)
             except FileNotFoundError:
                 self.location.storage.make_folder(split(self.location.child(name))[0])
                 self._replace_file(name, data)
-            except ConflictError:  # This file system moves no file over another.
+            except ConflictError:  # This file system cannot rename onto an existing file.
                 self.delete(name)
                 self._replace_file(name, data)
 
@@ -142,7 +142,7 @@ class Folder(NamedTuple):
 
     @contextmanager
     def malformed(self, what: str) -> Iterator[None]:
-        """Report what a library raises at a file that makes no sense."""
+        """Turn any exception from parsing a damaged file into a CorruptArchiveError."""
         try:
             yield
         except (ArchiveError, MemoryError):
@@ -155,7 +155,7 @@ class Folder(NamedTuple):
 
 
 def check_codecs(metadata: Any, url: str) -> None:
-    """Refuse the metadata of an array or a group unless all its codecs only handle data."""
+    """Refuse the metadata of an array or a group if it names a codec that could run code."""
     pending = [metadata]
     while pending:
         node = pending.pop()
@@ -187,7 +187,7 @@ def unfinished(folder: Folder, cause: str, remedy: str = "") -> CorruptArchiveEr
 
 
 class FolderStore(Store):
-    """If it is `strict`, a missing chunk is an error, and not a chunk of fill values."""
+    """A `Folder` as a zarr store. With `strict`, a missing chunk is an error, not fill values."""
 
     supports_writes = supports_deletes = supports_listing = True
     supports_partial_writes = False
@@ -235,7 +235,7 @@ class FolderStore(Store):
         await asyncio.to_thread(self._folder.put, key, value.as_numpy_array().data.cast("B"))
 
     async def set_partial_values(self, key_start_values: Any) -> None:
-        """zarr before 3.1.3 demands this, though it heeds `supports_partial_writes`."""
+        """Abstract in zarr before 3.1.3. Never called, as `supports_partial_writes` is False."""
         raise NotImplementedError
 
     async def delete(self, key: str) -> None:

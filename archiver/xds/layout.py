@@ -1,7 +1,7 @@
-"""Where dask-ms puts things in a zarr store, and how both directions name columns.
+"""The layout of a dask-ms zarr store, and the column selection that reading and writing share.
 
-A table is the group `<table>`, its Datasets the groups `<table>/<table>_<i>`, and their variables
-arrays of zarr's format 2.
+A table is the group `<table>`. Its Datasets are the groups `<table>/<table>_<i>`, and their
+variables are arrays in zarr format 2.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from archiver.tree.selection import nearest
 from archiver.xds.folders import Folder
 
 OWN = "__daskms_zarr_attr__"
-"""The attribute for what zarr has no place: a group's chunks, and an array's dims and attrs."""
+"""The attribute where dask-ms keeps a group's dask chunks, and an array's dims and attrs."""
 PARTITION = "__daskms_partition_schema__"
 RESERVED = ("dims", "coordinate", "array_type")
 NUMPY, DASK = "numpy.ndarray", "dask.array.core.Array"
@@ -46,7 +46,7 @@ def _is_table(root: Folder, name: str) -> bool:
 
 
 def column_names(columns: Any, url: str) -> list[str] | None:
-    """Return None for all."""
+    """Return the `columns` argument as a list of names, or None if it asks for all columns."""
     if columns is None or (isinstance(columns, str) and columns == "ALL"):
         return None
     names = [columns] if isinstance(columns, str) else columns

@@ -1,4 +1,4 @@
-"""Say what to install, before an import deep in the package fails."""
+"""Check for dask, xarray and zarr up front, so that the error can say what to install."""
 
 from __future__ import annotations
 

@@ -22,7 +22,11 @@ LAYER_PREFIX = "zarr-read-"
 
 
 class ReadTask:
-    """A write looks for these in its graph, so as not to replace what is yet to be read."""
+    """The dask task that reads one region of a column.
+
+    A write looks for these tasks in its graph, so that it does not overwrite a chunk before it has
+    been read.
+    """
 
     def __init__(self, column: Column, region: Region) -> None:
         self.column, self.region = column, region
@@ -61,17 +65,17 @@ def _no_table(root: Folder, table: str) -> ArchiveNotFoundError:
 
 
 def columns_of(group: Folder) -> dict[str, Column | None]:
-    """Return what each of a group's folders holds."""
+    """Return the column in each of a group's folders, or None where a folder has no array."""
     found = dict.fromkeys(group.folders())
 
     def look(name: str) -> None:
         found[name] = Column.at(group.child(name))
 
-    _each(group, [partial(look, name) for name in found])
+    _run_jobs(group, [partial(look, name) for name in found])
     return found
 
 
-def _each(group: Folder, jobs: list[Any]) -> None:
+def _run_jobs(group: Folder, jobs: list[Any]) -> None:
     storage = group.location.storage
     run_all(jobs, storage.threads if storage.remote else 1)
 
@@ -87,13 +91,13 @@ def _dataset(group: Folder, names: list[str] | None, wanted: Mapping[str, Any]) 
         coords = {name: each.dims for name, each in columns.items() if each.is_coordinate}
         needed = (c for name in names for c in layout.coordinates_of(columns[name].dims, coords))
         columns = {name: columns[name] for name in (*names, *needed)}
-    _each(group, [column.check_finished for column in columns.values()])
+    _run_jobs(group, [column.check_finished for column in columns.values()])
 
     with group.malformed("the Dataset"):
         written = attrs.pop(layout.OWN, {}).get("chunks", {})
         variables = {name: _variable(each, written, wanted) for name, each in columns.items()}
         labels = {name: variables.pop(name) for name in columns if columns[name].is_coordinate}
-        # An index would compute its coordinate, so only those in memory get one.
+        # Building an index would compute a lazy coordinate, so index only those in memory.
         dataset = xr.Dataset(variables, xr.Coordinates(labels, indexes={}), attrs)
         indexed = {n: each for n, each in labels.items() if each.dims == (n,) and not each.chunks}
         return dataset.assign_coords(indexed)

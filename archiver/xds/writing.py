@@ -56,9 +56,9 @@ def write(xds: Any, root: Folder, columns: Any, table: str) -> list[Any]:
     for each in (root, folder):
         _make_group(each)
     for group in groups:
-        group.mark()
+        group.mark_new_columns()
     for group in groups:
-        group.describe()
+        group.write_metadata()
     return writes
 
 
@@ -73,7 +73,10 @@ def _check_group(folder: Folder) -> None:
 
 
 def _check_numbers(groups: list[Folder], table: str, count: int) -> None:
-    """Reading passes over a gap, so a list that was read would go back to other groups."""
+    """Raise if the groups' numbers have a gap.
+
+    Reading skips gaps, so a list that was read would be written back to different groups.
+    """
     for number, group in enumerate(groups[:count] if count <= len(groups) else ()):
         if split(group.location.path)[1] != f"{table}_{number}":
             raise UsageError(
@@ -160,7 +163,7 @@ class _Group:
         elif isinstance(data, np.generic):
             data = np.asarray(data)
         if not isinstance(data, np.ndarray | da.Array) or data.dtype.kind not in "biufcmMSUO":
-            raise _unfit(url, variable)
+            raise _unsupported_data_error(url, variable)
         if not all(isinstance(dim, str) for dim in variable.dims):
             raise UsageError(f"{url}: zarr names dimensions with strings. Rename them.")
         check_known(data, url)
@@ -170,7 +173,7 @@ class _Group:
         folder, old = self._folder.child(name), self._old.get(name)
         attrs = _as_json(dict(variable.attrs), f"{folder.url}: the column's attrs")
         reserved = attrs.keys() & layout.RESERVED
-        if 0 < len(reserved) < len(layout.RESERVED):  # What dask-ms has read has them all.
+        if 0 < len(reserved) < len(layout.RESERVED):  # Arrays read by dask-ms have them all.
             raise UsageError(
                 f"{folder.url}: dask-ms takes the attribute {min(reserved)}. Rename it."
             )
@@ -190,7 +193,7 @@ class _Group:
             try:
                 column = Column(folder, metadata, attributes)
             except CorruptArchiveError:
-                raise _unfit(folder.url, variable) from None
+                raise _unsupported_data_error(folder.url, variable) from None
         if column.takes_only_text and not column.is_lazy:
             check_text(variable.data, folder.url)
         return column
@@ -223,20 +226,20 @@ class _Group:
             variables[name] = (), done
         return xr.Dataset(variables, attrs=self._partition)
 
-    def mark(self) -> None:
-        """A new column is unfinished from the start. An old one is whole until it is changed."""
+    def mark_new_columns(self) -> None:
+        """Mark new columns as unfinished. An existing column is only marked once it changes."""
         _make_group(self._folder)
         for name in self.columns.keys() - self._old.keys():
             self.columns[name].folder.make()
             self.columns[name].folder.put(UNFINISHED, b"")
 
-    def describe(self) -> None:
+    def write_metadata(self) -> None:
         self._folder.put_json(ATTRIBUTES, self._attributes)
         for name, column in self.columns.items():
             column.folder.put_json(ATTRIBUTES, column.attributes)
             if name not in self._old:
                 column.folder.put_json(ARRAY, column.metadata)
-        if self._folder.has(CONSOLIDATED):  # dask-ms would believe it, and miss new columns.
+        if self._folder.has(CONSOLIDATED):  # dask-ms trusts this file, so it must list new columns.
             files = {GROUP: _GROUP, ATTRIBUTES: self._attributes}
             for name, column in (self._old | self.columns).items():
                 files[f"{name}/{ARRAY}"] = column.metadata
@@ -245,7 +248,7 @@ class _Group:
 
 
 class _Readers:
-    """The tasks, in the graphs of some arrays, that read each chunk of a store."""
+    """For each chunk of a store, the tasks that read it in the graphs of the given arrays."""
 
     def __init__(self, arrays: list[Any]) -> None:
         graphs = (array.__dask_graph__() for array in arrays)
@@ -257,18 +260,19 @@ class _Readers:
         }
         self._keys: dict[str, dict[tuple[int, ...], list[Any]]]
         self._keys = defaultdict(lambda: defaultdict(list))
-        place_of = cache(_place)
+        path_of = cache(_canonical_path)
         for layer in self._layers.values():
             for key, task in layer.items():
                 if type(task) is tuple and isinstance(read := task[0], ReadTask):
-                    place = place_of(read.column)
+                    path = path_of(read.column)
                     for position in read.column.positions(read.region):
-                        self._keys[place][position].append(key)
+                        self._keys[path][position].append(key)
 
     def write(self, column: Column, data: Any) -> Any:
         """Return a 0-d array, which is True once the whole column has been written."""
-        name, readers = f"zarr-write-{uuid.uuid4().hex}", self._keys[_place(column)]
-        # A second try of a write that failed would compute from what the first has replaced.
+        name, readers = f"zarr-write-{uuid.uuid4().hex}", self._keys[_canonical_path(column)]
+        # If the column is also an input, check that it is finished. Otherwise a retry of a failed
+        # write would compute from chunks that the first attempt has already overwritten.
         checks = [(f"{name}-check", 0)] if readers else []
         layer: dict[Any, Any] = {}
         inputs = zip(regions(data.chunks), flatten(data.__dask_keys__()), strict=True)
@@ -290,13 +294,13 @@ class _Readers:
         return da.Array(graph, name, (), bool)
 
 
-def _place(column: Column) -> str:
-    """Return what is the same for a column by whichever link it was reached."""
+def _canonical_path(column: Column) -> str:
+    """Return the column's URL, or its local path with symbolic links resolved."""
     location = column.folder.location
     return location.url if location.storage.remote else os.path.realpath(location.path)
 
 
-def _unfit(url: str, variable: Any) -> UsageError:
+def _unsupported_data_error(url: str, variable: Any) -> UsageError:
     return UsageError(
         f"{url}: zarr cannot hold this {type(variable.data).__name__} of {variable.dtype}. Convert "
         "it to numbers, times or strings, or save the Dataset with archiver.dump."
@@ -312,7 +316,7 @@ def check_known(data: Any, url: str) -> None:
 
 
 def chunk_lengths(variables: list[Any]) -> dict[str, int]:
-    """Return one length for each dimension that dask cuts. zarr's chunks are all of one size."""
+    """Return one chunk length for each chunked dimension: zarr's chunks are all the same size."""
     lengths: dict[str, int] = {}
     for variable in variables:
         for dim, sizes in zip(variable.dims, variable.chunks or ()):

@@ -1,4 +1,7 @@
-"""npy and npz, piece by piece. `numpy.load` would unpickle an array of objects unchecked."""
+"""Read and write npy and npz files in blocks.
+
+`numpy.load` is not used, because it would unpickle an object array without checking `trusted`.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ _MAX_HEADER_BYTES = 1 << 20
 Unpickle = Callable[[Source], Any]
 
 
-class _Rest(Source):
+class _OffsetSource(Source):
     def __init__(self, source: Source, start: int) -> None:
         self._source, self._start = source, start
 
@@ -47,7 +50,7 @@ def read_npy(data: RawData, url: str, unpickle: Unpickle) -> Any:
         require(size <= _MAX_HEADER_BYTES, "its header is too long")
         text = data.read(8 + width, size).decode("utf-8" if opening[6] == 3 else "latin-1")
         header = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L.
-        dtype, rest = npy.descr_to_dtype(header["descr"]), _Rest(data, 8 + width + size)
+        dtype, rest = npy.descr_to_dtype(header["descr"]), _OffsetSource(data, 8 + width + size)
         if not dtype.hasobject:
             require(dtype.subdtype is None, "not a dtype of arrays")
             order = "F" if header["fortran_order"] else "C"

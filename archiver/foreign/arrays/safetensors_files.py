@@ -1,6 +1,7 @@
-"""safetensors: the size of a JSON header, that header, then each tensor's bytes end to end.
+"""Read and write safetensors: the size of a JSON header, that header, then each tensor's bytes.
 
-Its own library reads local files only, whole tensors only, and bfloat16 only through torch.
+The safetensors package is not used, because it reads only local files and whole tensors, and needs
+torch for bfloat16.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Write a table as CSV or TSV, in which no cell runs as a spreadsheet's formula."""
+"""Write a table as CSV or TSV, and escape the cells that a spreadsheet would run as formulas."""
 
 from __future__ import annotations
 
@@ -22,36 +22,36 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: bool) -> None:
     marked = 0
 
-    def guarded(cells: Any) -> Any:
+    def escaped(cells: Any) -> Any:
         nonlocal marked
         if raw or cells.type != pa.string():
             return cells
         matches = (pc.match_substring_regex(cells, pattern) for pattern in (_FORMULA, _NUMBER))
-        runs = pc.and_not(*matches)
-        marked += runs.true_count
-        return pc.if_else(runs, pc.binary_join_element_wise("'", cells, ""), cells)
+        is_formula = pc.and_not(*matches)
+        marked += is_formula.true_count
+        return pc.if_else(is_formula, pc.binary_join_element_wise("'", cells, ""), cells)
 
-    for name in _periods(table.schema):
+    for name in _period_columns(table.schema):
         note(
             file.name,
             f"the column {shown(name)} has pandas' periods, which Arrow keeps as counts from "
             "1970. For their dates, dump the DataFrame itself.",
         )
-    names = guarded(pa.array(table.schema.names, pa.string())).to_pylist()
+    names = escaped(pa.array(table.schema.names, pa.string())).to_pylist()
     types = [_writable(pa.nulls(0, field.type)).type for field in table.schema]
     schema = pa.schema(zip(names, types))
     options = pyarrow.csv.WriteOptions(delimiter=delimiter)
     with pyarrow.csv.CSVWriter(file, schema, write_options=options) as writer:
         for batch in table:
-            columns = [guarded(_writable(column)) for column in batch.columns]
+            columns = [escaped(_writable(column)) for column in batch.columns]
             writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
     if marked:
         cells, remedy = counted(marked, "cell"), f"{argument('raw', True)} leaves it out."
         note(file.name, f"put a ' before {cells} that a spreadsheet would run. {remedy}")
 
 
-def _periods(schema: pa.Schema) -> list[str]:
-    """Return the columns that pandas' own record, which may be anything, calls periods."""
+def _period_columns(schema: pa.Schema) -> list[str]:
+    """Return the names of the period columns, from pandas metadata that may be malformed."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         columns = schema.pandas_metadata["columns"]
         names = [each["field_name"] for each in columns if "period[" in each["numpy_type"]]

@@ -1,7 +1,7 @@
-"""CSV and TSV as people save them, in two passes: one to choose the types, one to convert.
+"""Read CSV and TSV, also untidy files, in two passes: one to choose the types, one to convert.
 
-Arrow's reader cuts a regular file into cells. Any other goes to the standard library's, which is
-slower, but takes odd rows one by one and knows their lines.
+Arrow's reader splits a regular file into cells. Other files go to the standard `csv` module, which
+is slower, but can handle irregular rows one by one and report their line numbers.
 """
 
 from __future__ import annotations
@@ -29,40 +29,42 @@ _BLOCK_BYTES = 1 << 20
 _MAX_CELL_CHARACTERS = 16 << 20
 
 _Cells = list[Any]
-"""Some rows, as an array of text for each column."""
+"""A batch of rows, as one Arrow string array for each column."""
 
 
 def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa.RecordBatchReader:
     with _python_reader(url):
         layout = layout_of(path, url, options, likely_delimiter)
-    names = _distinct(layout.names, url)
+    names = _unique_names(layout.names, url)
     for name in options.text:
         if name not in names:
             raise SelectionError(f"{url}: there is no column {name!r}. {nearest(name, names)}")
-    careful = partial(_by_python, path, url, layout, options.pad)
+    python_batches = partial(_read_with_python, path, url, layout, options.pad)
     # With one column, an empty line may be a missing value, and Arrow would not count it.
     is_regular = not layout.is_spaced and len(names) > 1 and layout.delimiter.isascii()
-    cut: Callable[[], Iterator[_Cells]] = (
-        partial(_by_arrow, path, layout) if is_regular else careful
+    read_cells: Callable[[], Iterator[_Cells]] = (
+        partial(_read_with_arrow, path, layout) if is_regular else python_batches
     )
     try:
-        survey = _Survey(cut(), names, options)
+        stats = _FileStats(read_cells(), names, options)
     except pa.ArrowInvalid:
-        survey = _Survey((cut := careful)(), names, options)
-    if cut is not careful and (survey.has_line_breaks or _has_stray_quote(path, layout)):
-        for _ in careful():  # Arrow lets a stray quote swallow the rows after it.
+        stats = _FileStats((read_cells := python_batches)(), names, options)
+    if read_cells is not python_batches and (
+        stats.has_line_breaks or _has_stray_quote(path, layout)
+    ):
+        for _ in python_batches():  # Raises at a stray quote, where Arrow would merge rows.
             pass
-    if survey.blank_rows:
-        note(url, f"left out {counted(survey.blank_rows, 'blank row')}.")
-    kept = [n for n, column in enumerate(survey.columns) if layout.names[n] or not column.is_empty]
-    columns = [survey.columns[number] for number in kept]
+    if stats.blank_rows:
+        note(url, f"left out {counted(stats.blank_rows, 'blank row')}.")
+    kept = [n for n, column in enumerate(stats.columns) if layout.names[n] or not column.is_empty]
+    columns = [stats.columns[number] for number in kept]
     converts = csv_types.conversions(columns, url, options.decimal, layout.delimiter)
     types = [convert(pa.array([], pa.string())).type for convert in converts]
     schema = pa.schema(zip((column.name for column in columns), types))
 
     def batches() -> Iterator[pa.RecordBatch]:
-        for cells in map(_without_blank_rows, cut()):
-            if survey.has_line_breaks and layout.has_crlf:
+        for cells in map(_without_blank_rows, read_cells()):
+            if stats.has_line_breaks and layout.has_crlf:
                 cells = [pc.replace_substring(each, "\r\n", "\n") for each in cells]
             arrays = [convert(cells[number]) for number, convert in zip(kept, converts)]
             yield pa.RecordBatch.from_arrays(arrays, schema=schema)
@@ -71,7 +73,7 @@ def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa
 
 
 def _has_stray_quote(path: str, layout: Layout) -> bool:
-    """Whether a quote stands inside a cell, or the file ends in a quoted one.
+    """Whether there is a quote in the middle of a cell, or the file ends inside a quoted cell.
 
     Arrow reads `"Hi" she said` as `Hi she said`, and a last cell `"Hi, sh` as `Hi, sh`.
     """
@@ -94,7 +96,9 @@ def _has_stray_quote(path: str, layout: Layout) -> bool:
     return False
 
 
-class _Survey:
+class _FileStats:
+    """What the first pass finds: the types that fit each column, blank rows and line breaks."""
+
     def __init__(self, pieces: Iterator[_Cells], names: list[str], options: TextOptions) -> None:
         self.columns = [csv_types.Column(name, as_text=name in options.text) for name in names]
         self.blank_rows, self.has_line_breaks = 0, False
@@ -117,7 +121,7 @@ def _without_blank_rows(columns: _Cells) -> _Cells:
     return [cells.filter(pc.invert(blank)) for cells in columns]
 
 
-def _distinct(header: list[str], url: str) -> list[str]:
+def _unique_names(header: list[str], url: str) -> list[str]:
     names: dict[str, None] = {}
     taken = set(header)
     for number, given in enumerate(header, 1):
@@ -131,7 +135,7 @@ def _distinct(header: list[str], url: str) -> list[str]:
     return list(names)
 
 
-def _by_arrow(path: str, layout: Layout) -> Iterator[_Cells]:
+def _read_with_arrow(path: str, layout: Layout) -> Iterator[_Cells]:
     names = [str(number) for number in range(len(layout.names))]
     with pa.OSFile(path) as file:
         data = file.get_stream(layout.bytes_before, file.size() - layout.bytes_before)
@@ -159,7 +163,7 @@ def _python_reader(url: str) -> Iterator[None]:
         csv.field_size_limit(limit)
 
 
-def _by_python(path: str, url: str, layout: Layout, pad: bool) -> Iterator[_Cells]:
+def _read_with_python(path: str, url: str, layout: Layout, pad: bool) -> Iterator[_Cells]:
     width = len(layout.names)
     named = max((number for number, name in enumerate(layout.names, 1) if name), default=width)
     rows, size, line = [], 0, layout.lines_before + 1
@@ -170,7 +174,7 @@ def _by_python(path: str, url: str, layout: Layout, pad: bool) -> Iterator[_Cell
             for cells in reader:
                 is_short = len(cells) < named and not pad and any(map(str.strip, cells))
                 if is_short or any(map(str.strip, cells[width:])):
-                    raise _ragged(url, line, cells, named, layout.delimiter)
+                    raise _width_error(url, line, cells, named, layout.delimiter)
                 if cells or width == 1:
                     rows.append(cells[:width] + [""] * (width - len(cells)))
                 size += sum(map(len, cells)) + 8 * width
@@ -184,7 +188,7 @@ def _by_python(path: str, url: str, layout: Layout, pad: bool) -> Iterator[_Cell
         yield [pa.array(column, pa.string()) for column in zip(*rows)]
 
 
-def _ragged(url: str, line: int, cells: list[str], width: int, delimiter: str) -> UsageError:
+def _width_error(url: str, line: int, cells: list[str], width: int, delimiter: str) -> UsageError:
     remedy = (
         f"Mend or remove that line, or pass {argument('pad', True)} to fill short rows with "
         "missing values."

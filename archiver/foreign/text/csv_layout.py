@@ -27,7 +27,7 @@ _YEAR = re.compile(r"(1[89]|20)\d\d")
 class Layout(NamedTuple):
     delimiter: str
     names: list[str]
-    """As the header has them, trimmed: some may be empty or repeated."""
+    """The header's cells, stripped of whitespace. Some may be empty or repeated."""
     lines_before: int
     """How many lines come before the data."""
     bytes_before: int
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     """Whether a space follows each delimiter."""
     has_crlf: bool
     quote: str | None
-    """What may enclose a cell."""
+    """The quote character, or None if quotes are ordinary text."""
 
     def reader(self, lines: Iterable[str]) -> Any:
         """Return a `csv.reader` that refuses a stray quote."""
@@ -58,13 +58,13 @@ def layout_of(path: str, url: str, options: TextOptions, likely_delimiter: str) 
     with open(path, encoding="utf-8", newline="") as file:
         sample = file.read(_SAMPLE_CHARACTERS) + file.readline()
     lines = io.StringIO(sample.removeprefix("\ufeff"), newline="").readlines()
-    stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None  # Excel's own hint.
+    stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None  # Excel's sep= line.
     skip = options.header - 1 if options.header else int(bool(stated))
     delimiter = options.delimiter or (stated and stated[1])
     quote = None if options.bare_quotes else '"'
-    cut = partial(_rows, lines, skip, quote)
-    delimiter = delimiter or _delimiter(cut, url, likely_delimiter)
-    rows = cut(delimiter)
+    parse_rows = partial(_rows, lines, skip, quote)
+    delimiter = delimiter or _delimiter(parse_rows, url, likely_delimiter)
+    rows = parse_rows(delimiter)
     if not rows:
         raise UsageError(f"{url}: there are no rows from line {skip + 1} on. Check the file.")
     if options.header == 0:
@@ -73,11 +73,11 @@ def layout_of(path: str, url: str, options: TextOptions, likely_delimiter: str) 
     else:
         first = rows[0] if options.header else _header(rows, url)
         names, before = [cell.strip() for cell in first.cells], first.last_line
-        names += [""] * (_usual([len(row.cells) for row in rows]) - len(names))
+        names += [""] * (_most_common([len(row.cells) for row in rows]) - len(names))
         if above := [line for line in lines[bool(stated) : first.first_line - 1] if line.strip()]:
             title = shown(above[0].strip())
             note(url, f"left out {counted(len(above), 'line')} above the header, from {title} on.")
-    spaced = cut(delimiter, spaced=False)
+    spaced = parse_rows(delimiter, spaced=False)
     later = [cell for row in spaced if row.first_line >= first.first_line for cell in row.cells[1:]]
     start = len("".join(lines[:before]).encode()) + 3 * sample.startswith("\ufeff")
     is_spaced = 2 * sum(cell.startswith(" ") for cell in later) > len(later)
@@ -108,7 +108,7 @@ def _rows(
     """Return the first rows that are not blank."""
     reader = _reader(lines[skip:], quote, delimiter=delimiter, skipinitialspace=spaced)
     rows, end = [], skip
-    with suppress(csv.Error):  # Reading the data will say where the fault is.
+    with suppress(csv.Error):  # The error is reported later, when the data is read.
         for cells in islice(reader, 100 * _SAMPLE_ROWS):
             start, end = end + 1, skip + reader.line_num
             if any(map(str.strip, cells)):
@@ -118,17 +118,17 @@ def _rows(
     return rows
 
 
-def _usual(widths: list[int]) -> int:
+def _most_common(widths: list[int]) -> int:
     counts = Counter(widths)
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def _delimiter(cut: Callable[[str], list[_Row]], url: str, likely: str) -> str:
-    """Choose the one that cuts the largest share of rows into the same number of cells."""
+def _delimiter(parse_rows: Callable[[str], list[_Row]], url: str, likely: str) -> str:
+    """Choose the delimiter that splits the largest share of rows into the same number of cells."""
     scores, single = {}, True
     for delimiter in _DELIMITERS:
-        widths = [len(row.cells) for row in cut(delimiter)]
-        if usual := _usual([width for width in widths if width > 1]):
+        widths = [len(row.cells) for row in parse_rows(delimiter)]
+        if usual := _most_common([width for width in widths if width > 1]):
             scores[delimiter] = widths.count(usual) / len(widths)
             single &= widths[0] == 1 and 2 * widths.count(usual) < widths.count(1)
     if single:
@@ -143,8 +143,11 @@ def _delimiter(cut: Callable[[str], list[_Row]], url: str, likely: str) -> str:
 
 
 def _header(rows: list[_Row], url: str) -> _Row:
-    """A title is narrower than the table, and a header holds names, not numbers."""
-    usual = _usual([row.used for row in rows])
+    """Find the header row, or raise if it is ambiguous.
+
+    Rows at the top with fewer cells than the table are titles. A header holds names, not numbers.
+    """
+    usual = _most_common([row.used for row in rows])
     found = next(row for row in rows if row.used >= usual)
     above = rows[: rows.index(found)]
     if _holds_names(found):

@@ -1,4 +1,4 @@
-"""Choose each CSV column's type from all of its cells. Whatever fits no type stays text."""
+"""Choose each CSV column's type from all of its cells. A column that fits no type stays text."""
 
 from __future__ import annotations
 
@@ -16,12 +16,11 @@ from archiver.foreign.notes import note
 from archiver.foreign.text.decimals import EXACT_IN_FLOAT, SAFE_CHARACTERS, is_rounded
 
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"])
-"""In a column that has a type. In a column of text, only an empty cell is missing."""
+"""The cells that mean a missing value. In a text column, only an empty cell does."""
 _SPACES = r" \x{A0}\x{202F}'’"
 _WHOLE = r"(0|[1-9]\d*)"
-_INTEGER = (
-    rf"[-−]?{_WHOLE}|\+[1-9]\d{{0,5}}"  # With a leading zero or a long +, it is an identifier.
-)
+# Digits after a leading zero, or more than six after a +, are an identifier and not a number.
+_INTEGER = rf"[-−]?{_WHOLE}|\+[1-9]\d{{0,5}}"
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_STARTS = pa.array([name[:3] for name in _MONTHS.split()])
 _MONTH = f"(?P<m>(?i:{'|'.join(f'{name}|{name[:3]}' for name in _MONTHS.split())}))"
@@ -29,12 +28,12 @@ _MONTH = f"(?P<m>(?i:{'|'.join(f'{name}|{name[:3]}' for name in _MONTHS.split())
 Convert = Callable[[Any], Any]
 
 
-def _other(mark: str) -> str:
+def _other_mark(mark: str) -> str:
     return "," if mark == "." else "."
 
 
 def _grouped(mark: str) -> str:
-    return rf"[1-9]\d{{0,2}}([{_other(mark)}{_SPACES}]\d{{3}})+"
+    return rf"[1-9]\d{{0,2}}([{_other_mark(mark)}{_SPACES}]\d{{3}})+"
 
 
 def _float_pattern(mark: str) -> str:
@@ -54,13 +53,14 @@ def _number(mark: str, kind: pa.DataType, cells: Any) -> Any:
 
 
 def _plain_digits(mark: str, cells: Any) -> Any:
-    if pc.any(pc.match_substring_regex(cells, extra := rf"^\+|[{_other(mark)}{_SPACES}]")).as_py():
+    extra = rf"^\+|[{_other_mark(mark)}{_SPACES}]"
+    if pc.any(pc.match_substring_regex(cells, extra)).as_py():
         cells = pc.replace_substring_regex(cells, extra, "")
     return pc.replace_substring(pc.replace_substring(cells, ",", "."), "−", "-")
 
 
 def _first_rounded(mark: str, cells: Any, numbers: Any) -> str | None:
-    """Return a cell that says more than its float does."""
+    """Return the first cell that loses precision as a float, if there is one."""
     is_long = pc.greater(pc.binary_length(cells), SAFE_CHARACTERS)
     doubtful = pc.or_(is_long, pc.less(pc.abs(numbers), sys.float_info.min))
     cells, numbers = cells.filter(doubtful), numbers.filter(doubtful)
@@ -110,21 +110,21 @@ _TYPES: dict[str, tuple[str, Convert]] = {
     **{unit: (_TIME, _cast(pa.timestamp(unit))) for unit in ("us", "ns")},
     **{f"{unit} UTC": (_TIME + _ZONE, _cast(pa.timestamp(unit, "UTC"))) for unit in ("us", "ns")},
 }
-"""In order of preference: the pattern that each cell must have, and its conversion."""
+"""The types in order of preference, each with a pattern that cells must match and a converter."""
 _IMPLIED = {
     "int": ("int.", "int,", "float.", "float,"),
     "date": ("year first", "us"),
 }
-"""Cells that have the one type have these others too, which spares the tests."""
+"""Cells that fit the key's type also fit the listed types, so those need not be tested."""
 
 
-def _present(cells: Any) -> Any:
+def _nulls_for_missing(cells: Any) -> Any:
     trimmed = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
 
 
 class Column:
-    """The types that all cells so far would allow."""
+    """Tracks which types fit all the cells of a column that have been seen so far."""
 
     def __init__(self, name: str, *, as_text: bool) -> None:
         self.name = name
@@ -137,7 +137,7 @@ class Column:
     def observe(self, cells: Any) -> None:
         if self.is_empty:
             self.is_empty = not pc.max(pc.binary_length(pc.utf8_trim_whitespace(cells))).as_py()
-        if not self._types or not len(cells := _present(cells).drop_null()):
+        if not self._types or not len(cells := _nulls_for_missing(cells).drop_null()):
             return
         fitting: set[str] = set()
         share, misfit = 0.0, ""
@@ -159,7 +159,7 @@ class Column:
         self._count += len(cells)
 
     def _test(self, name: str, cells: Any, fitting: set[str]) -> Any:
-        """Add the type to `fitting` if it fits. Return which cells have its pattern."""
+        """Add the type to `fitting` if it fits. Return a mask of the cells that match."""
         pattern, convert = _TYPES[name]
         matches = pc.match_substring_regex(cells, f"^(?:{pattern})$")
         if not matches.false_count:
@@ -179,7 +179,7 @@ class Column:
         return next((name for name in (f"int{mark}", f"float{mark}") if name in self._types), None)
 
     def proved_mark(self) -> str | None:
-        """Return the decimal mark, if a cell has one that can be nothing else."""
+        """Return the decimal mark, if the cells are valid numbers with only one of the marks."""
         readings = [name for name in map(self._numbers, ".,") if name]
         return readings[0][-1] if len(readings) == 1 and "float" in readings[0] else None
 
@@ -191,8 +191,8 @@ class Column:
         if name is None:
             return lambda cells: pc.if_else(pc.equal(cells, ""), None, cells)
         if name.startswith("float"):
-            return lambda cells: self._floats(url, name[-1], _present(cells))
-        return lambda cells: _TYPES[name][1](_present(cells))
+            return lambda cells: self._floats(url, name[-1], _nulls_for_missing(cells))
+        return lambda cells: _TYPES[name][1](_nulls_for_missing(cells))
 
     def _floats(self, url: str, mark: str, cells: Any) -> Any:
         numbers = _number(mark, pa.float64(), cells)
@@ -221,7 +221,7 @@ class Column:
             mark = mark if is_stated else proved
         if mark is None:
             is_doubtful = delimiter == ";" or "," in self._example
-        else:  # Between commas, another column's "1,2" may be a list, and proves nothing.
+        else:  # With a comma as delimiter, "1,2" in another column may be a list, not a number.
             is_doubtful = mark == delimiter and not is_stated and "," not in self._example
         if is_doubtful and all(map(self._numbers, ".,")):
             raise UsageError(

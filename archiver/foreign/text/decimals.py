@@ -1,17 +1,20 @@
-"""Tell whether a float keeps all that a number's text says."""
+"""Tell whether parsing a decimal number as a float loses precision."""
 
 from __future__ import annotations
 
 from decimal import Decimal, InvalidOperation
 
 EXACT_IN_FLOAT = 1 << 53
-"""A float keeps any integer up to this."""
+"""A float holds every integer up to this value exactly."""
 SAFE_CHARACTERS = 15
-"""A float keeps any number of this many digits, unless its exponent has three."""
+"""A float keeps this many digits of any number, unless the exponent has three digits."""
 
 
 def is_rounded(text: str, number: float) -> bool:
-    """Digits that only spell the float at greater length, as `numpy.savetxt` writes, are kept."""
+    """Whether `number`, which was parsed from `text`, has lost some of its digits.
+
+    Nothing is lost if `text` is that float printed with extra digits, as `numpy.savetxt` does.
+    """
     if text == (shortest := repr(number)):
         return False
     try:

@@ -1,7 +1,7 @@
-"""JSON Lines as a table, in two passes: one to choose the types, one to convert.
+"""Read JSON Lines as a table, in two passes: one to choose the types, one to convert.
 
 Arrow's own reader fixes the types at the first block, turns text into timestamps, and rounds long
-integers, so the standard library parses here.
+integers, so this module parses with the standard `json` module.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from archiver.foreign.text.text_files import undecodable
 
 _BATCH_CHARACTERS = 1 << 20
 _MAX_DEPTH = 32
-_MOST_FIELDS = 1000
+_MAX_FIELDS = 1000
 _SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 _Parse = Callable[[str], Any]
 
 
 class _Shape:
-    """All that has been seen at one place in the records."""
+    """The types of all values seen so far at one position in the records, such as one field."""
 
     def __init__(self) -> None:
         self.types: set[type] = set()
@@ -40,8 +40,8 @@ class _Shape:
         if int in types:
             sizes = (~value if value < 0 else value for value in values if type(value) is int)
             self.largest = max(self.largest, max(sizes))
-        if depth > _MAX_DEPTH or (depth and len(self.fields) > _MOST_FIELDS):
-            self.types |= {dict, list}  # No type holds that, so it stays JSON.
+        if depth > _MAX_DEPTH or (depth and len(self.fields) > _MAX_FIELDS):
+            self.types |= {dict, list}  # No Arrow type fits both, so the column stays JSON text.
         elif self.types == {dict}:
             records = [value for value in values if value]
             for name in dict.fromkeys(name for record in records for name in record):
@@ -67,7 +67,7 @@ class _Shape:
         return _SCALARS[next(iter(self.types))] if self.types else pa.null()
 
 
-def _survey(path: str, url: str) -> _Shape:
+def _first_pass(path: str, url: str) -> _Shape:
     shape, rounded = _Shape(), ""
 
     def parse_float(text: str) -> float:
@@ -85,7 +85,7 @@ def _survey(path: str, url: str) -> _Shape:
 
 
 def read(path: str, url: str) -> pa.RecordBatchReader:
-    shape = _survey(path, url)
+    shape = _first_pass(path, url)
     if not shape.fields:
         raise UsageError(f"{url}: the file holds no record with a field. Check the file.")
     types = {name: field.arrow_type() for name, field in shape.fields.items()}
@@ -134,7 +134,7 @@ def _records(path: str, url: str, parse: _Parse) -> Iterator[list[Any]]:
 
 
 def _array(path: str, url: str, parse: _Parse) -> list[Any]:
-    """One array of records is the same table, but has to be read whole."""
+    """Read a file that is one JSON array of records. Unlike lines, it cannot be streamed."""
     with open(path, encoding="utf-8-sig") as file:
         text = file.read()
     try:

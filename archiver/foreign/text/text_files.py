@@ -1,4 +1,4 @@
-"""A text file in any encoding, as a local UTF-8 file that can be read more than once."""
+"""Turn a text file in any encoding into a local UTF-8 file that can be read more than once."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from archiver.errors import UsageError, printable
 from archiver.foreign.notes import note
 
 _PIECE_BYTES = 1 << 20
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -27,7 +27,7 @@ _MARKS = {
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions:
-    """What settles an ambiguous text file. `docs/cli.md` explains each."""
+    """The user's options for reading a text file. `foreign.read` documents each."""
 
     text_format: str | None = None
     encoding: str | None = None
@@ -99,7 +99,7 @@ def _decoded(file: SourceFile, encoding: str, errors: str = "strict") -> Iterato
 
 def _detect(file: SourceFile, url: str) -> str:
     head = file.reopened().read(4096)
-    for mark, encoding in _MARKS.items():
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
     even, odd = head[::2].count(0), head[1::2].count(0)
@@ -115,12 +115,13 @@ def _detect(file: SourceFile, url: str) -> str:
             pass
         return "utf-8"
     except UnicodeDecodeError as error:
-        # By chance, Windows-1252 is hardly ever valid UTF-8 beyond ASCII.
-        wide = broken = 0
+        # Non-ASCII text in Windows-1252 is hardly ever valid UTF-8. So if at least half of the
+        # non-ASCII characters decode, the file mixes encodings.
+        non_ascii = broken = 0
         for text in _decoded(file, "utf-8", "replace"):
             broken += text.count("\ufffd")
-            wide += len(text) - len(text.encode("ascii", "ignore"))
-        if wide - broken >= broken:
+            non_ascii += len(text) - len(text.encode("ascii", "ignore"))
+        if non_ascii - broken >= broken:
             raise undecodable(url, "all in one encoding: most is UTF-8, but not", error) from None
     remedy = f"If letters look wrong, pass {argument('encoding')}."
     note(url, f"not UTF-8, so read as Windows-1252. {remedy}")

@@ -31,14 +31,14 @@ from archiver.xds.folders import ARRAY, GROUP, NODE, Folder, FolderStore
 _ZARR_FILE = re.compile(
     r"(.*/)?(\.z[a-z]+|zarr\.json|(c\.)?[0-9.]+|c|\.unfinished-v1|\..*\.partial)"
 )
-_OF_THE_OLD_STORE = {
+_STORE_SPECIFIC_ENCODING = {
     *("chunks", "preferred_chunks", "shards", "chunk_key_encoding", "fill_value"),
     *("compressor", "compressors", "filters", "serializer"),
 }
 
 
 def write(obj: Any, location: Location, where: str, *, create_only: bool) -> None:
-    """`where` names the object in messages."""
+    """Write the object as a zarr store at `location`. `where` names the object in messages."""
     with _replacing(Folder(location), create_only) as root:
         try:
             _write(obj, root, where)
@@ -64,29 +64,29 @@ def _write(obj: Any, root: Folder, where: str) -> None:
         _write(obj.to_dataset(name="array" if obj.name is None else obj.name), root, where)
     elif isinstance(obj, xr.Dataset | xr.DataTree):
         if isinstance(obj, xr.DataTree):
-            fitted = obj.copy()  # Which has no parent.
-            for node in fitted.subtree:
-                node.dataset = _fitted(node.to_dataset(inherit=False), root.url)
+            prepared = obj.copy()  # The copy is detached from its parent.
+            for node in prepared.subtree:
+                node.dataset = _prepared(node.to_dataset(inherit=False), root.url)
         else:
-            fitted = _fitted(obj, root.url)
-        fitted.to_zarr(store, mode="w-", zarr_format=2, consolidated=True)
+            prepared = _prepared(obj, root.url)
+        prepared.to_zarr(store, mode="w-", zarr_format=2, consolidated=True)
     else:
         pairs = list(_arrays(obj, store, "", where))
         da.store([data for data, _ in pairs], [array for _, array in pairs], lock=False)
 
 
-def _fitted(dataset: Any, url: str) -> Any:
-    """Return a Dataset with chunks that zarr can hold, and no settings of another store."""
+def _prepared(dataset: Any, url: str) -> Any:
+    """Return a Dataset with chunks that zarr can hold, and without its old store's encoding."""
     dataset = dataset.copy()
     for variable in dataset.variables.values():
-        kept = variable.encoding.keys() - _OF_THE_OLD_STORE
+        kept = variable.encoding.keys() - _STORE_SPECIFIC_ENCODING
         variable.encoding = {key: variable.encoding[key] for key in kept}
         if variable.chunks:
-            variable.data = _regular(variable, url)
+            variable.data = _with_regular_chunks(variable, url)
     return dataset
 
 
-def _regular(variable: Any, url: str) -> Any:
+def _with_regular_chunks(variable: Any, url: str) -> Any:
     writing.check_known(variable.data, url)
     chunks = writing.zarr_chunks(variable, writing.chunk_lengths([variable]))
     check = partial(checked_block, dtype=variable.dtype, url=url)
@@ -112,7 +112,7 @@ def _arrays(obj: Any, store: FolderStore, path: str, where: str) -> Iterator[tup
             "DataTree, or arrays in dicts. Export a part that is one of these."
         )
     data = obj if isinstance(obj, da.Array) else da.from_array(obj, name=False)
-    data = _regular(xr.Variable(tuple(map(str, range(data.ndim))), data), where)
+    data = _with_regular_chunks(xr.Variable(tuple(map(str, range(data.ndim))), data), where)
     chunks = tuple(max(length, 1) for length in data.chunksize)
     shape, dtype = data.shape, data.dtype
     yield (
@@ -123,7 +123,11 @@ def _arrays(obj: Any, store: FolderStore, path: str, where: str) -> Iterator[tup
 
 @contextmanager
 def _replacing(target: Folder, create_only: bool) -> Iterator[Folder]:
-    """Yield an empty folder. On a disk it is renamed into place; a server has no such step."""
+    """Yield an empty folder to write the store in.
+
+    On a disk, it is a temporary folder that is renamed to the target afterwards. A server cannot
+    rename a folder atomically, so there it is the target itself.
+    """
     storage, path = target.location
     with storage_errors(target.url, "write the zarr store"):
         exists = _check_replaceable(target, create_only)

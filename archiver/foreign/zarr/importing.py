@@ -17,7 +17,10 @@ from archiver.xds.folders import Folder, FolderStore
 
 
 def read(location: Location, note: Callable[[str], None]) -> Any:
-    """Return what the store's writer would read. `note` hears of what is left out."""
+    """Open a store as the library that wrote it would: dask-ms, xarray or plain zarr.
+
+    `note` is called with a message about anything that is left out.
+    """
     root = Folder(location)
     if tables := layout.tables(root):
         if others := sorted(set(root.folders()) - set(tables)):
@@ -31,7 +34,8 @@ def read(location: Location, note: Callable[[str], None]) -> Any:
         if isinstance(top, zarr.Group):
             nodes += [node for _, node in top.members(max_depth=None)]
         arrays = [node for node in nodes if isinstance(node, zarr.Array)]
-        for array in arrays:  # The path may lead into a table. zarr would fill in what is missing.
+        # These may be columns of a dask-ms table. zarr would read missing chunks as fill values.
+        for array in arrays:
             if layout.OWN in array.attrs and (column := Column.at(root.child(array.path))):
                 column.check_finished()
         if isinstance(top, zarr.Group) and all(map(_has_dims, arrays)):
@@ -39,7 +43,7 @@ def read(location: Location, note: Callable[[str], None]) -> Any:
             return tree if tree.children else tree.to_dataset()
         if any(node.attrs.keys() - {"_ARRAY_DIMENSIONS"} for node in nodes):
             note("this is not a store of xarray, so its attributes were left out.")
-        return _plain(top)
+        return _as_dask_arrays(top)
 
 
 def _has_dims(array: Any) -> bool:
@@ -51,7 +55,7 @@ def _has_dims(array: Any) -> bool:
     )
 
 
-def _plain(node: Any) -> Any:
+def _as_dask_arrays(node: Any) -> Any:
     if isinstance(node, zarr.Array):
         return da.from_array(node, node.chunks, name=f"zarr-open-{uuid.uuid4().hex}")
-    return {name: _plain(member) for name, member in sorted(dict(node.members()).items())}
+    return {name: _as_dask_arrays(member) for name, member in sorted(dict(node.members()).items())}
