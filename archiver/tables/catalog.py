@@ -26,12 +26,12 @@ class Catalog:
         self._live: weakref.WeakValueDictionary[tuple[str, str], Rows]
         self._live = weakref.WeakValueDictionary()
 
-    def _keep(self, rows: _R) -> _R:
+    def _register(self, rows: _R) -> _R:
         self._live[rows.name, rows.namespace] = rows
         return rows
 
     def temporary(self, snapshot: Snapshot) -> Rows:
-        return self._keep(TemporaryRows(self.engine, self.session_id, snapshot))
+        return self._register(TemporaryRows(self.engine, self.session_id, snapshot))
 
     def _entries(self, folder: str) -> dict[str, int | None]:
         place = location(folder)
@@ -59,7 +59,7 @@ class Catalog:
     def _named(self, name: str, namespace: str, layout: type[NamedRows] | None) -> NamedRows:
         """All handles of a table share one object, so that the last to be dropped is known."""
         rows, live = self._new(name, namespace, layout), self._live.get((name, namespace))
-        return live if isinstance(live, type(rows)) else self._keep(rows)
+        return live if isinstance(live, type(rows)) else self._register(rows)
 
     def find(self, name: str, namespace: str) -> Rows | None:
         self.engine.check_open()
@@ -101,7 +101,7 @@ class Catalog:
 
     def _own(self, rows: NamedRows) -> str:
         scratch = self.engine.scratch
-        scratch.note(rows.name, rows.namespace)
+        scratch.record_table(rows.name, rows.namespace)
         scratch.when_dropped(rows, partial(self._drop, rows.name, rows.namespace))
         return scratch.id
 

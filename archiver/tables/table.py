@@ -109,12 +109,12 @@ class Table:
                     "Bring it over with session.parallelize(other, include_key=True)."
                 )
             sources.append(sources[0] if other._rows is self._rows else other._rows.snapshot())
-        return self._made(self._engine.each(task, sources, *shared))
+        return self._temporary_table(self._engine.each(task, sources, *shared))
 
     def _shuffled(self, *stages: Any) -> Table:
-        return self._made(self._engine.shuffle(self._rows.snapshot(), *stages))
+        return self._temporary_table(self._engine.shuffle(self._rows.snapshot(), *stages))
 
-    def _made(self, snapshot: Snapshot) -> Table:
+    def _temporary_table(self, snapshot: Snapshot) -> Table:
         return Table(self._catalog, self._catalog.temporary(snapshot))
 
     def map(self, func: Callable[[Any, Any], Pair]) -> Table:

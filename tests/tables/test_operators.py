@@ -214,7 +214,7 @@ def test_shuffles_that_spill_and_merge_in_passes(session, key, value):
     draw = random.Random(0).randrange
     pairs = [(key(draw(800)), value(n)) for n in range(1500)]
     with (
-        mock.patch.object(workers.LocalWorkers, "run", lambda _, orders: workers.run_here(orders)),
+        mock.patch.object(workers.LocalWorkers, "run", lambda _, specs: workers.run_here(specs)),
         mock.patch.multiple(shuffle, SPILL_BYTES=4000, MOST_RUNS=8),
         mock.patch.multiple(grids, _MERGED_BYTES=1000, BATCH_ROWS=16),
         mock.patch.object(blocks, "BATCH_ROWS", 16),
@@ -238,7 +238,7 @@ def test_shuffles_that_spill_and_merge_in_passes(session, key, value):
 
 def test_a_filter_may_drop_block_after_block(session):
     with (
-        mock.patch.object(workers.LocalWorkers, "run", lambda _, orders: workers.run_here(orders)),
+        mock.patch.object(workers.LocalWorkers, "run", lambda _, specs: workers.run_here(specs)),
         mock.patch.object(blocks, "BATCH_BYTES", 32),
     ):
         table = session.parallelize(map(bytes, range(100, 130)), 1)

@@ -45,7 +45,7 @@ def collect(
     location = locate(path, storage_options)
     with storage_errors(location.url, "remove leftovers"):
         staging = staging_root(location)
-        is_directory = _committed(location) is not None
+        is_directory = _committed_id(location) is not None
         if not is_directory and write_ids_in(location):
             _refuse_if_once_committed(location)
         found = list(collect_writes(location, older_than_seconds, dry_run))
@@ -64,21 +64,21 @@ def collect(
 
 def _refuse_if_once_committed(root: Location) -> None:
     """The version file follows a commit. Beside it, parts with no manifest are an archive's."""
-    if manifest.VERSION_NAME in root.storage.entries(root.path) and _committed(root) is None:
+    if manifest.VERSION_NAME in root.storage.entries(root.path) and _committed_id(root) is None:
         raise ArchiveNotFoundError(
             f"{root.url}: this archive's {manifest.NAME} is missing, so nothing was removed. "
             "Restore that file, or remove the folder yourself."
         )
 
 
-def _committed(root: Location) -> str | None:
+def _committed_id(root: Location) -> str | None:
     """A damaged manifest raises: the parts behind it may be all that the user has."""
     current = read_manifest(root)
     return manifest.decode(current.data, root.url).write_id if current else None
 
 
 def collect_writes(root: Location, older_than_seconds: float, dry_run: bool) -> Iterator[Leftover]:
-    storage, committed = root.storage, _committed(root)
+    storage, committed = root.storage, _committed_id(root)
     for write_id in sorted(set(write_ids_in(root)) - {committed}):
         folder = root.child(write_id)
         if (start := started(write_id)) is None:
@@ -97,7 +97,7 @@ def collect_writes(root: Location, older_than_seconds: float, dry_run: bool) -> 
                 kept = "locked"
             except FileNotFoundError:
                 continue
-            if _committed(root) == write_id:
+            if _committed_id(root) == write_id:
                 continue
             if not kept and not dry_run:
                 storage.sync(root.path)  # The new manifest must be durable first.

@@ -30,7 +30,7 @@ class ZipFiles:
         self._file, self.source, self.url = file, file.source, url
         self.tail = file.tail
         self._inflating: dict[str, _Inflated] = {}
-        with self._damage():
+        with self._zip_errors():
             self._zip = zipfile.ZipFile(file)
         for info in self._zip.infolist():
             if info.create_system == _MADE_ON_WINDOWS:  # Its PowerShell writes backslashes.
@@ -42,7 +42,7 @@ class ZipFiles:
         }
 
     @contextmanager
-    def _damage(self) -> Iterator[None]:
+    def _zip_errors(self) -> Iterator[None]:
         try:
             with limits.memory_errors(self.url):
                 yield
@@ -77,18 +77,18 @@ class ZipFiles:
 
     def read(self, name: str, limit: int) -> bytes:
         source = self.open(name)
-        with self._damage():
+        with self._zip_errors():
             return bytes(source.read(0, min(source.size(), limit)))
 
     def checked(self, name: str) -> IO[bytes]:
         """Return a file to be read from front to back. At its end, its checksum is checked."""
         self.open(name)  # It refuses the methods that zipfile would inflate without a bound.
-        with self._damage():
+        with self._zip_errors():
             return self._zip.open(self.infos[name])
 
     def pieces(self, name: str, size: int) -> Iterator[bytes]:
         """Yield a file from front to back, and then check its checksum."""
-        with self._damage(), self.checked(name) as member:
+        with self._zip_errors(), self.checked(name) as member:
             while piece := member.read(size):
                 yield piece
 
@@ -96,7 +96,7 @@ class ZipFiles:
         """Return a file, which needs no closing, or raise FileNotFoundError."""
         if (info := self.infos.get(name)) is None:
             raise FileNotFoundError(name)
-        with self._damage():
+        with self._zip_errors():
             if info.flag_bits & 1:
                 raise self._unzip_first("encrypted")
             if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -119,7 +119,7 @@ class ZipFiles:
         """Return the offset and size of a file's bytes, unless it is missing or deflated."""
         if (info := self.infos.get(name)) is None or info.compress_type != zipfile.ZIP_STORED:
             return None
-        with self._damage():
+        with self._zip_errors():
             return self._data_offset(info), info.file_size
 
     def _data_offset(self, info: zipfile.ZipInfo) -> int:
@@ -181,7 +181,7 @@ class _Inflated(Source):
         return self._size
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
-        with self._seeking, self._archive._damage():
+        with self._seeking, self._archive._zip_errors():
             self._member.seek(offset)
             for buffer in buffers:
                 fill(self._member, buffer)

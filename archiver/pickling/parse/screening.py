@@ -26,7 +26,7 @@ _FIRST_BLOCK_BYTES, _BLOCK_BYTES = 1 << 9, 1 << 18
 _SHORT_BYTES = 100
 """The longest text that the expression passes. More would take it longer to compile."""
 _FREE_INDEX_BITS = 16
-_RUN = 7
+_UNROLLED = 7
 """So many more numbers of one width are passed in one step, where they follow."""
 _MOST_REPEATS = 500
 """Each costs the expression memory until its match ends."""
@@ -50,14 +50,14 @@ _REPLACED = {
 _WATCHED = pickle.STOP + _PUTS + bytes(_REPLACED)
 
 
-def _codes(width: int) -> bytes:
+def _opcode_class(width: int) -> bytes:
     special = _WATCHED + TUPLE_OPCODES + _TWO_LINES
     codes = bytes(code for code in _WIDTHS if _WIDTHS[code] == width and code not in special)
     return b"[%s]" % re.escape(codes)
 
 
 @cache
-def _passer(index_bits: int) -> Callable[[bytes, int], Any]:
+def _skipper(index_bits: int) -> Callable[[bytes, int], Any]:
     """Return a matcher of whole opcodes that need no attention."""
 
     def short(padding: bytes) -> bytes:
@@ -65,16 +65,16 @@ def _passer(index_bits: int) -> Callable[[bytes, int], Any]:
         return b"(?:%s)" % b"|".join(sizes)
 
     highest = (1 << min(index_bits, 32)) - 1
-    fixed = [_codes(width) + b"." * width for width in (1, 8, 2, 4)]
+    fixed = [_opcode_class(width) + b"." * width for width in (1, 8, 2, 4)]
     with_argument = [
-        *(b"%s(?:%s|)" % (each, each * _RUN) for each in fixed),
-        _codes(pickletools.TAKEN_FROM_ARGUMENT1) + short(b""),
+        *(b"%s(?:%s|)" % (each, each * _UNROLLED) for each in fixed),
+        _opcode_class(pickletools.TAKEN_FROM_ARGUMENT1) + short(b""),
         pickle.LONG_BINPUT + b"".join(rb"[\0-\x%02x]" % n for n in highest.to_bytes(4, "little")),
         pickle.BINUNICODE + short(rb"\0\0\0"),
-        _codes(pickletools.UP_TO_NEWLINE) + rb"[^\n]*\n",
+        _opcode_class(pickletools.UP_TO_NEWLINE) + rb"[^\n]*\n",
         pickle.PUT + rb"[0-9]{1,%d}\n" % (len(str(highest)) - 1),
     ]
-    bare = _codes(0) + b"*"
+    bare = _opcode_class(0) + b"*"
     pattern = b"%s(?:(?:%s)%s){0,%d}" % (bare, b"|".join(with_argument), bare, _MOST_REPEATS)
     return re.compile(pattern, re.DOTALL).match
 
@@ -125,8 +125,8 @@ class _Screen(io.RawIOBase):
         """
         pieces: list[bytes] = []
         start, at, size = 0, 0, len(block)
-        passer = _passer(self._index_bits)
-        while (at := passer(block, at).end()) < size:
+        skipper = _skipper(self._index_bits)
+        while (at := skipper(block, at).end()) < size:
             code = block[at]
             if code in TUPLE_OPCODES:
                 pieces += block[start : at + 1], pickle.BINPERSID
@@ -148,7 +148,7 @@ class _Screen(io.RawIOBase):
                     self._file.seek(end - size, io.SEEK_CUR)
                     self._block_bytes, at = _FIRST_BLOCK_BYTES, (size := end)
                     break
-                passer = _passer(self._index_bits)
+                skipper = _skipper(self._index_bits)
             self._payload_bytes, at = max(end - size, 0), min(end, size)
         self._unread = block[at:size]
         self._screened_bytes += at

@@ -28,7 +28,7 @@ _MOST_OPEN = 48
 """Each takes three descriptors. Those that have readers stay open beyond this."""
 _MOST_READERS = 2048
 
-GUARD = threading.RLock()
+LMDB_LOCK = threading.RLock()
 """Is held for every use of LMDB, and never while waiting for a lock on a file."""
 _by_path: weakref.WeakValueDictionary[str, Environment] = weakref.WeakValueDictionary()
 _open: weakref.WeakKeyDictionary[Environment, None] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ def stored_row(key: bytes, value: bytes) -> tuple[bytes, bytes]:
     return stored_key(key), b"".join((len(key).to_bytes(8, "little"), key, value))
 
 
-def whole_row(key: bytes, value: bytes) -> tuple[bytes, bytes]:
+def original_row(key: bytes, value: bytes) -> tuple[bytes, bytes]:
     """Undo `stored_row`."""
     if len(key) <= LONGEST_KEY:
         return key, value
@@ -64,7 +64,7 @@ def can_read_at_once(partitions: int) -> bool:
 
 def environment(path: str) -> Environment:
     """Return this process's one object for a real path."""
-    with GUARD:
+    with LMDB_LOCK:
         return _by_path.get(path) or _by_path.setdefault(path, Environment(path))
 
 
@@ -75,7 +75,7 @@ class Environment:
         self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
 
     def begin(self, *, write: bool = False) -> Any:
-        """Return a transaction, which must end before `GUARD` is let go."""
+        """Return a transaction, which must end before `LMDB_LOCK` is let go."""
         if self.handle is None:
             self._start()
         while True:
@@ -102,13 +102,13 @@ class Environment:
             self.handle.set_mapsize(_rounded(2 * used))
 
     def get(self, key: bytes) -> bytes | None:
-        with GUARD, self.begin() as transaction:
+        with LMDB_LOCK, self.begin() as transaction:
             value = transaction.get(stored := stored_key(key))
-        return value and whole_row(stored, value)[1]
+        return value and original_row(stored, value)[1]
 
     def write(self, change: Callable[[Any], _T]) -> _T:
         """Commit what a function does to a transaction. It may be called again."""
-        with GUARD:
+        with LMDB_LOCK:
             while True:
                 try:
                     with self.begin(write=True) as transaction:
@@ -118,11 +118,11 @@ class Environment:
                         self._grow()
 
     def count(self) -> int:
-        with GUARD, self.begin() as transaction:
+        with LMDB_LOCK, self.begin() as transaction:
             return transaction.stat()["entries"]
 
     def reader(self) -> Reader:
-        with GUARD:
+        with LMDB_LOCK:
             reader = Reader(self, self.begin())
             self._readers.add(reader)
             return reader
@@ -138,14 +138,14 @@ class Environment:
         self._readers.clear()
 
     def close(self) -> None:
-        with GUARD:
+        with LMDB_LOCK:
             self._detach_readers()
             handle, self.handle = self.handle, None
             _open.pop(self, None)
             if handle is not None:
                 handle.close()
 
-    def leave(self) -> None:
+    def close_if_replaced(self) -> None:
         """Hear that the file is gone from its path. Its readers go on, unless another is there."""
         if os.path.exists(self.path):
             self.close()
@@ -167,15 +167,15 @@ class Reader:
         return self
 
     def __next__(self) -> RawBatch:
-        with GUARD:
+        with LMDB_LOCK:
             return next(self._batches)
 
     def detach(self) -> None:
-        rest, self._batches = self._batches, _lost()
+        rest, self._batches = self._batches, _failing_batches()
         self._batches = _spooled(rest, os.path.dirname(self._source.path))
 
 
-def _lost() -> Iterator[RawBatch]:
+def _failing_batches() -> Iterator[RawBatch]:
     raise OSError("the rows that were being read could not be set aside for a write")
     yield
 
@@ -211,39 +211,39 @@ def _batches(transaction: Any) -> Iterator[RawBatch]:
             if not has_long_keys and max(map(len, keys)) > LONGEST_KEY:
                 cursor, has_long_keys = transaction.cursor(), True
                 cursor.set_key(keys[0])
-                rows = _whole_rows(transaction, cursor)
+                rows = _original_rows(transaction, cursor)
                 continue
             size = sum(map(len, keys)) + sum(map(len, values))
             step = max(1, min(BATCH_BYTES * len(batch) // size, 16 * step, BATCH_ROWS))
             yield keys, values
 
 
-def _whole_rows(transaction: Any, rows: Iterable[tuple[bytes, bytes]]) -> Iterator[Any]:
+def _original_rows(transaction: Any, rows: Iterable[tuple[bytes, bytes]]) -> Iterator[Any]:
     """Long keys with the same start lie in the order of their hashes, so they are sorted here."""
     tied: list[bytes] = []
 
     def in_order() -> Iterator[tuple[bytes, bytes]]:
         for stored in map(stored_key, sorted(tied)):
-            yield whole_row(stored, transaction.get(stored))
+            yield original_row(stored, transaction.get(stored))
         tied.clear()
 
     for key, value in rows:
         if tied and key[:LONGEST_KEY] != tied[0][:LONGEST_KEY]:
             yield from in_order()
         if len(key) > LONGEST_KEY:
-            tied.append(whole_row(key, value)[0])
+            tied.append(original_row(key, value)[0])
         else:
             yield key, value
     yield from in_order()
 
 
 def _close_all() -> None:
-    GUARD.acquire()
+    LMDB_LOCK.acquire()
     for each in list(_open):
         each.close()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_close_all, after_in_parent=GUARD.release, after_in_child=GUARD.release
+        before=_close_all, after_in_parent=LMDB_LOCK.release, after_in_child=LMDB_LOCK.release
     )

@@ -22,15 +22,15 @@ from xxhash import xxh3_64_intdigest
 
 from archiver.tables.backends import lmdb_writing
 from archiver.tables.backends.environments import (
-    GUARD,
+    LMDB_LOCK,
     LONGEST_KEY,
     Environment,
     Reader,
     can_read_at_once,
     environment,
+    original_row,
     stored_key,
     stored_row,
-    whole_row,
 )
 from archiver.tables.backends.lmdb_writing import DISK, failures, partition_path
 from archiver.tables.backends.named import FORMAT, NamedRows, damaged, parse_record
@@ -80,14 +80,14 @@ class LmdbRows(NamedRows):
                     return None
 
     @contextmanager
-    def _holding(self, lock: FileLock) -> Iterator[_State | None]:
+    def _locked_state(self, lock: FileLock) -> Iterator[_State | None]:
         """Yield the table's state, or None if there is no table."""
         with closing(lock):
             state = self._state
             if state.stamp_file and not self._is_in_place(state):
                 self.close()
                 for partition in state.partitions:
-                    partition.leave()
+                    partition.close_if_replaced()
                 state = _UNKNOWN
             yield state if state.stamp[:] == state.known_stamp else self._refresh()
 
@@ -101,11 +101,11 @@ class LmdbRows(NamedRows):
         return os.path.samestat(found, state.stamp_file)
 
     @contextmanager
-    def _table(self) -> Iterator[_State]:
+    def _locked_table(self) -> Iterator[_State]:
         self.engine.check_open()
         with failures(self.folder, "use the table"):
             if lock := self._lock():
-                with self._holding(lock) as state:
+                with self._locked_state(lock) as state:
                     if state:
                         yield state
                         return
@@ -157,7 +157,7 @@ class LmdbRows(NamedRows):
         partitions, stamp, known_stamp, _, _ = self._state
         is_known = False
         if partitions and len(encoded) <= LONGEST_KEY:
-            with GUARD:
+            with LMDB_LOCK:
                 handle = partitions[xxh3_64_intdigest(encoded) % len(partitions)].handle
                 try:
                     if handle is not None:
@@ -166,36 +166,36 @@ class LmdbRows(NamedRows):
                 except lmdb.Error:
                     pass
         if not is_known:
-            with self._table() as state:
+            with self._locked_table() as state:
                 data = _partition(state, encoded).get(encoded)
         return default if data is None else shipping.loads(data)
 
     def put(self, key: Any, value: Any) -> None:
         encoded = encode(key)
         row = stored_row(encoded, values.dumps(key, value))
-        with self._table() as state:
+        with self._locked_table() as state:
             _partition(state, encoded).write(lambda transaction: transaction.put(*row))
 
     def delete(self, key: Any) -> Any:
         encoded = encode(key)
         stored = stored_key(encoded)
-        with self._table() as state:
+        with self._locked_table() as state:
             old = _partition(state, encoded).write(lambda transaction: transaction.pop(stored))
-        return None if old is None else shipping.loads(whole_row(stored, old)[1])
+        return None if old is None else shipping.loads(original_row(stored, old)[1])
 
     # All rows
 
     def partitions(self) -> int:
-        with self._table() as state:
+        with self._locked_table() as state:
             return len(state.partitions)
 
     def count(self) -> int:
-        with self._table() as state:
+        with self._locked_table() as state:
             return sum(partition.count() for partition in state.partitions)
 
     def put_all(self, new: Snapshot) -> None:
         while True:
-            with self._table() as state:
+            with self._locked_table() as state:
                 if len(state.partitions) == len(new.runs):
                     generation = f"{self.folder}/{state.record['generation']}"
                     _restamp(state)
@@ -209,7 +209,7 @@ class LmdbRows(NamedRows):
 
     def _readers(self) -> Generator[Reader, None, None]:
         """They are of one moment. If not all can be open, writers wait until the last is read."""
-        with self._table() as state:
+        with self._locked_table() as state:
             readers = (partition.reader() for partition in state.partitions)
             if not can_read_at_once(len(state.partitions)):
                 yield from readers
@@ -217,17 +217,17 @@ class LmdbRows(NamedRows):
         yield from rest
 
     def streams(self) -> list[Iterator[Batch]]:
-        with self._table() as state:
+        with self._locked_table() as state:
             if can_read_at_once(len(state.partitions)):
                 return [self._stream(partition.reader()) for partition in state.partitions]
         return super().streams()
 
-    def _raw(self, reader: Reader) -> Iterator[Any]:
+    def _raw_batches(self, reader: Reader) -> Iterator[Any]:
         with failures(self.folder, "read the table"):
             yield from reader
 
     def _stream(self, reader: Reader) -> Iterator[Batch]:
-        for keys, pickles in self._raw(reader):
+        for keys, pickles in self._raw_batches(reader):
             yield decode_all(b"".join(keys)), shipping.loads_each(pickles)
 
     def snapshot(self) -> Snapshot:
@@ -238,7 +238,7 @@ class LmdbRows(NamedRows):
                 version, copy = self._copies.get(number, (None, None))
                 if copy is None or version != reader.version:
                     with blocks.BlockWriter(target) as writer:
-                        run = [_add_raw(writer, *batch) for batch in self._raw(reader)]
+                        run = [_add_raw(writer, *batch) for batch in self._raw_batches(reader)]
                     copy = self.engine.scratch.snapshot([run])
                 copies[number] = reader.version, copy
         self._copies = copies
@@ -257,7 +257,7 @@ class LmdbRows(NamedRows):
             DISK.sync(staged)
             lock = self._lock(create=True)
             assert lock is not None
-            with self._holding(lock) as state:
+            with self._locked_state(lock) as state:
                 if state and not replace:
                     return False
                 os.rename(staged, f"{self.folder}/{name}")
@@ -267,19 +267,19 @@ class LmdbRows(NamedRows):
         return True
 
     def set_owner(self, owner: str) -> None:
-        with self._table() as state:
+        with self._locked_table() as state:
             self._commit(state, {**state.record, "owner": owner})
 
     def forget(self, session: str, *, wait: bool = True) -> None:
         if lock := self._lock(wait=wait):
-            with failures(self.folder, "destroy the table"), self._holding(lock) as state:
+            with failures(self.folder, "destroy the table"), self._locked_state(lock) as state:
                 if state is None or state.record.get("owner") == session:
                     self._remove(state)
 
     def destroy(self) -> None:
         with failures(self.folder, "destroy the table"):
             if lock := self._lock():
-                with self._holding(lock) as state:
+                with self._locked_state(lock) as state:
                     self._remove(state)
 
     def _remove(self, state: _State | None) -> None:

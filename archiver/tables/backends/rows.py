@@ -77,7 +77,7 @@ def _read_holding(run: blocks.Run, snapshot: Snapshot) -> Iterator[Batch]:
     yield from blocks.read(run)
 
 
-class Finder:
+class RowFinder:
     """Looks keys up in snapshots, and keeps the last few blocks that it read."""
 
     def __init__(self) -> None:

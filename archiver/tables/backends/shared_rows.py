@@ -17,7 +17,7 @@ from archiver.errors import ArchiveChangedError, ConflictError, storage_errors
 from archiver.storage.base import Location
 from archiver.storage.local import LocalStorage
 from archiver.tables.backends.named import FORMAT, NamedRows, damaged, parse_record
-from archiver.tables.backends.rows import ABSENT, Finder
+from archiver.tables.backends.rows import ABSENT, RowFinder
 from archiver.tables.backends.temporary import changed
 from archiver.tables.encoding import blocks, values
 from archiver.tables.encoding.blocks import Block, BlockWriter, MissingRowsError, Run
@@ -69,7 +69,7 @@ def record_numbers(folder: Location, listed: Iterable[str] | None = None) -> lis
 class SharedRows(NamedRows):
     def __init__(self, engine: Engine, name: str, namespace: str) -> None:
         super().__init__(engine, name, namespace)
-        self._finder = Finder()
+        self._finder = RowFinder()
         self._target = f"{self.folder}/{_prefix(engine.scratch.id)}"
 
     @property
@@ -106,7 +106,7 @@ class SharedRows(NamedRows):
                     return version
         return _Version(0, None)
 
-    def _held(self, version: _Version) -> Snapshot:
+    def _pinned(self, version: _Version) -> Snapshot:
         self.engine.check_open()
         if version.runs is None:
             raise self.missing()
@@ -114,7 +114,7 @@ class SharedRows(NamedRows):
 
     def _change(self, change: Callable[[_Version], _Version | None]) -> bool:
         """Commit what a function makes of the latest version. After a lost race, it runs again."""
-        self.engine.scratch.note(self.name, self.namespace)
+        self.engine.scratch.record_table(self.name, self.namespace)
         while True:
             old = self._latest()
             try:
@@ -148,7 +148,7 @@ class SharedRows(NamedRows):
             storage.delete(staging)
             return False
         storage.sync(path)
-        if not self._counts(old, commit):
+        if not self._is_valid_commit(old, commit):
             storage.delete(self._record_path(number))
             return False
         for earlier in record_numbers(self._place):
@@ -161,7 +161,7 @@ class SharedRows(NamedRows):
             storage.remove_folder(path)
         return True
 
-    def _counts(self, old: _Version, commit: str) -> bool:
+    def _is_valid_commit(self, old: _Version, commit: str) -> bool:
         """A slow writer may take a number that others have used, and have deleted since."""
         base = self._read(old.number) if old.number else old
         latest = self._latest()
@@ -183,19 +183,19 @@ class SharedRows(NamedRows):
         return len(self.snapshot().runs)
 
     def snapshot(self) -> Snapshot:
-        return self._held(self._latest())
+        return self._pinned(self._latest())
 
     def get(self, key: Any, default: Any) -> Any:
         while True:
             version = self._latest()
             try:
-                return self._finder.get(self._held(version), key, default)
+                return self._finder.get(self._pinned(version), key, default)
             except MissingRowsError:
                 if self._latest().commits == version.commits:
                     raise
 
     def _patched(self, old: _Version, key: Any, data: bytes | None) -> _Version:
-        return old._replace(runs=changed(self._target, self._held(old), {canonical(key): data}))
+        return old._replace(runs=changed(self._target, self._pinned(old), {canonical(key): data}))
 
     def put(self, key: Any, value: Any) -> None:
         data = values.dumps(key, value)
@@ -205,21 +205,21 @@ class SharedRows(NamedRows):
         found = []
 
         def change(old: _Version) -> _Version | None:
-            found.append(self._finder.get(self._held(old), key, ABSENT))
+            found.append(self._finder.get(self._pinned(old), key, ABSENT))
             return None if found[-1] is ABSENT else self._patched(old, key, None)
 
         return found[-1] if self._change(change) else None
 
     def put_all(self, new: Snapshot) -> None:
         def change(old: _Version) -> _Version:
-            base = self._held(old)
+            base = self._pinned(old)
             rows = self.engine.repartition(new, len(base.runs))
             return old._replace(runs=self.engine.put_rows(self._target, base, rows))
 
         self._change(change)
 
     def write(self, rows: Snapshot, owner: str | None, *, replace: bool) -> bool:
-        self.engine.scratch.note(self.name, self.namespace)
+        self.engine.scratch.record_table(self.name, self.namespace)
         with storage_errors(self._place.url, "write the table"):
             self._place.storage.make_folder(self._place.path)
         inputs = {number: (run,) for number, run in enumerate(rows.runs) if run}
@@ -228,7 +228,7 @@ class SharedRows(NamedRows):
         return self._change(lambda old: new if replace or old.runs is None else None)
 
     def set_owner(self, owner: str) -> None:
-        self._change(lambda old: old._replace(runs=self._held(old).runs, owner=owner))
+        self._change(lambda old: old._replace(runs=self._pinned(old).runs, owner=owner))
 
     def forget(self, session: str, *, wait: bool = True) -> None:
         self._change(lambda old: _Version(0, None) if old.runs and old.owner == session else None)

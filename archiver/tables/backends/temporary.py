@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from archiver.tables.backends.rows import ABSENT, Finder, Rows
+from archiver.tables.backends.rows import ABSENT, RowFinder, Rows
 from archiver.tables.encoding import merging, shipping, values
 from archiver.tables.encoding.blocks import Run
 from archiver.tables.encoding.keys import canonical, encode, partition_of
@@ -15,8 +15,8 @@ from archiver.tables.execution import tasks
 from archiver.tables.execution.engine import Engine
 from archiver.tables.filesystem.scratch import Snapshot
 
-_WAITING_BYTES = 32 << 20
-_CHANGE_BYTES = 200
+_MAX_BUFFERED_BYTES = 32 << 20
+_CHANGE_OVERHEAD_BYTES = 200
 
 Changes = Mapping[Any, bytes | None]
 """The pickle of each canonical key's new value, or None where the row goes."""
@@ -40,8 +40,8 @@ class TemporaryRows(Rows):
         self._snapshot: Snapshot | None = snapshot
         self._partitions = len(snapshot.runs)
         self._changes: dict[Any, bytes | None] = {}
-        self._waiting_bytes = 0
-        self._finder, self._lock = Finder(), threading.RLock()
+        self._buffered_bytes = 0
+        self._finder, self._lock = RowFinder(), threading.RLock()
 
     @property
     def is_destroyed(self) -> bool:
@@ -77,10 +77,10 @@ class TemporaryRows(Rows):
     def _change(self, key: Any, data: bytes | None) -> None:
         with self._lock:
             self._base()
-            if self._waiting_bytes >= _WAITING_BYTES:
+            if self._buffered_bytes >= _MAX_BUFFERED_BYTES:
                 self.snapshot()
             self._changes[key] = data
-            self._waiting_bytes += _CHANGE_BYTES + len(data or b"")
+            self._buffered_bytes += _CHANGE_OVERHEAD_BYTES + len(data or b"")
 
     def put_all(self, new: Snapshot) -> None:
         with self._lock, self.engine.job() as target:
@@ -94,10 +94,10 @@ class TemporaryRows(Rows):
                 with self.engine.job() as target:
                     runs = changed(target, self._base(), self._changes)
                     self._snapshot = self.engine.scratch.snapshot(runs)
-                self._changes, self._waiting_bytes = {}, 0
+                self._changes, self._buffered_bytes = {}, 0
             return self._base()
 
     def destroy(self) -> None:
         with self._lock:
-            self._snapshot, self._changes, self._finder = None, {}, Finder()
-        self.engine.scratch.do_chores()
+            self._snapshot, self._changes, self._finder = None, {}, RowFinder()
+        self.engine.scratch.run_cleanups()

@@ -1,7 +1,7 @@
 """Shuffle rows as NumPy arrays, where keys are short text or ints and values are in columns.
 
 Sorting Python objects spends most of its time waiting for memory. This is only a faster way to the
-same blocks: whatever does not fit raises `Unfit`, and the caller goes on with objects.
+same blocks: whatever does not fit raises `NotGridable`, and the caller goes on with objects.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _MERGED_BYTES = 2 << 20
 """How much is read between two sorts."""
 
 
-class Unfit(Exception):
+class NotGridable(Exception):
     """The rows are not of one simple shape."""
 
 
@@ -44,7 +44,7 @@ class Grid(NamedTuple):
 def grid_of(keys: bytes | None, values: bytes | None, rows: int) -> Grid:
     """Take keys as `keys.encode_bulk` makes them, and values as `columns.encode` does."""
     if keys is None or values is None:
-        raise Unfit
+        raise NotGridable
     layout, cells = [keys[:1]], []
     for code, data in columns.parts(values, rows):
         layout.append(code)
@@ -60,7 +60,7 @@ def _padded(text: bytes) -> Any:
     flat = np.frombuffer(text, np.uint8)
     sizes = np.diff(np.flatnonzero(flat == 0), prepend=-1)
     if (width := int(sizes.max())) > _WIDEST_TEXT:
-        raise Unfit
+        raise NotGridable
     if len(flat) < width * len(sizes):
         padded = np.zeros((len(sizes), width), np.uint8)
         padded[np.arange(width) < sizes[:, None]] = flat
@@ -68,31 +68,31 @@ def _padded(text: bytes) -> Any:
     return flat.view(f"S{width}")
 
 
-def _letters(array: Any) -> Any:
+def _byte_matrix(array: Any) -> Any:
     return array.view(np.uint8).reshape(len(array), -1)
 
 
 def _unpadded(array: Any) -> bytes:
-    letters = _letters(array)
-    kept = letters != 0
+    matrix = _byte_matrix(array)
+    kept = matrix != 0
     kept[:, -1] = True
-    return letters[kept].tobytes()
+    return matrix[kept].tobytes()
 
 
 def concatenate(grids: Sequence[Grid]) -> Grid:
     if any(grid.layout != grids[0].layout for grid in grids):
-        raise Unfit
+        raise NotGridable
     cells = [np.concatenate(arrays) for arrays in zip(*(grid.cells for grid in grids))]
     return Grid(np.concatenate([grid.keys for grid in grids]), cells, grids[0].layout)
 
 
 def winners(keys: Any, *ranks: Any) -> Any:
     """Return a row for each key, in order: that of the highest ranks, and of those the last."""
-    letters = _letters(keys)
-    sampled = letters[:: len(keys) // 64 + 1]
-    telling = np.flatnonzero((sampled != sampled[0]).any(axis=0))[:8]
+    matrix = _byte_matrix(keys)
+    sampled = matrix[:: len(keys) // 64 + 1]
+    varying = np.flatnonzero((sampled != sampled[0]).any(axis=0))[:8]
     hint = np.zeros((len(keys), 8), np.uint8)
-    hint[:, : len(telling)] = letters[:, telling]
+    hint[:, : len(varying)] = matrix[:, varying]
     order = np.argsort(hint.view(">u8").ravel().astype(np.uint64))
     order = order[np.argsort(keys[order], kind="stable")]  # Quick, on what is nearly in order.
     in_order = keys[order]
@@ -111,16 +111,16 @@ def write(writer: BlockWriter, grid: Grid) -> Iterator[Block]:
     step = -(-count // pieces)
     for start in range(0, count, step):
         keys, cells, (tag, *layout) = grid.take(slice(start, start + step))
-        spell = _unpadded if tag == b"0" else np.ndarray.tobytes
+        pack = _unpadded if tag == b"0" else np.ndarray.tobytes
         data = (_unpadded(a)[:-1] if a.dtype.kind == "S" else a.tobytes() for a in cells)
-        values, ends = columns.assemble(layout, data), (spell(keys[:1]), spell(keys[-1:]))
-        yield writer.add_bytes(len(keys), ends, spell(keys), blocks.ENCODED, values, blocks.COLUMNS)
+        values, ends = columns.assemble(layout, data), (pack(keys[:1]), pack(keys[-1:]))
+        yield writer.add_bytes(len(keys), ends, pack(keys), blocks.ENCODED, values, blocks.COLUMNS)
 
 
 def merge(writer: BlockWriter, runs: list[Run], *, by_origin: bool) -> Run:
     """The later run's row wins. With `by_origin`, as in `tasks.merge_by_origin`."""
     if any(b.key_form != blocks.ENCODED or b.value_form != blocks.COLUMNS for r in runs for b in r):
-        raise Unfit
+        raise NotGridable
     readers = [blocks.read_bytes(run) for run in runs]
     turns = sorted((block.first, number) for number, run in enumerate(runs) for block in run)
     merged: Run = []
@@ -135,18 +135,18 @@ def merge(writer: BlockWriter, runs: list[Run], *, by_origin: bool) -> Run:
             continue
         grid = concatenate(waiting)
         # No block that is still to come has a key below the next one's first.
-        is_due = grid.keys < (turns[turn][0] if turn < len(turns) else b"\xff")
-        waiting, size = [grid.take(~is_due)], 0
-        if is_due.any():
-            merged += write(writer, _settled(grid.take(is_due), by_origin))
+        is_ready = grid.keys < (turns[turn][0] if turn < len(turns) else b"\xff")
+        waiting, size = [grid.take(~is_ready)], 0
+        if is_ready.any():
+            merged += write(writer, _deduplicated(grid.take(is_ready), by_origin))
     return merged
 
 
-def _settled(grid: Grid, by_origin: bool) -> Grid:
+def _deduplicated(grid: Grid, by_origin: bool) -> Grid:
     keys, (*cells, run_numbers), layout = grid
     ranks = [run_numbers]
     if by_origin:
         if layout[2] not in (columns.TEXT, *columns.NUMBERS):
-            raise Unfit
+            raise NotGridable
         ranks, layout = [cells.pop(0), run_numbers], (layout[0], *layout[3:])
     return Grid(keys, cells, layout).take(winners(keys, *ranks))

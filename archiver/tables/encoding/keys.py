@@ -242,7 +242,7 @@ def partitions_of(encoded: Sequence[bytes], partitions: int) -> Any:
 
 def decode(data: bytes) -> Any:
     """Return the one key that the bytes spell."""
-    keys = _decode_in_turn(data)
+    keys = _decode_one_by_one(data)
     if len(keys) != 1:
         raise ValueError(f"the bytes hold {len(keys)} keys, not one")
     return keys[0]
@@ -250,7 +250,7 @@ def decode(data: bytes) -> Any:
 
 def decode_all(data: bytes) -> list[Any]:
     """Return the keys whose bytes lie end to end."""
-    return _decode_bulk(data) or _decode_in_turn(data)
+    return _decode_bulk(data) or _decode_one_by_one(data)
 
 
 def split(data: bytes) -> tuple[list[bytes], list[Any] | None]:
@@ -263,7 +263,7 @@ def split(data: bytes) -> tuple[list[bytes], list[Any] | None]:
             return encoded, None
     elif _decode_bulk(data):
         return split_bulk(data), None
-    keys = _decode_in_turn(data)
+    keys = _decode_one_by_one(data)
     return list(map(_encode, keys)), keys
 
 
@@ -287,7 +287,7 @@ def _decode_bulk(data: bytes) -> list[Any] | None:
     return numbers.tolist() if _small_ints(numbers) == data else None
 
 
-def _decode_in_turn(data: bytes) -> list[Any]:
+def _decode_one_by_one(data: bytes) -> list[Any]:
     keys, at = [], 0
     try:
         while at < len(data):

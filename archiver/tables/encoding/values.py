@@ -33,8 +33,8 @@ _NEVER_CHANGED = (
     *(complex, decimal.Decimal, fractions.Fraction, np.number, np.bool_, np.dtype),
     *ATOMS,
 )
-_SAMPLED = 32
-_MOST_UNSHARED_BYTES = 16 << 20
+_SAMPLE_STEP = 32
+_MAX_BYTES_WITHOUT_MEMO = 16 << 20
 _MOST_ITEMS_WALKED = 4 << 20
 
 
@@ -42,16 +42,16 @@ class _GiveUp(Exception):
     pass
 
 
-class _Counter:
+class _ByteCounter:
     size = 0
 
     def write(self, data: Any) -> None:
         self.size += memoryview(data).nbytes
 
 
-class _SmallFile(io.BytesIO):
+class _LimitedBuffer(io.BytesIO):
     def write(self, data: Any) -> int:
-        if self.tell() > _MOST_UNSHARED_BYTES:  # With no memo, what is shared is spelled again.
+        if self.tell() > _MAX_BYTES_WITHOUT_MEMO:  # With no memo, what is shared is spelled again.
             raise _GiveUp
         return super().write(data)
 
@@ -61,7 +61,7 @@ class _BuiltinsOnly(pickle.Pickler):
         raise _GiveUp
 
 
-class _Watching(shipping.ValuePickler):
+class _PlainnessPickler(shipping.ValuePickler):
     is_plain = True
 
     def reducer_override(self, obj: Any) -> Any:
@@ -87,7 +87,7 @@ def dumps(key: Any, value: Any) -> bytes:
 def dumps_together(values: list[Any]) -> tuple[bytes, bool]:
     """Return the pickle of a list, and whether it is plain: names no class or function."""
     file = io.BytesIO()
-    pickler = _Watching(file, PROTOCOL)
+    pickler = _PlainnessPickler(file, PROTOCOL)
     pickler.dump(values)
     return file.getvalue(), pickler.is_plain
 
@@ -119,7 +119,7 @@ def _dumps_immutable(values: list[Any]) -> bytes | None:
     kinds = set(map(type, values))
     if not kinds <= _IMMUTABLE:
         return None
-    file = _SmallFile()
+    file = _LimitedBuffer()
     pickler = _BuiltinsOnly(file, PROTOCOL)
     pickler.fast = True
     try:
@@ -152,13 +152,13 @@ def _may_share(values: list[Any]) -> bool:
 
 def estimate_bytes(items: list[Any]) -> int:
     """Return about how large the pickle of some items is, from a sample."""
-    sample, counter = items[::-_SAMPLED], _Counter()
+    sample, counter = items[::-_SAMPLE_STEP], _ByteCounter()
     with suppress(Exception):  # Whoever pickles them in earnest reports that.
         shipping.Pickler(counter, PROTOCOL).dump(sample)
     return 1 + counter.size * len(items) // max(len(sample), 1)
 
 
-class Pace:
+class Batcher:
     """Takes rows from iterators in batches that stay small, however large the rows turn out."""
 
     def __init__(self) -> None:

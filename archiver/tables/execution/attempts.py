@@ -12,7 +12,7 @@ from archiver.tables.encoding import shipping
 from archiver.tables.execution.tasks import Task
 
 
-class Order(NamedTuple):
+class TaskSpec(NamedTuple):
     function: Callable[..., Any]
     """Is called with a `Task`, the inputs and the shared arguments."""
     partition: int
@@ -43,20 +43,20 @@ def pack(arguments: tuple[Any, ...]) -> bytes:
         ) from error
 
 
-def attempt(order: Order) -> Outcome:
-    task = Task(order.partition, order.target)
+def attempt(spec: TaskSpec) -> Outcome:
+    task = Task(spec.partition, spec.target)
     try:
-        result = order.function(task, *order.inputs, *shipping.loads(order.shared))
-        task.blame()
+        result = spec.function(task, *spec.inputs, *shipping.loads(spec.shared))
+        task.set_key()
         return Outcome(shipping.dumps(result))
     except BaseException as error:
         if isinstance(error, ArchiveError):  # Ours name their own key, which may be an earlier one.
-            task.blame()
+            task.set_key()
         trace = "".join(traceback.format_exception(error))
-        return Outcome(b"", tuple(_spellings(error)), task.place(), trace)
+        return Outcome(b"", tuple(_pickles_of(error)), task.place(), trace)
 
 
-def _spellings(error: BaseException) -> Iterator[bytes]:
+def _pickles_of(error: BaseException) -> Iterator[bytes]:
     def portable(value: Any) -> Any:
         try:
             shipping.loads(shipping.dumps(value))

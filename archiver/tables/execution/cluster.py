@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from archiver.errors import ArgumentTypeError, MissingLibraryError, TableError, printable
-from archiver.tables.execution.attempts import Order, Outcome, attempt, result_of
+from archiver.tables.execution.attempts import Outcome, TaskSpec, attempt, result_of
 
-_LOOK_SECONDS = 1.0
-PATIENCE_SECONDS = 120.0
+_POLL_SECONDS = 1.0
+_TIMEOUT_SECONDS = 120.0
 """How long a cluster may have no workers. An adaptive one needs a while to start some."""
 
 
@@ -38,40 +38,40 @@ class ClusterWorkers:
     def count(self) -> int:
         return sum(self._client.nthreads().values())
 
-    def run(self, orders: Sequence[Order]) -> list[Any]:
+    def run(self, specs: Sequence[TaskSpec]) -> list[Any]:
         futures: list[Any] = []
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
-            name = f"archiver-{orders[0].function.__name__}"
-            sealed = [_Sealed(order) for order in orders]
-            futures = self._ask(self._client.map, _work, sealed, key=name, pure=False)
+            name = f"archiver-{specs[0].function.__name__}"
+            wrapped = [_Opaque(spec) for spec in specs]
+            futures = self._call(self._client.map, _work, wrapped, key=name, pure=False)
             for future in futures:
                 future.add_done_callback(ended.put)
             results = {}
             for _ in futures:
-                future = self._next(ended)
-                results[future.key] = result_of(self._ask(future.result))
+                future = self._next_ended(ended)
+                results[future.key] = result_of(self._call(future.result))
             return [results[future.key] for future in futures]
         except BaseException:
             with suppress(Exception):
                 self._client.cancel(futures)
             raise
 
-    def _next(self, ended: queue.SimpleQueue[Any]) -> Any:
+    def _next_ended(self, ended: queue.SimpleQueue[Any]) -> Any:
         last_seen = time.monotonic()
         while not self._killed:
             with suppress(queue.Empty):
-                return ended.get(timeout=_LOOK_SECONDS)
-            if self._ask(self._client.nthreads):
+                return ended.get(timeout=_POLL_SECONDS)
+            if self._call(self._client.nthreads):
                 last_seen = time.monotonic()
-            elif time.monotonic() - last_seen > PATIENCE_SECONDS:
+            elif time.monotonic() - last_seen > _TIMEOUT_SECONDS:
                 raise TableError(
-                    f"the cluster has had no workers for {PATIENCE_SECONDS:g} s, so the operator "
+                    f"the cluster has had no workers for {_TIMEOUT_SECONDS:g} s, so the operator "
                     "made no table. Start some, and try again."
                 )
         raise TableError("the session was killed while this operator ran.")
 
-    def _ask(self, call: Any, *args: Any, **options: Any) -> Any:
+    def _call(self, call: Any, *args: Any, **options: Any) -> Any:
         try:
             return call(*args, **options)
         except Exception as error:  # A task itself never raises.
@@ -85,12 +85,12 @@ class ClusterWorkers:
         self._killed = not waiting
 
 
-class _Sealed:
+class _Opaque:
     """Dask would search a tuple's items for futures and tasks."""
 
-    def __init__(self, order: Order) -> None:
-        self.order = order
+    def __init__(self, spec: TaskSpec) -> None:
+        self.spec = spec
 
 
-def _work(sealed: _Sealed) -> Outcome:
-    return attempt(sealed.order)
+def _work(wrapped: _Opaque) -> Outcome:
+    return attempt(wrapped.spec)

@@ -15,9 +15,9 @@ from typing import Any
 from archiver.errors import ArgumentTypeError, TableError, shown
 from archiver.runtime.gc_pause import gc_paused
 from archiver.tables.encoding.blocks import BlockWriter, Run, size_of
-from archiver.tables.encoding.values import BATCH_ROWS, Pace
+from archiver.tables.encoding.values import BATCH_ROWS, Batcher
 from archiver.tables.execution import shuffle, tasks
-from archiver.tables.execution.attempts import Order, pack
+from archiver.tables.execution.attempts import TaskSpec, pack
 from archiver.tables.execution.shuffle import Spiller, Spills
 from archiver.tables.execution.workers import LocalWorkers, Workers, run_here
 from archiver.tables.filesystem import roots
@@ -86,8 +86,8 @@ class Engine:
     ) -> dict[int, Any]:
         """Run a task for each partition that has inputs."""
         packed = pack(shared)
-        orders = [Order(function, number, target, each, packed) for number, each in inputs.items()]
-        results = run_here(orders) if here or not orders else self.workers.run(orders)
+        specs = [TaskSpec(function, n, target, each, packed) for n, each in inputs.items()]
+        results = run_here(specs) if here or not specs else self.workers.run(specs)
         return dict(zip(inputs, results))
 
     def is_small(self, runs: Iterable[Run]) -> bool:
@@ -135,8 +135,8 @@ class Engine:
         for spilled in spills:
             for number, runs in spilled.items():
                 incoming[number] += runs
-        is_traced = merge is tasks.merge_by_origin
-        ready = [None if runs and is_traced else shuffle.joined(runs) for runs in incoming]
+        has_origins = merge is tasks.merge_by_origin
+        ready = [None if runs and has_origins else shuffle.joined(runs) for runs in incoming]
         inputs = {number: (incoming[number],) for number, run in enumerate(ready) if run is None}
         here = not shared and self.is_small(run for (runs,) in inputs.values() for run in runs)
         merged = self.run(merge, target, inputs, *shared, here=here)
@@ -144,21 +144,21 @@ class Engine:
 
     def stage(self, data: Any, partitions: int, *, has_keys: bool) -> Snapshot:
         """Make a snapshot of the caller's rows. Of two with one key, the later wins."""
-        is_held = type(data) in (list, tuple, dict)  # Then no user's code makes the rows.
+        in_memory = type(data) in (list, tuple, dict)  # Then no user's code makes the rows.
         try:
             rows = iter(data.items() if has_keys and isinstance(data, Mapping) else data)
         except TypeError:
             raise ArgumentTypeError(f"expected rows to iterate over, not {shown(data)}.") from None
-        batches = iter(lambda: list(islice(rows, BATCH_ROWS)), []) if is_held else None
+        batches = iter(lambda: list(islice(rows, BATCH_ROWS)), []) if in_memory else None
         numbers = count()
         with self.job() as target:
-            with BlockWriter(target) as writer, gc_paused() if is_held else nullcontext():
+            with BlockWriter(target) as writer, gc_paused() if in_memory else nullcontext():
                 spiller = Spiller(writer, partitions)
-                for batch in batches or Pace().batches(rows):
+                for batch in batches or Batcher().batches(rows):
                     if has_keys:
-                        spiller.add(*shuffle.unzip(batch), in_memory=is_held)
+                        spiller.add(*shuffle.unzip(batch), in_memory=in_memory)
                     else:
-                        spiller.add(list(islice(numbers, len(batch))), batch, in_memory=is_held)
+                        spiller.add(list(islice(numbers, len(batch))), batch, in_memory=in_memory)
                 spills = spiller.finish()
             return self._merge(target, [spills], partitions, tasks.merge_last)
 

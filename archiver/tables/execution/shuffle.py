@@ -12,7 +12,7 @@ import numpy as np
 from archiver.errors import ArgumentTypeError, shown
 from archiver.tables.encoding import blocks, columns, grids, merging
 from archiver.tables.encoding.blocks import BlockWriter, Run
-from archiver.tables.encoding.grids import Grid, Unfit
+from archiver.tables.encoding.grids import Grid, NotGridable
 from archiver.tables.encoding.keys import (
     canonical_all,
     encode_bulk,
@@ -68,7 +68,7 @@ class Spiller:
         if self._fits_grid:
             try:
                 self._add_grid(keys, values)
-            except Unfit:
+            except NotGridable:
                 self._spill()
                 self._fits_grid = False
         if not self._fits_grid:
@@ -83,10 +83,10 @@ class Spiller:
 
     def _add_grid(self, keys: list[Any], values: list[Any]) -> None:
         if (bulk := encode_bulk(keys)) is None:
-            raise Unfit
+            raise NotGridable
         grid = grids.grid_of(bulk, columns.encode(values), len(keys))
         if self._grids and grid.layout != self._grids[0].layout:
-            raise Unfit
+            raise NotGridable
         widest = max(self._widest, grid.row_bytes)  # All rows will be padded to that.
         if _GRID_COPIES * widest * self._rows > SPILL_BYTES:
             self._spill()
@@ -119,7 +119,7 @@ class Spiller:
 
 
 def spill_reduced(
-    writer: BlockWriter, partitions: int, batches: Iterable[Batch], reducer: Any, blame: Any
+    writer: BlockWriter, partitions: int, batches: Iterable[Batch], reducer: Any, set_key: Any
 ) -> Spills:
     """Like a `Spiller`, but fold each value into its key's as it comes, which keeps far fewer."""
     spiller, folded = Spiller(writer, partitions), {}  # type: ignore[var-annotated]
@@ -132,17 +132,17 @@ def spill_reduced(
             spiller.add(keys[rows], values[rows], in_memory=True)
         spiller.finish()
 
-    taken, next_look = 0, 0
+    taken, checked_at = 0, 0
     for keys, values in batches:
         try:
             for key, value in zip(keys, values):
                 folded[key] = reducer(folded[key], value) if key in folded else value
         except BaseException:
-            blame(key)
+            set_key(key)
             raise
         taken += _ROW_BYTES * len(keys) + _INFLATION * estimate_bytes(values)
-        if taken >= next_look + SPILL_BYTES // 4:  # Only a look tells whether the folds grow.
-            next_look = taken
+        if taken >= checked_at + SPILL_BYTES // 4:  # Only a look tells whether the folds grow.
+            checked_at = taken
             size = estimate_bytes(list(folded)) + estimate_bytes(list(folded.values()))
             if _ROW_BYTES * len(folded) + _INFLATION * size >= SPILL_BYTES * 3 // 4:
                 spill()
@@ -173,9 +173,9 @@ def merge_runs(
         return writer.write(map(finish, stream) if finish else stream)
 
 
-def merge_quickly(target: str, runs: list[Run], *, by_origin: bool) -> Run | None:
+def merge_as_grids(target: str, runs: list[Run], *, by_origin: bool) -> Run | None:
     """Merge runs as grids, or return None."""
-    with suppress(Unfit), BlockWriter(target) as writer:
+    with suppress(NotGridable), BlockWriter(target) as writer:
         if len(runs) <= MOST_RUNS:
             return grids.merge(writer, runs, by_origin=by_origin)
     return None

@@ -17,7 +17,7 @@ from archiver.tables.encoding import blocks, merging
 from archiver.tables.encoding.blocks import BlockWriter, Run
 from archiver.tables.encoding.keys import decode, encode
 from archiver.tables.encoding.merging import Batch, Cursor
-from archiver.tables.encoding.values import Pace
+from archiver.tables.encoding.values import Batcher
 from archiver.tables.execution import shuffle
 from archiver.tables.execution.shuffle import Spiller, Spills, unzip
 
@@ -33,7 +33,7 @@ class Task:
         self.partition, self.target = partition, target
         self._keys: list[Any] = []
         self._rest: Iterator[Any] = iter(())
-        self._pace = Pace()
+        self._batcher = Batcher()
 
     def place(self) -> str:
         """Say where the task stands."""
@@ -41,25 +41,25 @@ class Task:
         at_key = f" at the key {shown(self._keys[taken - 1])}" if taken else ""
         return f"in partition {self.partition}{at_key}"
 
-    def follow(self, keys: list[Any], column: list[Any]) -> Iterator[Any]:
+    def track(self, keys: list[Any], column: list[Any]) -> Iterator[Any]:
         """Return an iterator over something that each key has."""
         self._keys, self._rest = keys, iter(column)
         return self._rest
 
-    def blame(self, *key: Any) -> None:
+    def set_key(self, *key: Any) -> None:
         self._keys, self._rest = list(key), iter(())
 
     def pairs(self, run: Run) -> Iterator[tuple[Any, Any]]:
-        return chain.from_iterable(zip(self.follow(k, k), v) for k, v in self._read(run))
+        return chain.from_iterable(zip(self.track(k, k), v) for k, v in self._read(run))
 
     def _read(self, run: Run) -> Iterator[Batch]:
         yield from blocks.read(run)
-        self.blame()
+        self.set_key()
 
-    def paced(self, keys: list[Any], results: Iterator[Any]) -> Iterator[Batch]:
+    def batched(self, keys: list[Any], results: Iterator[Any]) -> Iterator[Batch]:
         """Pair keys with values that are made on demand."""
         start = 0
-        for values in self._pace.batches(results):
+        for values in self._batcher.batches(results):
             yield keys[start : start + len(values)], values
             start += len(values)
 
@@ -82,7 +82,7 @@ def map_values(task: Task, run: Run, func: Func) -> Run:
     return task.write(
         batch
         for keys, values in blocks.read(run)
-        for batch in task.paced(keys, (func(value) for value in task.follow(keys, values)))
+        for batch in task.batched(keys, (func(value) for value in task.track(keys, values)))
     )
 
 
@@ -92,7 +92,7 @@ def _kept(batch: Batch, marks: list[Any]) -> Batch:
 
 def filter_rows(task: Task, run: Run, func: Func) -> Run:
     def kept(keys: list[Any], values: list[Any]) -> Batch:
-        pairs = zip(task.follow(keys, keys), values)
+        pairs = zip(task.track(keys, keys), values)
         return _kept((keys, values), [1 if func(key, value) else 0 for key, value in pairs])
 
     return task.write(kept(*batch) for batch in blocks.read(run))
@@ -111,7 +111,7 @@ def apply_partition(task: Task, run: Run, func: Func) -> Run:
 
 def fold(task: Task, run: Run, func: Func) -> list[Any]:
     """Return the result in a list, which is empty for no rows."""
-    values = chain.from_iterable(task.follow(*batch) for batch in blocks.read(run))
+    values = chain.from_iterable(task.track(*batch) for batch in blocks.read(run))
     for result in values:
         for value in values:
             result = func(result, value)
@@ -126,18 +126,18 @@ def join(task: Task, left: Run, right: Run, func: Func) -> Run:
                 by_key = dict(zip(others, theirs))
                 keys, values = _kept((keys, values), list(map(by_key.__contains__, keys)))
                 theirs = list(map(by_key.__getitem__, keys))
-            both = zip(task.follow(keys, values), theirs)
-            yield from task.paced(keys, (func(a, b) for a, b in both))
+            both = zip(task.track(keys, values), theirs)
+            yield from task.batched(keys, (func(a, b) for a, b in both))
 
     return task.write(batches()) if left and right else []
 
 
-def _blaming(task: Task, func: Func) -> merging.Combine:
+def _tracking_key(task: Task, func: Func) -> merging.Combine:
     def combine(key: Any, earlier: Any, later: Any) -> Any:
         try:
             return func(earlier, later)
         except BaseException:
-            task.blame(key)
+            task.set_key(key)
             raise
 
     return combine
@@ -146,7 +146,7 @@ def _blaming(task: Task, func: Func) -> merging.Combine:
 def union(task: Task, left: Run, right: Run, func: Func | None) -> Run:
     if func is None:
         return merge_last(task, [right, left])
-    return shuffle.merge_runs(task.target, [left, right], _blaming(task, func))
+    return shuffle.merge_runs(task.target, [left, right], _tracking_key(task, func))
 
 
 def subtract(task: Task, left: Run, right: Run) -> Run:
@@ -196,8 +196,8 @@ def map_rows(task: Task, run: Run, partitions: int, func: Func) -> Spills:
 
     def batches() -> Iterator[Batch]:
         for keys, values in blocks.read(run):
-            results = (func(key, value) for key, value in zip(task.follow(keys, keys), values))
-            for origins, pairs in task.paced(keys, results):
+            results = (func(key, value) for key, value in zip(task.track(keys, keys), values))
+            for origins, pairs in task.batched(keys, results):
                 new_keys, new_values = unzip(pairs)
                 yield new_keys, list(zip(origins, new_values))
 
@@ -207,7 +207,7 @@ def map_rows(task: Task, run: Run, partitions: int, func: Func) -> Spills:
 def flat_map_rows(task: Task, run: Run, partitions: int, func: Func) -> Spills:
     def batches() -> Iterator[Batch]:
         results = ((key, pair) for key, value in task.pairs(run) for pair in func(key, value))
-        for traced in Pace().batches(results):
+        for traced in Batcher().batches(results):
             new_keys, new_values = unzip([pair for _, pair in traced])
             yield new_keys, list(zip([origin for origin, _ in traced], new_values))
 
@@ -222,7 +222,7 @@ def _batches_of(pairs: Any) -> Iterator[Batch]:
             f"the function must return or yield (key, value) pairs, and returned {shown(pairs)}. "
             "For one value a partition, use apply_partitions."
         ) from None
-    return map(unzip, Pace().batches(rows))
+    return map(unzip, Batcher().batches(rows))
 
 
 def map_partition(task: Task, run: Run, partitions: int, func: Func, with_index: bool) -> Spills:
@@ -233,24 +233,24 @@ def map_partition(task: Task, run: Run, partitions: int, func: Func, with_index:
 def map_and_reduce(task: Task, run: Run, partitions: int, mapper: Func, reducer: Func) -> Spills:
     with BlockWriter(task.target) as writer:
         batches = _batches_of(mapper(task.pairs(run)))
-        return shuffle.spill_reduced(writer, partitions, batches, reducer, task.blame)
+        return shuffle.spill_reduced(writer, partitions, batches, reducer, task.set_key)
 
 
 # The second half
 
 
 def merge_last(task: Task, runs: list[Run]) -> Run:
-    quick = shuffle.merge_quickly(task.target, runs, by_origin=False)
+    quick = shuffle.merge_as_grids(task.target, runs, by_origin=False)
     return quick or shuffle.merge_runs(task.target, runs)
 
 
 def merge_reducing(task: Task, runs: list[Run], reducer: Func) -> Run:
-    return shuffle.merge_runs(task.target, runs, _blaming(task, reducer))
+    return shuffle.merge_runs(task.target, runs, _tracking_key(task, reducer))
 
 
 def merge_by_origin(task: Task, runs: list[Run]) -> Run:
     """The value from the greatest old key wins, however the old table was partitioned."""
-    return shuffle.merge_quickly(task.target, runs, by_origin=True) or shuffle.merge_runs(
+    return shuffle.merge_as_grids(task.target, runs, by_origin=True) or shuffle.merge_runs(
         task.target,
         runs,
         lambda key, earlier, later: earlier if merging.is_less(later[0], earlier[0]) else later,

@@ -15,11 +15,11 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from archiver.errors import TableError
-from archiver.tables.execution.attempts import Order, Outcome, attempt, result_of
+from archiver.tables.execution.attempts import Outcome, TaskSpec, attempt, result_of
 
 _GRACE_SECONDS = 1.0
 """How long the other tasks of a failed operator may go on, which spares new processes."""
-_ORDERS_PER_WORKER = 2
+_TASKS_PER_WORKER = 2
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -28,15 +28,15 @@ class Workers(Protocol):
     def count(self) -> int:
         """How many tasks run at once."""
 
-    def run(self, orders: Sequence[Order]) -> list[Any]:
+    def run(self, specs: Sequence[TaskSpec]) -> list[Any]:
         """Return each task's result, or raise the first failure and give up on the rest."""
 
     def stop(self, *, waiting: bool) -> None:
         """Let go of the workers. Without `waiting`, a `run` in another thread fails."""
 
 
-def run_here(orders: Sequence[Order]) -> list[Any]:
-    return [result_of(attempt(order)) for order in orders]
+def run_here(specs: Sequence[TaskSpec]) -> list[Any]:
+    return [result_of(attempt(spec)) for spec in specs]
 
 
 class LocalWorkers:
@@ -49,24 +49,24 @@ class LocalWorkers:
         self._running: set[Future[Outcome]] = set()
         self._stopped = False
 
-    def run(self, orders: Sequence[Order]) -> list[Any]:
+    def run(self, specs: Sequence[TaskSpec]) -> list[Any]:
         if multiprocessing.current_process().daemon:  # Such a process may not have children.
-            return run_here(orders)
+            return run_here(specs)
         futures: dict[Future[Outcome], int] = {}
         results: dict[int, Any] = {}
         pool = None
         try:
             # Few are handed over at a time, and none is cancelled: that would crash loky's manager
             # when the workers are killed.
-            for number, order in enumerate(orders):
-                if len(futures) >= _ORDERS_PER_WORKER * self.count:
+            for number, spec in enumerate(specs):
+                if len(futures) >= _TASKS_PER_WORKER * self.count:
                     self._gather(futures, results)
-                pool = self._submit(order, number, futures, pool)
+                pool = self._submit(spec, number, futures, pool)
             while futures:
                 self._gather(futures, results)
-            return [results[number] for number in range(len(orders))]
+            return [results[number] for number in range(len(specs))]
         except _PoolBroke as broke:
-            self._end(pool)
+            self._shut_down(pool)
             if self._stopped:
                 raise TableError("the session was killed while this operator ran.") from None
             raise TableError(
@@ -81,7 +81,7 @@ class LocalWorkers:
             self._running.difference_update(futures)
 
     def _submit(
-        self, order: Order, number: int, futures: dict[Future[Outcome], int], pool: Any
+        self, spec: TaskSpec, number: int, futures: dict[Future[Outcome], int], pool: Any
     ) -> Any:
         """Return the pool, which all of the futures are in."""
         import loky
@@ -93,10 +93,10 @@ class LocalWorkers:
                 raise TableError("the session has stopped. Start a new one.")
             for is_last_try in (pool is not None or self._pool is None, True):
                 self._pool = self._pool or loky.ProcessPoolExecutor(
-                    self.count, initializer=_prepare, initargs=(os.getpid(),)
+                    self.count, initializer=_init_worker, initargs=(os.getpid(),)
                 )
                 try:
-                    future = self._pool.submit(_work, order, list(sys.path), _working_folder())
+                    future = self._pool.submit(_work, spec, list(sys.path), _working_folder())
                     break
                 except BrokenExecutor as error:  # A worker may have died with nothing to do.
                     self._pool = None
@@ -119,11 +119,11 @@ class LocalWorkers:
         """No task may write after this returns."""
         if wait(futures, _GRACE_SECONDS).not_done:
             if self._running.issubset(futures):
-                self._end(pool)
+                self._shut_down(pool)
             else:
                 wait(futures)
 
-    def _end(self, pool: Any, *, kill: bool = True) -> None:
+    def _shut_down(self, pool: Any, *, kill: bool = True) -> None:
         with self._lock:
             if self._pool is pool:
                 self._pool = None
@@ -133,7 +133,7 @@ class LocalWorkers:
     def stop(self, *, waiting: bool) -> None:
         with self._lock:
             self._stopped = True
-        self._end(self._pool, kill=not waiting)
+        self._shut_down(self._pool, kill=not waiting)
 
 
 class _PoolBroke(Exception):
@@ -147,23 +147,23 @@ def _working_folder() -> str:
         return ""
 
 
-def _prepare(parent: int) -> None:
+def _init_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller decides what Ctrl-C ends.
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if os.name == "posix":
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.25)
     os._exit(1)
 
 
-def _work(order: Order, module_path: list[str], folder: str) -> Outcome:
+def _work(spec: TaskSpec, module_path: list[str], folder: str) -> Outcome:
     """A function finds the modules and files that it would in the caller."""
     sys.path[:] = module_path
     with suppress(OSError):
         os.chdir(folder)
-    return attempt(order)
+    return attempt(spec)

@@ -33,7 +33,7 @@ class _Hold:
     """Keeps a file while anything refers to this."""
 
     def __init__(self) -> None:
-        self.doomed = False
+        self.to_delete = False
 
 
 class Snapshot:
@@ -55,8 +55,8 @@ class Scratch:
             self._leases = os.path.join(roots.user_folder(), "leases", key)
         self._process = os.getpid()
         self._holds: weakref.WeakValueDictionary[str, _Hold] = weakref.WeakValueDictionary()
-        self._chores: deque[Callable[[], object]] = deque()
-        self._noted: set[tuple[str, str]] = set()
+        self._cleanups: deque[Callable[[], object]] = deque()
+        self._recorded: set[tuple[str, str]] = set()
         with storage_errors(shown_url(root), "start a session"):
             os.makedirs(self._leases, exist_ok=True)
             self._lease = FileLock(f"{self._leases}/{self.id}.lease")
@@ -67,12 +67,12 @@ class Scratch:
                 self._lease.close()
                 raise
 
-    def note(self, name: str, namespace: str) -> None:
+    def record_table(self, name: str, namespace: str) -> None:
         """Record a named table, before anything that would have to be swept is put there."""
-        if (name, namespace) not in self._noted:
+        if (name, namespace) not in self._recorded:
             with storage_errors(self._leases, "record a table"):
                 os.write(self._lease.fd, json.dumps([name, namespace]).encode() + b"\n")
-            self._noted.add((name, namespace))
+            self._recorded.add((name, namespace))
 
     def snapshot(self, runs: list[Run]) -> Snapshot:
         """Hold the files of some runs. Those in this folder go with their last snapshot."""
@@ -89,31 +89,31 @@ class Scratch:
         """Delete a file once no snapshot of this session needs it."""
         if (hold := self._holds.get(file)) is None:
             _delete(file)
-        elif not hold.doomed:
-            hold.doomed = True
+        elif not hold.to_delete:
+            hold.to_delete = True
             self.when_dropped(hold, partial(_delete, file))
 
-    def when_dropped(self, obj: object, chore: Callable[[], object]) -> None:
-        weakref.finalize(obj, self._add_chore, chore).atexit = False
+    def when_dropped(self, obj: object, cleanup: Callable[[], object]) -> None:
+        weakref.finalize(obj, self._add_cleanup, cleanup).atexit = False
 
-    def _add_chore(self, chore: Callable[[], object]) -> None:
-        self._chores.append(chore)
+    def _add_cleanup(self, cleanup: Callable[[], object]) -> None:
+        self._cleanups.append(cleanup)
         if not self.is_remote:  # The collector may have interrupted a call of the same client.
-            self.do_chores()
+            self.run_cleanups()
 
-    def do_chores(self) -> None:
-        for _ in range(len(self._chores) if os.getpid() == self._process else 0):
+    def run_cleanups(self) -> None:
+        for _ in range(len(self._cleanups) if os.getpid() == self._process else 0):
             with suppress(IndexError, OSError, ArchiveError):  # `close` tries again.
-                chore = self._chores.popleft()
+                cleanup = self._cleanups.popleft()
                 try:
-                    chore()
+                    cleanup()
                 except BlockingIOError:
-                    self._chores.append(chore)
+                    self._cleanups.append(cleanup)
 
     @contextmanager
     def job(self) -> Iterator[str]:
         """Yield a start for new files' names. Those that no snapshot then holds are deleted."""
-        self.do_chores()
+        self.run_cleanups()
         prefix = os.urandom(6).hex()
         try:
             yield f"{self.folder}/{prefix}"
@@ -137,7 +137,7 @@ class Scratch:
 
     def close(self, forget: Forget) -> None:
         with suppress(OSError, ArchiveError):  # The lease then stays, for the next session.
-            self.do_chores()
+            self.run_cleanups()
             self._remove(self.id, self._lease, forget)
 
     def _remove(self, session: str, lease: FileLock, forget: Forget) -> None:

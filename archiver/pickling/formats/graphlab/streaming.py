@@ -37,12 +37,12 @@ class UnloadedTable:
         self.table, self._files = table, files
         self._rows = table.rows if rows is None else min(rows, table.rows)
         segments = Segments(files)
-        surveys = [_survey(segments, column, self._rows) for column in table.columns.values()]
+        infos = [_inspect(segments, column, self._rows) for column in table.columns.values()]
         self.schema = pa.schema(
             pa.field(field_name(label), kind or pa.large_string(), metadata=None if kind else _JSON)
-            for label, (kind, _) in zip(table.columns, surveys)
+            for label, (kind, _) in zip(table.columns, infos)
         )
-        row_bytes = sum(max(survey.row_bytes, 8) for survey in surveys)
+        row_bytes = sum(max(info.row_bytes, 8) for info in infos)
         self._batch_rows = max(int(_BATCH_BYTES / max(row_bytes, 1)), 1)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -77,21 +77,21 @@ class _Rows:
             yield part
 
 
-class _Survey(NamedTuple):
+class _ColumnInfo(NamedTuple):
     type: pa.DataType | None
     row_bytes: float
     """In the block where rows are heaviest."""
 
 
-def _survey(segments: Segments, column: Column, rows: int) -> _Survey:
+def _inspect(segments: Segments, column: Column, rows: int) -> _ColumnInfo:
     """A schema comes before its batches, but only the values tell if text is all UTF-8."""
     found = list(_covering(segments.blocks(column), rows))
     is_mixed = any(block.flags & blocks.MIXED for block in found)
     if column.type in (Type.INT, Type.FLOAT) and not is_mixed:
-        return _Survey(cells.ARROW_TYPES[column.type], 8)
+        return _ColumnInfo(cells.ARROW_TYPES[column.type], 8)
     if column.type in (Type.LIST, Type.DICT, Type.IMAGE):
         kind = _IMAGE if column.type is Type.IMAGE and not is_mixed else None
-        return _Survey(kind, max(map(_stored_row_bytes, found), default=0))
+        return _ColumnInfo(kind, max(map(_stored_row_bytes, found), default=0))
     types, row_bytes = set(), 0.0
     for block in found:
         piece = segments.cells(block)
@@ -101,7 +101,7 @@ def _survey(segments: Segments, column: Column, rows: int) -> _Survey:
             row_bytes = max(row_bytes, size, _stored_row_bytes(block))
         else:
             row_bytes = max(row_bytes, piece.nbytes / block.rows)
-    return _Survey(cells.common_type(types, column.type), row_bytes)
+    return _ColumnInfo(cells.common_type(types, column.type), row_bytes)
 
 
 def _covering(found: Iterable[Block], rows: int) -> Iterator[Block]:
