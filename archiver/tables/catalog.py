@@ -39,7 +39,7 @@ class Catalog:
             return place.storage.entries(place.path)
 
     def _layout(self, name: str, namespace: str) -> type[NamedRows] | None:
-        """Return the class for the table that is there, if there is one."""
+        """Return the backend class of the stored table, or None if there is no such table."""
         folder = table_folder(self.engine.root, name, namespace)
         if lmdb_rows.RECORD not in (entries := self._entries(folder)):
             with storage_errors((place := location(folder)).url, "list the tables"):
@@ -57,7 +57,7 @@ class Catalog:
         return (layout or default)(self.engine, name, namespace)
 
     def _named(self, name: str, namespace: str, layout: type[NamedRows] | None) -> NamedRows:
-        """All handles of a table share one object, so that the last to be dropped is known."""
+        """Return the object that all handles of a table share, so we know when the last is gone."""
         rows, live = self._new(name, namespace, layout), self._live.get((name, namespace))
         return live if isinstance(live, type(rows)) else self._register(rows)
 
@@ -71,7 +71,7 @@ class Catalog:
     def load(self, name: str, namespace: str) -> Rows:
         if (rows := self.find(name, namespace)) is None:
             raise missing_error(self.engine, name, namespace)
-        rows.partitions()  # A table that cannot be opened says so now.
+        rows.partitions()  # Raises now, not on first use, if the table cannot be opened.
         return rows
 
     def create(
@@ -100,6 +100,7 @@ class Catalog:
             return rows if rows.write(snapshot, owner, replace=replace) else None
 
     def _own(self, rows: NamedRows) -> str:
+        """Arrange to destroy a table with its last handle or this session. Return the owner id."""
         scratch = self.engine.scratch
         scratch.record_table(rows.name, rows.namespace)
         scratch.when_dropped(rows, partial(self._drop, rows.name, rows.namespace))
@@ -133,7 +134,7 @@ class Catalog:
 
 
 def _is_gone(rows: Rows) -> bool:
-    """Whether a table was destroyed just now, or by a process that was killed before it ended."""
+    """Whether a listed table is destroyed: just now, or by a process that was killed midway."""
     try:
         rows.partitions()
     except MissingTableError:

@@ -25,11 +25,12 @@ from archiver.tables.filesystem import roots
 from archiver.tables.table import Table, checked_partitions
 
 _BEFORE_QUEUES_CLOSE = 100
+"""The priority of our exit handler, so that it runs before multiprocessing closes its queues."""
 
 _running: list[Catalog] = []
-"""Oldest first."""
+"""The catalogs of the sessions that have not stopped, oldest first."""
 _entered: list[tuple[int, Catalog]] = []
-"""With the thread of each `with` block, outermost first."""
+"""The thread id and the catalog of each open `with Session()` block, outermost first."""
 _chosen: ContextVar[Catalog | None] = ContextVar("chosen", default=None)
 _default: list[Catalog] = []
 _default_lock = threading.Lock()
@@ -65,9 +66,12 @@ class Session:
     def parallelize(
         self, data: Iterable[Any], partition: int | None = None, include_key: bool = False
     ) -> Table:
-        """Return a temporary table of values under the keys 0, 1, 2, ..., or else of pairs.
+        """Return a temporary table of the rows in `data`.
 
-        `partition` is the number of partitions: by default, one for each worker.
+        Args:
+            data: The values, which get the keys 0, 1, 2, ...
+            partition: The number of partitions. By default, one for each worker.
+            include_key: If true, `data` is (key, value) pairs or a mapping instead.
         """
         engine = self._catalog.engine
         count = max(engine.workers.count, 1) if partition is None else partition
@@ -75,10 +79,11 @@ class Session:
         return Table(self._catalog, self._catalog.temporary(snapshot))
 
     def from_frame(self, frame: Any, key: Any) -> Table:
-        """Return a temporary table of a pandas or Arrow table's rows.
+        """Return a temporary table of the rows of a pandas or Arrow table.
 
-        `key` names a column, or is a list of names for keys that are tuples. Each value is a dict
-        of the other columns.
+        Args:
+            frame: The table to read. Each row's value is a dict of the columns other than `key`.
+            key: The name of the key column, or a list of names for keys that are tuples.
         """
         return self.parallelize(frames.pairs_of(frame, key), include_key=True)
 
@@ -90,9 +95,15 @@ class Session:
         need_cleanup: bool = False,
         error_if_exist: bool = False,
     ) -> Table:
-        """Return a new, empty table, or the one that has the name, with its own partitions.
+        """Create an empty named table, or return the existing table of that name.
 
-        With `need_cleanup`, the table goes when it is dropped or the session stops.
+        Args:
+            name: The table's name.
+            namespace: The namespace that holds the name.
+            partitions: The number of partitions. An existing table keeps the number that it has.
+            need_cleanup: Make the table temporary, even if it exists already. It is then destroyed
+                when nothing refers to it, or when the session stops.
+            error_if_exist: Raise a `RuntimeError` if the table exists.
         """
         count = checked_partitions(partitions)
         rows = self._catalog.create(name, namespace, count, need_cleanup, error_if_exist)
@@ -159,7 +170,7 @@ def _stop(catalog: Catalog, *, waiting: bool) -> None:
 
 @contextmanager
 def loading_into(session: Session) -> Iterator[None]:
-    """Have the tables that this thread loads meanwhile go to a session. It is not stopped."""
+    """Load tables into `session` while this thread is in the block. The session is not stopped."""
     token = _chosen.set(session._catalog)
     try:
         yield
@@ -168,7 +179,11 @@ def loading_into(session: Session) -> Iterator[None]:
 
 
 def active_catalog() -> Catalog:
-    """Return the catalog of the chosen session, the innermost active one, or a default one."""
+    """Return the catalog of the session that a loaded table should go to.
+
+    That is the first of these that exists: the session given to `loading_into`, the innermost
+    `with` block of this thread, that of any thread, the newest running session, a default session.
+    """
     if (chosen := _chosen.get()) is not None:
         chosen.engine.check_open()
         return chosen
@@ -184,7 +199,10 @@ def active_catalog() -> Catalog:
 
 @cache
 def _stop_all_at_exit(process: int) -> None:
-    """Not `atexit`: a child of multiprocessing skips that, and would wait for our workers."""
+    """Register the exit handler, once for each process id.
+
+    `atexit` would not do: a child of multiprocessing skips it, and would then wait for our workers.
+    """
     multiprocessing.util.Finalize(None, _stop_all, exitpriority=_BEFORE_QUEUES_CLOSE)
 
 
@@ -194,7 +212,10 @@ def _stop_all() -> None:
 
 
 def _forget_all() -> None:
-    """A forked child has none of its parent's workers, and must not remove its files."""
+    """Forget the parent's sessions after a fork.
+
+    The child has none of their workers, and must not remove their files.
+    """
     global _default_lock
     _default_lock = threading.Lock()
     for sessions in (_running, _entered, _default):

@@ -41,7 +41,10 @@ def _function(func: Any) -> Any:
 
 @public("archiver.tables")
 class Table:
-    """Get one from a `Session`. Each operator runs at once, and returns a new, temporary table."""
+    """Rows of a key and a value, in partitions. Get a table from a `Session`.
+
+    Each operator runs immediately, and returns a new, temporary table.
+    """
 
     def __init__(self, catalog: Catalog, rows: Rows) -> None:
         self._catalog, self._engine, self._rows = catalog, catalog.engine, rows
@@ -93,7 +96,10 @@ class Table:
         return list(islice(self.collect(), min(count, 1 << 62)))
 
     def to_pandas(self) -> pandas.DataFrame:
-        """Return a frame indexed by key, with the dicts' entries as columns, or else "value"."""
+        """Return a DataFrame indexed by key.
+
+        If all values are dicts, their entries are the columns. Otherwise the one column is "value".
+        """
         return frames.to_pandas(self.collect())
 
     # Operators
@@ -118,14 +124,21 @@ class Table:
         return Table(self._catalog, self._catalog.temporary(snapshot))
 
     def map(self, func: Callable[[Any, Any], Pair]) -> Table:
-        """`func(k, v)` returns a pair. Where new keys collide, the last in key order wins."""
+        """Replace each row by the (key, value) pair that `func(k, v)` returns.
+
+        If several rows get the same new key, the row with the greatest old key wins.
+        """
         return self._shuffled((tasks.map_rows, _function(func)), (tasks.merge_by_origin,))
 
     def flat_map(self, func: Callable[[Any, Any], Iterable[Pair]]) -> Table:
-        """`func(k, v)` returns or yields pairs. Collisions are settled as in `map`."""
+        """Replace each row by the pairs that `func(k, v)` returns or yields.
+
+        If a new key is repeated, the winner is chosen as in `map`.
+        """
         return self._shuffled((tasks.flat_map_rows, _function(func)), (tasks.merge_by_origin,))
 
     def map_values(self, func: Callable[[Any], Any]) -> Table:
+        """Replace each value by `func(v)`."""
         return self._each(tasks.map_values, _function(func))
 
     def filter(self, func: Callable[[Any, Any], Any]) -> Table:
@@ -135,9 +148,10 @@ class Table:
     def map_partitions(
         self, func: Callable[[Pairs], Iterable[Pair]], preserves_partitioning: bool = False
     ) -> Table:
-        """`func(pairs)` yields pairs. Where keys collide, the last partition's last one wins.
+        """Replace each partition by the (key, value) pairs that `func(pairs)` yields.
 
-        Rows that stay in their partition are not moved, whatever `preserves_partitioning` says.
+        If a key is yielded more than once, the last pair from the last partition wins.
+        `preserves_partitioning` has no effect: rows that stay in their partition are never moved.
         """
         return self._shuffled((tasks.map_partition, _function(func), False))
 
@@ -148,17 +162,20 @@ class Table:
         return self._shuffled((tasks.map_partition, _function(func), True))
 
     def apply_partitions(self, func: Callable[[Pairs], Any]) -> Table:
-        """Return `func(pairs)` of each partition that has rows, under its last key."""
+        """Return a row for each non-empty partition: its last key, and `func(pairs)`."""
         return self._each(tasks.apply_partition, _function(func))
 
     def glom(self) -> Table:
-        """Return the list of each partition's pairs, under its last key."""
+        """Return a row for each non-empty partition: its last key, and the list of its pairs."""
         return self.apply_partitions(list)
 
     def map_reduce_partitions(
         self, mapper: Callable[[Pairs], Iterable[Pair]], reducer: Callable[[Any, Any], Any]
     ) -> Table:
-        """`mapper(pairs)` yields pairs, and `reducer(a, b)` folds the values of each new key."""
+        """Map each partition to the pairs that `mapper(pairs)` yields, then reduce by key.
+
+        `reducer(a, b)` combines two values that have the same new key.
+        """
         spill = tasks.map_and_reduce, _function(mapper), _function(reducer)
         return self._shuffled(spill, (tasks.merge_reducing, reducer))
 
@@ -180,7 +197,7 @@ class Table:
         return self._each(tasks.subtract, other=other)
 
     def sample(self, fraction: float, seed: int | None = None) -> Table:
-        """Keep each row with a probability. The same seed keeps the same rows of a table."""
+        """Keep each row with probability `fraction`. The same seed keeps the same rows."""
         if not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) <= 1:
             raise UsageError(f"fraction must be a number from 0 to 1, not {shown(fraction)}.")
         if not isinstance(seed, numbers.Integral | None):
@@ -191,7 +208,7 @@ class Table:
     def save_as(
         self, name: str, namespace: str, partition: int | None = None, need_cleanup: bool = False
     ) -> Table:
-        """Return a named copy, which replaces any table of that name, all or nothing."""
+        """Return a named copy. It atomically replaces any table of that name."""
         table_folder(self._engine.root, name, namespace)  # Refuses a bad name before the work.
         count = self.partitions if partition is None else checked_partitions(partition)
         with self._engine.job():

@@ -1,8 +1,8 @@
-"""One LMDB environment, used so that none of py-lmdb's traps can spring.
+"""A wrapper for an LMDB environment that keeps to py-lmdb's rules.
 
-A path is open once in a process at most. No environment is open across a fork. A map grows when
-it is full, or when another process has grown it. Since all of that ends open transactions, a
-reader first moves the rest of its rows to a temporary file.
+A process opens each path at most once. No environment is open across a fork. The memory map grows
+when it is full, or when another process has grown it. Closing an environment or growing its map
+ends its open transactions, so each reader first copies its remaining rows to a temporary file.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from blake3 import blake3
 from archiver.tables.encoding.values import BATCH_BYTES, BATCH_ROWS
 
 LONGEST_KEY = 479
-"""A longer key is stored as this much of it and its hash, which makes the 511 that LMDB takes."""
+"""A longer key is cut to this length and followed by its hash, to fit LMDB's 511 bytes."""
 SMALLEST_MAP_BYTES = 16 << 20
 _MOST_OPEN = 48
-"""Each takes three descriptors. Those that have readers stay open beyond this."""
+"""The limit on open environments, at three descriptors each. Those with readers may exceed it."""
 _MOST_READERS = 2048
 
 LMDB_LOCK = threading.RLock()
-"""Is held for every use of LMDB, and never while waiting for a lock on a file."""
+"""Hold this for every use of LMDB, but never while waiting for a file lock."""
 _by_path: weakref.WeakValueDictionary[str, Environment] = weakref.WeakValueDictionary()
 _open: weakref.WeakKeyDictionary[Environment, None] = weakref.WeakKeyDictionary()
 
@@ -57,13 +57,13 @@ def original_row(key: bytes, value: bytes) -> tuple[bytes, bytes]:
 
 
 def can_read_at_once(partitions: int) -> bool:
-    """Whether so many environments would leave the process half of its descriptors."""
+    """Whether opening all partitions would take at most half of the process's file descriptors."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return limit < 0 or 3 * partitions <= limit // 2
 
 
 def environment(path: str) -> Environment:
-    """Return this process's one object for a real path."""
+    """Return this process's only `Environment` for a path, which must have its links resolved."""
     with LMDB_LOCK:
         return _by_path.get(path) or _by_path.setdefault(path, Environment(path))
 
@@ -75,7 +75,7 @@ class Environment:
         self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
 
     def begin(self, *, write: bool = False) -> Any:
-        """Return a transaction, which must end before `LMDB_LOCK` is let go."""
+        """Return a transaction, which must end before `LMDB_LOCK` is released."""
         if self.handle is None:
             self._start()
         while True:
@@ -96,7 +96,8 @@ class Environment:
         )
         _open[self] = None
         self.handle.reader_check()  # A killed reader would keep old pages in use for good.
-        # Twice the file would double it each time on Windows, where it is as large as the map.
+        # Size the map by the pages in use, not by the file. On Windows the file is as large as the
+        # map, so it would double each time it is opened.
         used = (self.handle.info()["last_pgno"] + 1) * self.handle.stat()["psize"]
         if 2 * used > size:
             self.handle.set_mapsize(_rounded(2 * used))
@@ -107,7 +108,7 @@ class Environment:
         return value and original_row(stored, value)[1]
 
     def write(self, change: Callable[[Any], _T]) -> _T:
-        """Commit what a function does to a transaction. It may be called again."""
+        """Call `change(transaction)` and commit. If the map is full, make room and retry."""
         with LMDB_LOCK:
             while True:
                 try:
@@ -146,7 +147,10 @@ class Environment:
                 handle.close()
 
     def close_if_replaced(self) -> None:
-        """Hear that the file is gone from its path. Its readers go on, unless another is there."""
+        """Handle a file that is no longer at its path.
+
+        Open readers can go on with the old file, but if a new file has taken the path, close.
+        """
         if os.path.exists(self.path):
             self.close()
 
@@ -156,7 +160,7 @@ def _rounded(size: int) -> int:
 
 
 class Reader:
-    """Iterates over a partition's rows as they were when it was made."""
+    """Iterates over a partition's rows as they were when the reader was created."""
 
     def __init__(self, source: Environment, transaction: Any) -> None:
         self.version = source.path, transaction.id()
@@ -171,6 +175,7 @@ class Reader:
             return next(self._batches)
 
     def detach(self) -> None:
+        """Copy the unread rows to a temporary file, so that the transaction can end."""
         rest, self._batches = self._batches, _failing_batches()
         self._batches = _spooled(rest, os.path.dirname(self._source.path))
 
@@ -219,7 +224,7 @@ def _batches(transaction: Any) -> Iterator[RawBatch]:
 
 
 def _original_rows(transaction: Any, rows: Iterable[tuple[bytes, bytes]]) -> Iterator[Any]:
-    """Long keys with the same start lie in the order of their hashes, so they are sorted here."""
+    """Yield the original rows in key order. LMDB orders long keys with the same prefix by hash."""
     tied: list[bytes] = []
 
     def in_order() -> Iterator[tuple[bytes, bytes]]:

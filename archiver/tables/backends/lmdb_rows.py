@@ -1,9 +1,9 @@
-"""A named table on a local disk: one LMDB environment a partition.
+"""A named table on a local disk, with one LMDB environment for each partition.
 
-Every write, and the start of every read of several partitions, holds the table's lock. `get` takes
-none. Instead, a change that takes more than one transaction begins by changing the table's
-stamp, which all processes map. A `get` that then finds another stamp than it knows starts again,
-with the lock.
+The table's lock is held for every write, and at the start of every read of several partitions.
+`get` takes no lock, and checks the stamp instead: a small file that all processes map into memory.
+Any change that takes more than one transaction first writes a new stamp. If `get` finds that the
+stamp has changed, it retries with the lock.
 """
 
 from __future__ import annotations
@@ -64,12 +64,12 @@ class LmdbRows(NamedRows):
         super().__init__(engine, name, namespace)
         self._state = _UNKNOWN
         self._copies: dict[int, tuple[Any, Snapshot]] = {}
-        """The last copy of each partition for the operators, with the version that it is of."""
+        """A cache for `snapshot`: the LMDB version and the latest copy of each partition."""
 
     # The lock
 
     def _lock(self, *, wait: bool = True, create: bool = False) -> FileLock | None:
-        """Return None if the table has no folder."""
+        """Take the table's lock. Return None if the table has no folder."""
         while True:
             try:
                 for folder in DISK.make_folder(self.folder) if create else ():
@@ -81,7 +81,7 @@ class LmdbRows(NamedRows):
 
     @contextmanager
     def _locked_state(self, lock: FileLock) -> Iterator[_State | None]:
-        """Yield the table's state, or None if there is no table."""
+        """Yield the table's state, or None if there is no table. Release `lock` afterwards."""
         with closing(lock):
             state = self._state
             if state.stamp_file and not self._is_in_place(state):
@@ -92,7 +92,10 @@ class LmdbRows(NamedRows):
             yield state if state.stamp[:] == state.known_stamp else self._refresh()
 
     def _is_in_place(self, state: _State) -> bool:
-        """No stamp tells that someone has removed the folder, or restored it from a copy."""
+        """Whether the stamp file that we mapped is still at its path.
+
+        The stamp does not change when someone removes the folder, or restores it from a copy.
+        """
         assert state.stamp_file
         try:
             found = os.stat(f"{self.folder}/{state.record['generation']}/{_STAMP}")
@@ -112,7 +115,7 @@ class LmdbRows(NamedRows):
         raise self.missing()
 
     def _refresh(self) -> _State | None:
-        """Learn the table's state, and clear up after a writer that was killed."""
+        """Read the table's state from disk, and clean up after any writer that was killed."""
         earlier, self._state = self._state, _UNKNOWN
         try:
             with open(f"{self.folder}/{RECORD}", "rb") as file:
@@ -202,13 +205,18 @@ class LmdbRows(NamedRows):
                     try:
                         return lmdb_writing.put_all(generation, state.partitions, new.runs)
                     except BaseException:
-                        with suppress(OSError, lmdb.Error):  # Or else the next to come does it.
+                        # If this fails, the next user rolls back.
+                        with suppress(OSError, lmdb.Error):
                             self._refresh()
                         raise
-            new = self.engine.repartition(new, len(state.partitions))  # It was replaced meanwhile.
+            # The table was replaced by one with another number of partitions.
+            new = self.engine.repartition(new, len(state.partitions))
 
     def _readers(self) -> Generator[Reader, None, None]:
-        """They are of one moment. If not all can be open, writers wait until the last is read."""
+        """Yield a reader for each partition. All of them see the table at the same moment.
+
+        If there are too many to open at once, the lock is held until the last has been read.
+        """
         with self._locked_table() as state:
             readers = (partition.reader() for partition in state.partitions)
             if not can_read_at_once(len(state.partitions)):
@@ -231,7 +239,7 @@ class LmdbRows(NamedRows):
             yield decode_all(b"".join(keys)), shipping.loads_each(pickles)
 
     def snapshot(self) -> Snapshot:
-        """Copy the partitions that have changed into blocks. Workers then never meet a writer."""
+        """Copy the changed partitions into blocks, so that workers never conflict with a writer."""
         copies = {}
         with self.engine.job() as target, closing(self._readers()) as readers:
             for number, reader in enumerate(readers):

@@ -1,7 +1,7 @@
-"""Put many rows into LMDB: into a new partition, or into a live table with a journal to undo it.
+"""Bulk writes to LMDB: into a new partition, or into a live table with an undo journal.
 
 Invariant: while the journal exists, it has the old state of every row that has been changed.
-Deleting it is the commit.
+Deleting the journal commits the write.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _TRANSACTION_BYTES = 32 << 20
 _ROW_BYTES = 150
 _RECORD_BYTES = 8 << 20
 _RECORD = struct.Struct("<QQ")
-"""The size and the digest of the pickle that follows."""
+"""The header of a journal record: the size and the digest of the pickle that follows."""
 
 DISK = LocalStorage()
 _Rows = list[tuple[bytes, bytes]]
@@ -95,21 +95,22 @@ def build(task: Task, run: Run, generation: str) -> None:
         try:
             for rows in _transactions(run):
                 target.write(partial(_append, rows))
-                target.close()  # Or else every page that was written counts as this process's.
+                target.close()  # Unmap, or the written pages count as this process's memory.
         finally:
             target.close()
         DISK.sync(path)
 
 
 def _append(rows: _Rows, transaction: Any) -> None:
-    # Appending fills pages whole, but drops in silence what is out of order, as long keys are.
+    # Append mode packs pages fully, but silently skips keys that are out of order. Long keys can
+    # be, because they end in a hash.
     taken, added = transaction.cursor().putmulti(rows, append=True)
     if added != taken:
         transaction.cursor().putmulti(rows)
 
 
 def put_all(generation: str, partitions: Sequence[Environment], runs: Sequence[Run]) -> None:
-    """After a failure, `roll_back` must come before any other use of the table."""
+    """Write rows with a journal. After a failure, call `roll_back` before using the table."""
     path = f"{generation}/{JOURNAL}"
     with open(path, "xb") as journal:
         DISK.sync(generation)
@@ -125,7 +126,8 @@ def _put_journaled(journal: IO[bytes], number: int, rows: _Rows, transaction: An
     for count, (key, value) in enumerate(rows, 1):
         old.append((key, replaced := transaction.replace(key, value)))
         size += len(replaced or b"")
-        if size >= _RECORD_BYTES or count == len(rows):  # The old values may be far the larger.
+        # The old values may be much larger than the new ones, so they are written in pieces.
+        if size >= _RECORD_BYTES or count == len(rows):
             record = pickle.dumps((number, old), values.PROTOCOL)
             journal.write(_RECORD.pack(len(record), xxh3_64_intdigest(record)))
             journal.write(record)
@@ -135,7 +137,7 @@ def _put_journaled(journal: IO[bytes], number: int, rows: _Rows, transaction: An
 
 
 def roll_back(generation: str, partitions: Sequence[Environment]) -> None:
-    """Undo a `put_all` that did not end, if there is one."""
+    """Undo an unfinished `put_all`, if there is one."""
     path = f"{generation}/{JOURNAL}"
     if not os.path.exists(path):
         return
@@ -144,7 +146,7 @@ def roll_back(generation: str, partitions: Sequence[Environment]) -> None:
             size, digest = _RECORD.unpack(head)
             record = journal.read(min(size, os.path.getsize(path)))
             if xxh3_64_intdigest(record) != digest:
-                break  # It was being written, so its transaction never committed.
+                break  # A partly written record: its transaction never committed.
             number, old = pickle.loads(record)
             partitions[number].write(partial(_restore, old))
     os.unlink(path)

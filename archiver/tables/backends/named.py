@@ -1,4 +1,4 @@
-"""What the two layouts of a named table have in common."""
+"""The base class and helpers for the two backends of named tables: LMDB and shared files."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def table_folder(root: str, name: str, namespace: str) -> str:
 
 
 class NamedRows(Rows):
-    """Stands for whichever table has the name now. One with an owner goes with that session."""
+    """A handle to whichever table has the name now.
+
+    A table may have a session as its owner. It is then destroyed when that session ends.
+    """
 
     def __init__(self, engine: Engine, name: str, namespace: str) -> None:
         super().__init__(engine, name, namespace)
@@ -33,14 +36,14 @@ class NamedRows(Rows):
 
     @abstractmethod
     def write(self, rows: Snapshot, owner: str | None, *, replace: bool) -> bool:
-        """Make the table, all or nothing. Return False if there is one, and it must stay."""
+        """Create the table atomically. Return False if it exists and `replace` is false."""
 
     @abstractmethod
     def set_owner(self, owner: str) -> None: ...
 
     @abstractmethod
     def forget(self, session: str, *, wait: bool = True) -> None:
-        """Destroy the table if the session owns it, and remove what it left half made."""
+        """Destroy the table if `session` owns it, and remove that session's unfinished writes."""
 
 
 def parse_record(data: bytes, url: str) -> dict[str, Any]:

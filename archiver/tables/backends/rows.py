@@ -1,4 +1,4 @@
-"""What a Table asks of whatever keeps its rows, and how one row is found in a snapshot."""
+"""The interface between a Table and its backend, and the lookup of one row in a snapshot."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CACHED_BLOCKS = 16
 
 
 class Rows(ABC):
-    """Each change is all or nothing. Every method may be called from several threads."""
+    """A table's backend. Each change is atomic, and every method is thread-safe."""
 
     def __init__(self, engine: Engine, name: str, namespace: str) -> None:
         self.engine, self.name, self.namespace = engine, name, namespace
@@ -60,7 +60,7 @@ class Rows(ABC):
         return [_read_holding(run, snapshot) for run in snapshot.runs if run]
 
     def close(self) -> None:  # noqa: B027
-        """Hear that the session has stopped."""
+        """Release resources. Called when the session stops."""
 
     def missing(self) -> TableError:
         return missing_error(self.engine, self.name, self.namespace)
@@ -74,11 +74,12 @@ def missing_error(engine: Engine, name: str, namespace: str) -> TableError:
 
 
 def _read_holding(run: blocks.Run, snapshot: Snapshot) -> Iterator[Batch]:
+    """Read a run. The unused `snapshot` argument keeps the run's files from being deleted."""
     yield from blocks.read(run)
 
 
 class RowFinder:
-    """Looks keys up in snapshots, and keeps the last few blocks that it read."""
+    """Looks keys up in snapshots, with a cache of the most recently used blocks."""
 
     def __init__(self) -> None:
         self._rows_of = lru_cache(_CACHED_BLOCKS)(_rows_of)

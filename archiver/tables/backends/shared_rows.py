@@ -1,7 +1,9 @@
-"""A named table where LMDB is not safe: immutable files of blocks, and numbered records of them.
+"""A named table for storage where LMDB is not safe.
 
-The record with the highest number is the table. A writer commits by creating the next number, which
-only one can do, and then deletes the earlier record and the files that only that one names.
+The rows are in immutable files of blocks, and numbered JSON records list the blocks. The record
+with the highest number is the current table. A writer commits by creating the record with the next
+number, which only one writer can do. It then deletes the earlier record, and the files that the new
+record no longer uses.
 """
 
 from __future__ import annotations
@@ -38,7 +40,7 @@ class _Version(NamedTuple):
     """None if there is no table."""
     owner: str | None = None
     commits: tuple[str, ...] = ()
-    """The ids of the latest commits that led here."""
+    """The ids of the most recent commits, oldest first. The last is this version's own."""
 
 
 def _copy(task: Task, run: Run) -> Run:
@@ -54,9 +56,11 @@ def _files(runs: Iterable[Run] | None) -> set[str]:
 
 
 def record_numbers(folder: Location, listed: Iterable[str] | None = None) -> list[int]:
-    """A listing takes time, and so can miss both the record that goes and the one that comes.
+    """Return the numbers of the records in a folder, in order.
 
-    `listed` is a first listing, if the caller has just made one.
+    A listing is not atomic: during a commit it can miss both the old record and the new one. So if
+    it shows no record, it is repeated until two listings agree. `listed` is a first listing, if the
+    caller has just made one.
     """
     names = set(folder.storage.entries(folder.path) if listed is None else listed)
     while not (numbers := [int(match[1]) for match in map(_RECORD.fullmatch, names) if match]):
@@ -113,7 +117,10 @@ class SharedRows(NamedRows):
         return self.engine.scratch.snapshot(version.runs)
 
     def _change(self, change: Callable[[_Version], _Version | None]) -> bool:
-        """Commit what a function makes of the latest version. After a lost race, it runs again."""
+        """Commit `change(latest version)`, and retry if another writer commits first.
+
+        Return False, with nothing committed, if `change` returns None.
+        """
         self.engine.scratch.record_table(self.name, self.namespace)
         while True:
             old = self._latest()
@@ -162,7 +169,11 @@ class SharedRows(NamedRows):
         return True
 
     def _is_valid_commit(self, old: _Version, commit: str) -> bool:
-        """A slow writer may take a number that others have used, and have deleted since."""
+        """Whether the record that we just created is part of the table's history.
+
+        Creating it is no proof: a slow writer can get a number whose record other writers have
+        already created and deleted.
+        """
         base = self._read(old.number) if old.number else old
         latest = self._latest()
         if latest.commits[-1:] == (commit,):
@@ -170,7 +181,7 @@ class SharedRows(NamedRows):
         return commit in latest.commits
 
     def _remove_unused(self, session: str) -> None:
-        """Delete the files of one session that is not writing, where the table lacks them."""
+        """Delete a session's files that the table does not use. The session must not be writing."""
         storage, path = self._place
         names = [name for name in storage.entries(path) if name.startswith(_prefix(session))]
         used = _files(self._latest().runs)
@@ -232,7 +243,7 @@ class SharedRows(NamedRows):
 
     def forget(self, session: str, *, wait: bool = True) -> None:
         self._change(lambda old: _Version(0, None) if old.runs and old.owner == session else None)
-        if wait:  # Else the session lives, and may be writing in another thread.
+        if wait:  # Otherwise the session is still running, and may be writing in another thread.
             with suppress(FileNotFoundError):
                 self._remove_unused(session)
 

@@ -1,4 +1,4 @@
-"""The rows of an unnamed table: a snapshot, and the changes since, which wait in memory."""
+"""The rows of an unnamed table: a snapshot, and later changes that are buffered in memory."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ _MAX_BUFFERED_BYTES = 32 << 20
 _CHANGE_OVERHEAD_BYTES = 200
 
 Changes = Mapping[Any, bytes | None]
-"""The pickle of each canonical key's new value, or None where the row goes."""
+"""The pickle of each canonical key's new value, or None for a deleted row."""
 
 
 def changed(target: str, snapshot: Snapshot, changes: Changes) -> list[Run]:
+    """Return the snapshot's runs with the changes applied. New blocks are written to `target`."""
     runs = list(snapshot.runs)
     by_partition: dict[int, list[Any]] = {}
     for key in changes:

@@ -1,6 +1,6 @@
 """Rows in immutable files. A block is a few thousand sorted rows: their keys, then their values.
 
-A file has no header and no index. Whoever wrote it hands on a `Block` for each range of it.
+A file has no header and no index. Its writer returns a `Block` that describes each byte range.
 """
 
 from __future__ import annotations
@@ -32,10 +32,13 @@ from archiver.tables.encoding.values import (
 )
 
 ENCODED, PICKLED = "encoded", "pickled"
-"""Keys are their bytes end to end, or one pickle of a list where that is faster to read."""
+"""The forms of keys: their encodings concatenated, or a pickled list if that is faster to read."""
 COLUMNS, PLAIN, ROWS = "columns", "plain", "rows"
-"""Values are `COLUMNS`; or `PICKLED` as a list, which is `PLAIN` if it names nothing; or a pickled
-list of the `ROWS`' own pickles."""
+"""The forms of values, besides `PICKLED`, which is one pickle of their list.
+
+`COLUMNS` is the format of `columns.py`. `PLAIN` is like `PICKLED`, but names no class or function.
+`ROWS` is a pickled list that holds a separate pickle for each value.
+"""
 
 _shown = lru_cache(maxsize=256)(shown_url)
 _REMOTE_READ_BYTES = 2 << 20
@@ -63,7 +66,7 @@ class Block(NamedTuple):
 
 
 Run = list[Block]
-"""Blocks whose keys rise from each to the next."""
+"""A sorted run: blocks in key order, whose ranges of keys do not overlap."""
 
 
 def location(url: str) -> Location:
@@ -85,7 +88,7 @@ def size_of(runs: Iterable[Run]) -> int:
 
 
 class BlockWriter:
-    """Writes one new file, whose name begins with `target` and is new on each attempt."""
+    """Writes one file. Its name is `target` and a random suffix, so retries never collide."""
 
     def __init__(self, target: str) -> None:
         self.file = f"{target}-{secrets.randbits(63)}.bin"
@@ -119,7 +122,7 @@ class BlockWriter:
                 data, is_plain = dumps_apart(some_keys, some_values)
                 form = PLAIN if is_plain else PICKLED
             if (found := len(data)) > _LARGEST_BLOCK_BYTES and len(some_keys) > 1:
-                del data  # The sample missed some large values.
+                del data  # The size was estimated from a sample, which missed some large values.
                 yield from self._cut(some_keys, some_values, found)
             else:
                 yield self.add(some_keys, data, form)
@@ -145,7 +148,7 @@ class BlockWriter:
         return Block(self.file, offset, len(keys), len(values), rows, *forms, digest, *ends)
 
     def append(self, *buffers: Buffer) -> int:
-        """Return the offset of the first buffer."""
+        """Write buffers to the file, and return the offset of the first."""
         with storage_errors(self._url, "write a table's rows"):
             if self._sink is None:
                 storage, path = location(self.file)

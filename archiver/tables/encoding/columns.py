@@ -1,7 +1,7 @@
-"""Values of one shape, column by column, as `docs/format.md` specifies it.
+"""Store values that all have the same structure column by column. See `docs/format.md`.
 
-This is for the commonest tables: numbers, text, and tuples and dicts of them. Unlike a pickle, it
-can be checked without making an object for each value.
+This is for the most common tables: numbers, text, and tuples and dicts of them. Unlike a pickle,
+the data can be validated without making an object for each value.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _CODES = {int: (b"i", "q"), float: (b"f", "d"), bool: (b"?", "?")}
 
 
 def encode(values: Sequence[Any]) -> bytes | None:
-    """Return None unless the values have one shape."""
+    """Return the values as columns, or None if their structure differs or is not supported."""
     pieces: list[bytes] = []
     try:
         _encode(values, pieces, 0)
@@ -55,7 +55,7 @@ def _encode(values: Sequence[Any], pieces: list[bytes], depth: int) -> None:
             _encode(names[:width], pieces, depth)
         cells = list(chain.from_iterable(values if kind is tuple else map(dict.values, values)))
         for field in range(width):
-            # A dict inside a value may be there twice, which only a pickle can say.
+            # A nested dict may be referenced twice, and only a pickle can preserve that.
             require(type(cells[field]) is not dict, "it holds a dict")
             _encode(cells[field::width], pieces, depth + 1)
 
@@ -96,9 +96,9 @@ def _decode(data: bytes, at: int, rows: int, depth: int, build: bool) -> tuple[l
 
 
 def parts(data: bytes, rows: int) -> Iterator[tuple[bytes, bytes]]:
-    """Yield the type and the bytes of each column of what `encode` made.
+    """Split the output of `encode`, and yield the type code and the data of each column.
 
-    The head of a tuple or a dict comes whole in place of a type, with no bytes.
+    For a tuple or a dict, yield its whole header in place of the type code, and empty data.
     """
     at = 0
     while at < len(data):

@@ -1,4 +1,4 @@
-"""Rows from a frame of pandas or Arrow, and into one of pandas."""
+"""Convert a pandas or Arrow table to rows, and rows to a pandas DataFrame."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def to_pandas(pairs: Iterable[tuple[Any, Any]]) -> Any:
     keys, values = [key for key, _ in rows], [value for _, value in rows]
 
     def dtype_for(cells: list[Any]) -> Any:
-        """Among floats, or beside None, pandas would round a large int."""
+        """Return `object` where pandas would round a large int: next to floats or None."""
         kinds = set(map(type, cells))
         is_large = (type(cell) is int and abs(cell) > 2**53 for cell in cells)
         return object if int in kinds and len(kinds) > 1 and any(is_large) else None

@@ -1,7 +1,8 @@
-"""Shuffle rows as NumPy arrays, where keys are short text or ints and values are in columns.
+"""A fast path for the shuffle, which holds rows in NumPy arrays (a "grid").
 
-Sorting Python objects spends most of its time waiting for memory. This is only a faster way to the
-same blocks: whatever does not fit raises `NotGridable`, and the caller goes on with objects.
+It applies when keys are short text or ints, and values are in columns. Sorting Python objects is
+slower, because it spends most of its time waiting for memory. Both paths write the same blocks.
+Other rows raise `NotGridable`, and the caller falls back to objects.
 """
 
 from __future__ import annotations
@@ -18,20 +19,20 @@ from archiver.tables.encoding.values import BATCH_BYTES, BATCH_ROWS
 _WIDEST_TEXT = 128
 _NUMBER_KEY_BYTES = 10
 _MERGED_BYTES = 2 << 20
-"""How much is read between two sorts."""
+"""How many bytes `merge` reads before it sorts them."""
 
 
 class NotGridable(Exception):
-    """The rows are not of one simple shape."""
+    """The rows cannot be held in a grid."""
 
 
 class Grid(NamedTuple):
     keys: Any
-    """Their bytes. Text here and in `cells` is padded with zeros, at least one."""
+    """The encoded keys. Text, here and in `cells`, is padded with at least one zero byte."""
     cells: list[Any]
     """An array for each column of numbers or text."""
     layout: tuple[bytes, ...]
-    """The keys' tag, then what `columns.parts` says of the values."""
+    """The keys' tag byte, then the type codes that `columns.parts` yields for the values."""
 
     @property
     def row_bytes(self) -> int:
@@ -42,7 +43,7 @@ class Grid(NamedTuple):
 
 
 def grid_of(keys: bytes | None, values: bytes | None, rows: int) -> Grid:
-    """Take keys as `keys.encode_bulk` makes them, and values as `columns.encode` does."""
+    """Make a grid from the output of `keys.encode_bulk` and of `columns.encode`."""
     if keys is None or values is None:
         raise NotGridable
     layout, cells = [keys[:1]], []
@@ -87,14 +88,18 @@ def concatenate(grids: Sequence[Grid]) -> Grid:
 
 
 def winners(keys: Any, *ranks: Any) -> Any:
-    """Return a row for each key, in order: that of the highest ranks, and of those the last."""
+    """Return the index of one row for each distinct key, in key order.
+
+    Among rows with the same key, the row with the highest `ranks` wins. In a tie, the last wins.
+    """
     matrix = _byte_matrix(keys)
     sampled = matrix[:: len(keys) // 64 + 1]
     varying = np.flatnonzero((sampled != sampled[0]).any(axis=0))[:8]
     hint = np.zeros((len(keys), 8), np.uint8)
     hint[:, : len(varying)] = matrix[:, varying]
     order = np.argsort(hint.view(">u8").ravel().astype(np.uint64))
-    order = order[np.argsort(keys[order], kind="stable")]  # Quick, on what is nearly in order.
+    # Fast: the keys are nearly sorted by now.
+    order = order[np.argsort(keys[order], kind="stable")]
     in_order = keys[order]
     is_last = np.append(in_order[1:] != in_order[:-1], True)
     if is_last.all():
@@ -104,7 +109,7 @@ def winners(keys: Any, *ranks: Any) -> Any:
 
 
 def write(writer: BlockWriter, grid: Grid) -> Iterator[Block]:
-    """Write rows whose keys rise."""
+    """Write a grid whose keys are sorted and distinct."""
     if not (count := len(grid.keys)):
         return
     pieces = max(-(-count // BATCH_ROWS), -(-count * grid.row_bytes // BATCH_BYTES))
@@ -118,7 +123,10 @@ def write(writer: BlockWriter, grid: Grid) -> Iterator[Block]:
 
 
 def merge(writer: BlockWriter, runs: list[Run], *, by_origin: bool) -> Run:
-    """The later run's row wins. With `by_origin`, as in `tasks.merge_by_origin`."""
+    """Merge runs. Of two rows with the same key, the row from the later run wins.
+
+    With `by_origin`, the winner is chosen as in `tasks.merge_by_origin`.
+    """
     if any(b.key_form != blocks.ENCODED or b.value_form != blocks.COLUMNS for r in runs for b in r):
         raise NotGridable
     readers = [blocks.read_bytes(run) for run in runs]
@@ -134,7 +142,7 @@ def merge(writer: BlockWriter, runs: list[Run], *, by_origin: bool) -> Run:
         if size < _MERGED_BYTES and turn < len(turns):
             continue
         grid = concatenate(waiting)
-        # No block that is still to come has a key below the next one's first.
+        # Keys below the next block's first key are final: no unread block can hold them.
         is_ready = grid.keys < (turns[turn][0] if turn < len(turns) else b"\xff")
         waiting, size = [grid.take(~is_ready)], 0
         if is_ready.any():

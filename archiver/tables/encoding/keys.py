@@ -1,7 +1,8 @@
-"""The one encoding of keys, as `docs/tables.md` specifies it. It is format, and never changes.
+"""Encode keys as `docs/tables.md` specifies. This is a stored format, and must never change.
 
-Invariants: equal keys have equal bytes; the bytes sort as the keys do, wherever Python can compare
-those; and the decoder takes only what the encoder writes, raising `ValueError` for all else.
+Invariants: equal keys have equal bytes. The bytes sort in the same order as the keys, wherever
+Python can compare the keys. The decoder accepts only what the encoder writes, and raises
+`ValueError` for anything else.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from archiver.errors import ArgumentTypeError, shown
 
 MAX_DEPTH = 64
 MAX_FRACTION_BITS = 17_000
-"""For each side of a ratio that is not whole, since the work grows with the square of this."""
+"""The limit on the numerator and the denominator of a non-integer. The work is quadratic in it."""
 
 _END, _NONE, _NUMBER, _STR, _BYTES = 0x00, 0x10, 0x20, 0x30, 0x40
 _DATE, _NAIVE, _AWARE, _UUID, _TUPLE = 0x50, 0x51, 0x52, 0x60, 0x70
@@ -130,7 +131,7 @@ def _canonical_time(key: Any) -> date:
 
 
 def encode(key: Any) -> bytes:
-    """Return the bytes of any key. Raise a `TypeError` that names what is not one."""
+    """Return the encoding of a key. Raise a `TypeError` that names anything that is not a key."""
     kind = type(key)
     if kind is str:
         return b"0%b\0" % key.encode("utf-8", "surrogatepass").replace(b"\0", b"\0\xff")
@@ -174,7 +175,8 @@ def _number(number: Any) -> bytes:
     head = _NUMBER_HEAD.pack(_NUMBER, bits ^ (_ALL_BITS if bits & _SIGN else _SIGN), side)
     if side == _EXACT:
         return head
-    # A continued fraction rises with its even terms, and falls with its odd ones.
+    # A continued fraction grows with its even terms and shrinks with its odd terms. Negating the
+    # odd terms makes the bytes sort as the numbers do.
     terms: list[bytes] = []
     while denominator:
         term, rest = divmod(numerator, denominator)
@@ -191,7 +193,10 @@ def _integer(number: int) -> bytes:
 
 
 def encode_bulk(keys: Sequence[Any]) -> bytes | None:
-    """Return canonical keys' bytes end to end, if all are ordinary text or all small ints."""
+    """Return the concatenated encodings of canonical keys, or None if there is no fast path.
+
+    There is one if all keys are text with no NUL or surrogate, or all are ints within ±2**53.
+    """
     try:
         if type(keys[0]) is str:
             text = "\x000".join(keys)
@@ -215,13 +220,13 @@ def _small_ints(numbers: Any) -> bytes:
 
 
 def encode_each(keys: Sequence[Any]) -> list[bytes]:
-    """Return the bytes of each of some canonical keys."""
+    """Return the encoding of each key. The keys must be canonical."""
     bulk = encode_bulk(keys) if keys else None
     return list(map(_encode, keys)) if bulk is None else split_bulk(bulk)
 
 
 def split_bulk(bulk: bytes) -> list[bytes]:
-    """Return each key's bytes, of what `encode_bulk` made."""
+    """Split the output of `encode_bulk` into the encoding of each key."""
     if bulk[0] == _NUMBER:
         return np.frombuffer(bulk, f"V{_NUMBER_HEAD.size}").tolist()
     return bulk.replace(b"\0", b"\0\xff")[:-1].split(b"\xff")
@@ -241,7 +246,7 @@ def partitions_of(encoded: Sequence[bytes], partitions: int) -> Any:
 
 
 def decode(data: bytes) -> Any:
-    """Return the one key that the bytes spell."""
+    """Decode bytes that hold exactly one key."""
     keys = _decode_one_by_one(data)
     if len(keys) != 1:
         raise ValueError(f"the bytes hold {len(keys)} keys, not one")
@@ -249,14 +254,14 @@ def decode(data: bytes) -> Any:
 
 
 def decode_all(data: bytes) -> list[Any]:
-    """Return the keys whose bytes lie end to end."""
+    """Decode concatenated keys."""
     return _decode_bulk(data) or _decode_one_by_one(data)
 
 
 def split(data: bytes) -> tuple[list[bytes], list[Any] | None]:
-    """Check keys that lie end to end, and return each one's bytes.
+    """Validate concatenated keys, and return the encoding of each.
 
-    Also return the keys, unless they are of the kind that is quick to decode again.
+    Also return the decoded keys, or None if they are quick to decode again in bulk.
     """
     if data[:1] == b"0" and data[-1:] == b"\0" and data.isascii():
         if len(encoded := split_bulk(data)) == data.count(b"\x000") + 1:

@@ -1,7 +1,8 @@
 """Sort, align and merge rows, a batch at a time.
 
-Keys here are canonical. Where Python can compare two, it agrees with their bytes, and is much
-faster. So each function tries that first, and encodes only if the keys are of mixed types.
+Keys here are canonical. Where Python can compare two keys, it gives the same order as their encoded
+bytes, and is much faster. So each function compares the keys directly, and encodes them only if
+they are of mixed types.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from archiver.runtime.gc_pause import gc_paused
 from archiver.tables.encoding.keys import encode
 
 Batch = tuple[list[Any], list[Any]]
-"""Keys, and their values. In a stream, keys rise within a batch and from each to the next."""
+"""Keys, and their values. A stream is a series of batches whose keys strictly increase."""
 Combine = Callable[[Any, Any, Any], Any]
-"""`combine(key, earlier, later)` settles a collision."""
+"""`combine(key, earlier, later)` returns the value to keep when two rows have the same key."""
 
 
 def is_less(a: Any, b: Any) -> bool:
@@ -61,7 +62,7 @@ def sort(keys: list[Any], values: list[Any], combine: Combine | None = None) -> 
 
 
 class Cursor:
-    """A place in a stream."""
+    """A read position in a stream of batches."""
 
     def __init__(self, stream: Iterable[Batch]) -> None:
         self._stream = iter(stream)
@@ -87,7 +88,7 @@ class Cursor:
 
 
 def aligned(streams: Iterable[Iterable[Batch]]) -> Iterator[list[Batch]]:
-    """Yield a batch of each stream at a time, all cut at the same key. Some may be empty."""
+    """Yield lists with one batch from each stream, all cut at the same key. Some may be empty."""
     cursors = list(map(Cursor, streams))
     while lasts := [cursor.keys[-1] for cursor in cursors if cursor.has_more()]:
         try:
@@ -98,7 +99,11 @@ def aligned(streams: Iterable[Iterable[Batch]]) -> Iterator[list[Batch]]:
 
 
 def merge(streams: Iterable[Iterable[Batch]], combine: Combine | None = None) -> Iterator[Batch]:
-    """Make one stream of several. Where keys collide, the later stream's value is the later."""
+    """Merge sorted streams into one.
+
+    Where keys collide, the later stream's value wins, unless `combine` is given. It then gets the
+    values in the order of their streams.
+    """
     for batches in aligned(streams):
         keys: list[Any] = []
         values: list[Any] = []
@@ -109,7 +114,7 @@ def merge(streams: Iterable[Iterable[Batch]], combine: Combine | None = None) ->
 
 
 def pairs_in_order(streams: Iterable[Iterable[Batch]]) -> Iterator[tuple[Any, Any]]:
-    """Return the pairs of streams that have no key in common."""
+    """Return, in key order, the pairs of streams that have no key in common."""
     return chain.from_iterable(map(_sorted_pairs, aligned(streams)))
 
 

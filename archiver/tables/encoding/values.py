@@ -1,4 +1,4 @@
-"""Pickle values many at a time, and keep them as independent as if each had a pickle of its own."""
+"""Pickle values in batches, but so that no two loaded values share a mutable object."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ class _ByteCounter:
 
 class _LimitedBuffer(io.BytesIO):
     def write(self, data: Any) -> int:
-        if self.tell() > _MAX_BYTES_WITHOUT_MEMO:  # With no memo, what is shared is spelled again.
+        # With no memo, a shared object is written again each time, so the size can explode.
+        if self.tell() > _MAX_BYTES_WITHOUT_MEMO:
             raise _GiveUp
         return super().write(data)
 
@@ -85,7 +86,7 @@ def dumps(key: Any, value: Any) -> bytes:
 
 
 def dumps_together(values: list[Any]) -> tuple[bytes, bool]:
-    """Return the pickle of a list, and whether it is plain: names no class or function."""
+    """Return the pickle of a list, and whether it is "plain": it names no class or function."""
     file = io.BytesIO()
     pickler = _PlainnessPickler(file, PROTOCOL)
     pickler.dump(values)
@@ -109,13 +110,16 @@ def dumps_apart(keys: list[Any], values: list[Any]) -> tuple[bytes, bool]:
     if (data := _dumps_immutable(values)) is not None:
         return data, True
     if len(values) == 1 or not _may_share(values):
-        with suppress(Exception):  # Row by row, the error gets its key.
+        with suppress(Exception):  # On failure, retry row by row, so that the error names the key.
             return dumps_together(values)
     return dumps_together([shipping.loads(dumps(*row)) for row in zip(keys, values)])
 
 
 def _dumps_immutable(values: list[Any]) -> bytes | None:
-    """Such values need no memo, which is more than half of the work of pickling them."""
+    """Pickle immutable built-in values, or return None for any others.
+
+    They need no memo, which is more than half of the work of pickling them.
+    """
     kinds = set(map(type, values))
     if not kinds <= _IMMUTABLE:
         return None
@@ -125,14 +129,14 @@ def _dumps_immutable(values: list[Any]) -> bytes | None:
     try:
         pickler.dump(values)
         if not kinds <= ATOMS:
-            hash(tuple(values))  # Of the built-ins, only what never changes has a hash.
+            hash(tuple(values))  # Among the built-ins, only immutable values are hashable.
     except (_GiveUp, TypeError, ValueError, RecursionError):
         return None
     return file.getvalue()
 
 
 def _may_share(values: list[Any]) -> bool:
-    """Whether an object that can change is reached twice."""
+    """Whether some mutable object may be reachable twice from the values."""
     seen: set[int] = set()
     level, walked = values, 0
     while level:
@@ -153,13 +157,13 @@ def _may_share(values: list[Any]) -> bool:
 def estimate_bytes(items: list[Any]) -> int:
     """Return about how large the pickle of some items is, from a sample."""
     sample, counter = items[::-_SAMPLE_STEP], _ByteCounter()
-    with suppress(Exception):  # Whoever pickles them in earnest reports that.
+    with suppress(Exception):  # The error is reported later, when the items are really pickled.
         shipping.Pickler(counter, PROTOCOL).dump(sample)
     return 1 + counter.size * len(items) // max(len(sample), 1)
 
 
 class Batcher:
-    """Takes rows from iterators in batches that stay small, however large the rows turn out."""
+    """Groups rows into batches of about `BATCH_BYTES`, adapting to the size of the rows seen."""
 
     def __init__(self) -> None:
         self._rows = 1

@@ -1,4 +1,7 @@
-"""Carry a task to a worker, and its result or its exception back, as bytes that always arrive."""
+"""Send a task to a worker, and bring back its result or its exception.
+
+User objects travel already pickled, so the transport itself never fails to serialize them.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from archiver.tables.execution.tasks import Task
 
 class TaskSpec(NamedTuple):
     function: Callable[..., Any]
-    """Is called with a `Task`, the inputs and the shared arguments."""
+    """Called with a `Task`, the inputs and the shared arguments."""
     partition: int
     target: str
     inputs: tuple[Any, ...]
@@ -24,7 +27,7 @@ class TaskSpec(NamedTuple):
 class Outcome(NamedTuple):
     result: bytes = b""
     errors: tuple[bytes, ...] = ()
-    """Ways to rebuild the exception, the most faithful first."""
+    """Alternative pickles of the exception, the most faithful first."""
     place: str = ""
     trace: str = ""
 
@@ -50,7 +53,8 @@ def attempt(spec: TaskSpec) -> Outcome:
         task.set_key()
         return Outcome(shipping.dumps(result))
     except BaseException as error:
-        if isinstance(error, ArchiveError):  # Ours name their own key, which may be an earlier one.
+        # Our errors name their own key, which may be earlier than the task's current key.
+        if isinstance(error, ArchiveError):
             task.set_key()
         trace = "".join(traceback.format_exception(error))
         return Outcome(b"", tuple(_pickles_of(error)), task.place(), trace)
@@ -66,7 +70,8 @@ def _pickles_of(error: BaseException) -> Iterator[bytes]:
 
     with suppress(Exception):
         data = shipping.dumps(error)
-        if str(shipping.loads(data)) == str(error):  # Pickle passes `args` to any `__init__`.
+        # Unpickling calls `__init__(*args)`, which can change the message of a custom class.
+        if str(shipping.loads(data)) == str(error):
             yield data
     with suppress(Exception):
         state = {name: portable(value) for name, value in vars(error).items()}

@@ -1,4 +1,4 @@
-"""Run tasks on a Dask cluster. Only the places of blocks pass through it, never the rows."""
+"""Run tasks on a Dask cluster. Only block descriptions pass through Dask, never the rows."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TIMEOUT_SECONDS = 120.0
 
 
 class ClusterWorkers:
-    """The client stays the caller's. If a worker dies, Dask gives its tasks to another."""
+    """The caller still owns the client. If a worker dies, Dask gives its tasks to another."""
 
     def __init__(self, client: Any) -> None:
         try:
@@ -86,7 +86,7 @@ class ClusterWorkers:
 
 
 class _Opaque:
-    """Dask would search a tuple's items for futures and tasks."""
+    """Hides a `TaskSpec` from Dask, which would search a tuple's items for futures and tasks."""
 
     def __init__(self, spec: TaskSpec) -> None:
         self.spec = spec

@@ -25,7 +25,7 @@ from archiver.tables.filesystem.scratch import Forget, Scratch, Snapshot
 
 Function = Callable[..., Any]
 _SMALL_BYTES = 256 << 10
-"""Work of our own on less than this is not worth the trip to a worker."""
+"""Below this size, work that calls no user function runs in the caller, not in a worker."""
 
 
 class Engine:
@@ -33,7 +33,7 @@ class Engine:
         self.root, self.workers = root, workers
         self.is_cluster = not isinstance(workers, LocalWorkers)
         self.on_disk = not self.is_cluster and roots.is_local_disk(root)
-        """Whether this machine alone uses the root, so that LMDB and locks hold there."""
+        """Whether only this machine uses the root, so that LMDB and file locks are safe there."""
         self.scratch = Scratch(root, self.on_disk)
         self.stopped = False
         self.process = os.getpid()
@@ -49,7 +49,7 @@ class Engine:
 
     @contextmanager
     def job(self) -> Iterator[str]:
-        """Yield the start of the names of a job's files. `stop` waits for the job."""
+        """Yield the path prefix for a job's files. `stop` waits for the job to end."""
         if os.getpid() != self.process:
             raise TableError("a session cannot work in a forked process. Start a new one there.")
         with self._changed:
@@ -94,7 +94,7 @@ class Engine:
         return not self.is_cluster and size_of(runs) < _SMALL_BYTES
 
     def each(self, function: Function, sources: Sequence[Snapshot], *shared: Any) -> Snapshot:
-        """Make each partition from the same partition of the sources."""
+        """Compute each partition of the result from the same partition of each source."""
         with self.job() as target:
             count = len(sources[0].runs)
             sources = [self.repartition(source, count) for source in sources]
@@ -115,7 +115,10 @@ class Engine:
         merge: tuple[Any, ...] = (tasks.merge_last,),
         partitions: int | None = None,
     ) -> Snapshot:
-        """`spill` and `merge` are each a task's function, followed by its shared arguments."""
+        """Move rows between partitions: run the `spill` tasks, then the `merge` tasks.
+
+        Each of the two is a task function, followed by its shared arguments.
+        """
         partitions = partitions or len(source.runs)
         here = spill[0] is tasks.repartition and self.is_small(source.runs)
         with self.job() as target:
@@ -143,8 +146,8 @@ class Engine:
         return self.scratch.snapshot([merged.get(n) or run or [] for n, run in enumerate(ready)])
 
     def stage(self, data: Any, partitions: int, *, has_keys: bool) -> Snapshot:
-        """Make a snapshot of the caller's rows. Of two with one key, the later wins."""
-        in_memory = type(data) in (list, tuple, dict)  # Then no user's code makes the rows.
+        """Write the caller's rows to a snapshot. If a key is repeated, its last value wins."""
+        in_memory = type(data) in (list, tuple, dict)  # Iterating over these runs no user code.
         try:
             rows = iter(data.items() if has_keys and isinstance(data, Mapping) else data)
         except TypeError:

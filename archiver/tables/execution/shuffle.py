@@ -25,7 +25,7 @@ from archiver.tables.encoding.values import BATCH_ROWS, estimate_bytes
 
 SPILL_BYTES = 160 << 20
 MOST_RUNS = 48
-"""To merge at once. Each has a block in memory."""
+"""How many runs are merged in one pass. Each has one block in memory."""
 _ROW_BYTES = 160
 _GRID_COPIES = 3
 _INFLATION = 4
@@ -48,7 +48,10 @@ def unzip(pairs: list[Any]) -> Batch:
 
 
 class Spiller:
-    """Takes rows in any order. Where keys collide, the last wins."""
+    """Buffers rows in any order, and writes them as sorted runs for each partition.
+
+    If a key is repeated, its last value wins.
+    """
 
     def __init__(self, writer: BlockWriter, partitions: int) -> None:
         self._writer, self._partitions = writer, partitions
@@ -64,7 +67,7 @@ class Spiller:
         self._size = self._rows = self._widest = 0
 
     def add(self, keys: list[Any], values: list[Any], *, in_memory: bool = False) -> None:
-        """`in_memory` says that the caller holds these objects anyway."""
+        """Add rows. With `in_memory`, the caller holds the objects anyway, so they cost little."""
         if self._fits_grid:
             try:
                 self._add_grid(keys, values)
@@ -121,7 +124,7 @@ class Spiller:
 def spill_reduced(
     writer: BlockWriter, partitions: int, batches: Iterable[Batch], reducer: Any, set_key: Any
 ) -> Spills:
-    """Like a `Spiller`, but fold each value into its key's as it comes, which keeps far fewer."""
+    """Like a `Spiller`, but reduce each key's values as they arrive, which keeps far fewer rows."""
     spiller, folded = Spiller(writer, partitions), {}  # type: ignore[var-annotated]
 
     def spill() -> None:
@@ -141,7 +144,8 @@ def spill_reduced(
             set_key(key)
             raise
         taken += _ROW_BYTES * len(keys) + _INFLATION * estimate_bytes(values)
-        if taken >= checked_at + SPILL_BYTES // 4:  # Only a look tells whether the folds grow.
+        # A reduced value may or may not grow, so measure the size from time to time.
+        if taken >= checked_at + SPILL_BYTES // 4:
             checked_at = taken
             size = estimate_bytes(list(folded)) + estimate_bytes(list(folded.values()))
             if _ROW_BYTES * len(folded) + _INFLATION * size >= SPILL_BYTES * 3 // 4:
@@ -151,7 +155,7 @@ def spill_reduced(
 
 
 def joined(runs: list[Run]) -> Run | None:
-    """Return runs as one, if that takes no merge."""
+    """Concatenate runs whose ranges of keys do not overlap. Return None if they need a merge."""
     in_order = sorted(runs, key=lambda run: run[0].first)
     if any(a[-1].last >= b[0].first for a, b in pairwise(in_order)):
         return None
@@ -174,7 +178,7 @@ def merge_runs(
 
 
 def merge_as_grids(target: str, runs: list[Run], *, by_origin: bool) -> Run | None:
-    """Merge runs as grids, or return None."""
+    """Merge runs by the NumPy fast path. Return None if it does not apply."""
     with suppress(NotGridable), BlockWriter(target) as writer:
         if len(runs) <= MOST_RUNS:
             return grids.merge(writer, runs, by_origin=by_origin)

@@ -1,7 +1,7 @@
-"""What a worker does to one partition. A task only reads and makes files, so it may run twice.
+"""What a worker does to one partition. A task only reads and creates files, so it is safe to retry.
 
-Users' functions are called from Python loops, never by `map`, which would take their
-`StopIteration` for the end of the rows.
+Users' functions are called from Python loops, never by `map`, which would mistake a `StopIteration`
+that they raise for the end of the rows.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from archiver.tables.execution.shuffle import Spiller, Spills, unzip
 
 Func = Callable[..., Any]
 DELETED: Any = object()
-"""In a stream of changes, the value of a row that goes."""
+"""In a stream of changes, the value that marks a row as deleted."""
 
 
 class Task:
-    """One attempt. It knows the row in hand, at no cost for each row, in case of an error."""
+    """One attempt at a task. It tracks the current key for error messages, at no cost per row."""
 
     def __init__(self, partition: int, target: str) -> None:
         self.partition, self.target = partition, target
@@ -36,17 +36,18 @@ class Task:
         self._batcher = Batcher()
 
     def place(self) -> str:
-        """Say where the task stands."""
+        """Describe the current partition and key, for an error message."""
         taken = len(self._keys) - length_hint(self._rest)
         at_key = f" at the key {shown(self._keys[taken - 1])}" if taken else ""
         return f"in partition {self.partition}{at_key}"
 
     def track(self, keys: list[Any], column: list[Any]) -> Iterator[Any]:
-        """Return an iterator over something that each key has."""
+        """Iterate over `column`, which has an item for each key. `place` reads the position."""
         self._keys, self._rest = keys, iter(column)
         return self._rest
 
     def set_key(self, *key: Any) -> None:
+        """Set the key that an error will name. With no argument, it will name none."""
         self._keys, self._rest = list(key), iter(())
 
     def pairs(self, run: Run) -> Iterator[tuple[Any, Any]]:
@@ -57,7 +58,7 @@ class Task:
         self.set_key()
 
     def batched(self, keys: list[Any], results: Iterator[Any]) -> Iterator[Batch]:
-        """Pair keys with values that are made on demand."""
+        """Batch lazily computed values together with their keys."""
         start = 0
         for values in self._batcher.batches(results):
             yield keys[start : start + len(values)], values
@@ -163,7 +164,7 @@ def put_rows(task: Task, run: Run, changes: Run) -> Run:
 
 
 def patch(target: str, run: Run, changes: Iterable[Batch]) -> Run:
-    """Return a run with some rows put or `DELETED`. The blocks that they miss stay as they are."""
+    """Return a run with some rows put or `DELETED`. Blocks with no change are reused."""
     cursor = Cursor(changes)
 
     def reaches(last: bytes | None) -> bool:
@@ -192,7 +193,7 @@ def repartition(task: Task, run: Run, partitions: int) -> Spills:
 
 
 def map_rows(task: Task, run: Run, partitions: int, func: Func) -> Spills:
-    """Each value travels with the key that it came from, for `merge_by_origin`."""
+    """Map rows, and store each new value with its old key, for `merge_by_origin`."""
 
     def batches() -> Iterator[Batch]:
         for keys, values in blocks.read(run):
@@ -236,7 +237,7 @@ def map_and_reduce(task: Task, run: Run, partitions: int, mapper: Func, reducer:
         return shuffle.spill_reduced(writer, partitions, batches, reducer, task.set_key)
 
 
-# The second half
+# The second half of a shuffle
 
 
 def merge_last(task: Task, runs: list[Run]) -> Run:

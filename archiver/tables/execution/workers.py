@@ -18,7 +18,7 @@ from archiver.errors import TableError
 from archiver.tables.execution.attempts import Outcome, TaskSpec, attempt, result_of
 
 _GRACE_SECONDS = 1.0
-"""How long the other tasks of a failed operator may go on, which spares new processes."""
+"""How long to wait for a failed operator's other tasks, to avoid killing and restarting workers."""
 _TASKS_PER_WORKER = 2
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -32,7 +32,7 @@ class Workers(Protocol):
         """Return each task's result, or raise the first failure and give up on the rest."""
 
     def stop(self, *, waiting: bool) -> None:
-        """Let go of the workers. Without `waiting`, a `run` in another thread fails."""
+        """Release the workers. Without `waiting`, a `run` in another thread fails."""
 
 
 def run_here(specs: Sequence[TaskSpec]) -> list[Any]:
@@ -56,8 +56,8 @@ class LocalWorkers:
         results: dict[int, Any] = {}
         pool = None
         try:
-            # Few are handed over at a time, and none is cancelled: that would crash loky's manager
-            # when the workers are killed.
+            # Submit only a few tasks at a time, and never cancel one: a cancelled future
+            # would crash loky's manager when the workers are killed.
             for number, spec in enumerate(specs):
                 if len(futures) >= _TASKS_PER_WORKER * self.count:
                     self._gather(futures, results)
@@ -83,7 +83,7 @@ class LocalWorkers:
     def _submit(
         self, spec: TaskSpec, number: int, futures: dict[Future[Outcome], int], pool: Any
     ) -> Any:
-        """Return the pool, which all of the futures are in."""
+        """Submit a task, and return the pool. All of `futures` must belong to that pool."""
         import loky
 
         with self._lock:
@@ -98,7 +98,7 @@ class LocalWorkers:
                 try:
                     future = self._pool.submit(_work, spec, list(sys.path), _working_folder())
                     break
-                except BrokenExecutor as error:  # A worker may have died with nothing to do.
+                except BrokenExecutor as error:  # A worker may have died while it was idle.
                     self._pool = None
                     if is_last_try:
                         raise _PoolBroke from error
@@ -116,7 +116,7 @@ class LocalWorkers:
             del futures[future]
 
     def _abandon(self, pool: Any, futures: dict[Future[Outcome], int]) -> None:
-        """No task may write after this returns."""
+        """Wait for a failed operator's tasks, or kill them, so that none writes afterwards."""
         if wait(futures, _GRACE_SECONDS).not_done:
             if self._running.issubset(futures):
                 self._shut_down(pool)
@@ -162,7 +162,7 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def _work(spec: TaskSpec, module_path: list[str], folder: str) -> Outcome:
-    """A function finds the modules and files that it would in the caller."""
+    """Run a task with the caller's `sys.path` and working folder."""
     sys.path[:] = module_path
     with suppress(OSError):
         os.chdir(folder)

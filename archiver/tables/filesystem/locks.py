@@ -1,4 +1,4 @@
-"""Locks on files, which the system frees when their holder dies."""
+"""File locks, which the operating system releases when their holder dies."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from contextlib import suppress
 
 
 class FileLock:
-    """Is held from its making until `close`, against other processes and other threads.
+    """An exclusive lock against other processes and threads, held from creation until `close`.
 
-    The holder may delete the file. Raises BlockingIOError if it is taken and `wait` is off, and
-    FileNotFoundError if its folder is gone.
+    The holder may delete the file. Raises BlockingIOError if the lock is taken and `wait` is false,
+    and FileNotFoundError if the file's folder is gone.
     """
 
     def __init__(self, path: str, *, wait: bool = True) -> None:
@@ -28,7 +28,7 @@ class FileLock:
             os.close(self.fd)
 
     def close(self) -> None:
-        with suppress(OSError):  # Closing alone would leave the lock to forked children.
+        with suppress(OSError):  # After only a close, forked children would still hold the lock.
             _unlock(self.fd)
         os.close(self.fd)
 

@@ -41,7 +41,10 @@ def resolve(root: Any) -> str:
 
 
 def is_local_disk(root: str) -> bool:
-    """LMDB's locks and maps do not hold across machines. Only Linux says what is mounted."""
+    """Whether a root is on a local disk. LMDB's locks and maps do not work across machines.
+
+    Network mounts are detected only on Linux.
+    """
     if "://" in root or root.startswith("//"):
         return False
     kind, longest = "", -1
@@ -54,7 +57,7 @@ def is_local_disk(root: str) -> bool:
 
 
 def escape(name: Any, what: str) -> str:
-    """Return a folder's name that differs for any two names, also where case is ignored."""
+    """Return a name as a folder name. No two names collide, even where case is ignored."""
     if not isinstance(name, str) or not name:
         raise UsageError(f"a table's {what} must be a str that is not empty, not {shown(name)}.")
     escaped = _ESCAPED.sub(

@@ -1,7 +1,8 @@
-"""A session's folder of temporary files, and the lease that tells whether the session lives.
+"""A session's folder of temporary files, and the lease that shows that the session is alive.
 
-A lease is a locked file on the caller's machine. Whoever can lock it knows that its session is
-dead, and sweeps up after it. Its lines name the tables in which that session may have left things.
+A lease is a file on the caller's machine, which the session keeps locked. A process that can lock
+it knows that the session is dead, and cleans up after it. Each line of the file names a table in
+which the session may have left files.
 """
 
 from __future__ import annotations
@@ -26,18 +27,18 @@ from archiver.tables.filesystem import roots
 from archiver.tables.filesystem.locks import FileLock
 
 Forget = Callable[[str, str, str], None]
-"""`forget(session, name, namespace)` removes what a session that has ended left in a table."""
+"""`forget(session, name, namespace)` removes what an ended session left in a named table."""
 
 
 class _Hold:
-    """Keeps a file while anything refers to this."""
+    """A reference to a file. The file is not deleted while this object is alive."""
 
     def __init__(self) -> None:
         self.to_delete = False
 
 
 class Snapshot:
-    """A table's rows at one moment. Its files stay while it lives."""
+    """A table's rows at one moment. Its files are not deleted while the snapshot is alive."""
 
     def __init__(self, runs: list[Run], holds: Iterable[object] = ()) -> None:
         self.runs, self._holds = runs, list(holds)
@@ -68,14 +69,14 @@ class Scratch:
                 raise
 
     def record_table(self, name: str, namespace: str) -> None:
-        """Record a named table, before anything that would have to be swept is put there."""
+        """Add a named table to the lease. Call this before writing anything to that table."""
         if (name, namespace) not in self._recorded:
             with storage_errors(self._leases, "record a table"):
                 os.write(self._lease.fd, json.dumps([name, namespace]).encode() + b"\n")
             self._recorded.add((name, namespace))
 
     def snapshot(self, runs: list[Run]) -> Snapshot:
-        """Hold the files of some runs. Those in this folder go with their last snapshot."""
+        """Return a snapshot of runs. A file in this folder is deleted with its last snapshot."""
         return Snapshot(runs, map(self._hold, {block.file for run in runs for block in run}))
 
     def _hold(self, file: str) -> _Hold:
@@ -98,7 +99,9 @@ class Scratch:
 
     def _add_cleanup(self, cleanup: Callable[[], object]) -> None:
         self._cleanups.append(cleanup)
-        if not self.is_remote:  # The collector may have interrupted a call of the same client.
+        # The garbage collector calls this, maybe in the middle of a call to the storage client. So
+        # remote cleanups wait for the next `run_cleanups`.
+        if not self.is_remote:
             self.run_cleanups()
 
     def run_cleanups(self) -> None:
@@ -112,7 +115,7 @@ class Scratch:
 
     @contextmanager
     def job(self) -> Iterator[str]:
-        """Yield a start for new files' names. Those that no snapshot then holds are deleted."""
+        """Yield a path prefix for new files. On exit, delete those that no snapshot holds."""
         self.run_cleanups()
         prefix = os.urandom(6).hex()
         try:
@@ -127,7 +130,7 @@ class Scratch:
                         storage.delete(f"{path}/{name}")
 
     def sweep(self, forget: Forget) -> None:
-        """Remove what dead sessions left. A failure leaves it for the next."""
+        """Remove what dead sessions left. After a failure, the next session tries again."""
         for name in os.listdir(self._leases):
             session = name.removesuffix(".lease")
             if session not in (name, self.id) and WRITE_ID.fullmatch(session):
