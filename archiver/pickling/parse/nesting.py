@@ -1,7 +1,8 @@
 """Measure how deeply tuples nest.
 
-CPython hashes a tuple or a slice by recursion with no check, so one that is deep enough ends the
-process. A pickle can make one in a flat list, with each tuple holding the one before it.
+CPython hashes a tuple or a slice recursively with no depth check, so a deep enough one crashes the
+process. A pickle can build one without recursion: as a flat list, in which each tuple holds the
+previous tuple.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _LEVELS_PER_REFERENCE = 40
 
 
 class TooDeepError(Exception):
-    """For the caller, who knows the path, to report as `limits.TUPLE_DEPTH`."""
+    """Tuples nest too deeply. The caller, who knows the path, reports `limits.TUPLE_DEPTH`."""
 
 
 class Nesting:
@@ -29,7 +30,7 @@ class Nesting:
         self._nested: list[Any] = []  # Keeps them alive, so that no id is used twice.
 
     def add(self, value: Any) -> Any:
-        """Measure and return a tuple or a slice. Those that it holds must have been added."""
+        """Measure and return a tuple or a slice. Add the tuples and slices inside it first."""
         depth = 0
         is_slice = type(value) is slice
         for item in (value.start, value.stop, value.step) if is_slice else tuple.__iter__(value):
@@ -44,7 +45,10 @@ class Nesting:
 
 
 def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:
-    """Measure the tuples that a pickler has written, which takes longer than writing them."""
+    """Raise TooDeepError if a pickler has written tuples that nest too deeply.
+
+    Measuring them takes longer than writing them, so a quick test comes first.
+    """
     if _may_be_too_deep(stream):
         memo, nesting = pickler.memo.copy().values(), Nesting()
         found = (entry for entry in memo if issubclass(type(entry[1]), NESTS))
@@ -53,9 +57,9 @@ def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:
 
 
 def _may_be_too_deep(stream: bytearray) -> bool:
-    """A pickler gets deep by recursion, or else by many references to its memo.
+    """A quick test that can give false positives, because it counts bytes and not opcodes.
 
-    This looks at bytes, not at opcodes, so it errs towards too many of each.
+    A pickler can write deep tuples only by deep recursion, or with many references to its memo.
     """
     most = limits.TUPLE_DEPTH.most
     if sys.getrecursionlimit() < most:

@@ -1,4 +1,4 @@
-"""What pickles of Python 2, and of the cloudpickle inside GraphLab, need on top of new names.
+"""Support for pickles from Python 2 and from GraphLab's cloudpickle, apart from renamed modules.
 
 Python 2 had one type for text and bytes. Such a string is read as text if it is UTF-8, and is
 turned back into bytes where a known class takes raw data.
@@ -35,7 +35,7 @@ RAW_STATES = {
     "numpy.ma.core._mareconstruct": (4, 5),
     "numpy.dtype": (),
 }
-"""Which items of the state are raw data."""
+"""For each constructor, the positions in its state that hold raw bytes."""
 
 
 def text_or_bytes(data: bytes) -> str | bytes:
@@ -55,7 +55,7 @@ def is_type_helper(name: str) -> bool:
 
 
 def builtin_type(args: tuple[Any, ...]) -> str | None:
-    """Return the name in `builtins` that a call of the type helper means, if it is a data type."""
+    """Return the built-in data type that a call of `_builtin_type` names, or else None."""
     return _BUILTIN_TYPES.get(args[0]) if [*map(type, args)] == [str] else None
 
 

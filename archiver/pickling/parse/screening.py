@@ -1,10 +1,12 @@
-"""Screen a pickle's opcodes on their way to the C unpickler, which trusts two things too far.
+"""Check a pickle's opcodes before they reach the C unpickler, which has two weaknesses.
 
-It sizes its memo by the highest index that it meets, and it hashes a key however deeply that nests.
-So each index is checked here, and each tuple is followed by BINPERSID, which shows it to the
-parser. A regular expression passes over all other opcodes, at about the unpickler's own speed.
+It sizes its memo by the highest index in the pickle, and it hashes a key however deeply the key
+nests. So each memo index is checked here, and a BINPERSID is inserted after each tuple, which
+passes the tuple to the parser to be measured. A regular expression skips all other opcodes, at
+about the unpickler's own speed.
 
-Invariant: the unpickler gets no frames, so it cuts the bytes into the same opcodes as this does.
+Invariant: FRAME opcodes are removed, so the unpickler splits the bytes into the same opcodes as
+this module does.
 """
 
 from __future__ import annotations
@@ -20,16 +22,16 @@ from typing import IO, Any
 from archiver.pickling.parse.nesting import TUPLE_OPCODES
 
 ANNOUNCEMENT = None
-"""The persistent id which says that the next is the stream's own, and not a tuple to measure."""
+"""A marker persistent id: the next id is one of the pickle's own, not a tuple to measure."""
 
 _FIRST_BLOCK_BYTES, _BLOCK_BYTES = 1 << 9, 1 << 18
 _SHORT_BYTES = 100
-"""The longest text that the expression passes. More would take it longer to compile."""
+"""The longest string that the regular expression skips. More would be slower to compile."""
 _FREE_INDEX_BITS = 16
 _UNROLLED = 7
-"""So many more numbers of one width are passed in one step, where they follow."""
+"""After an opcode with a fixed width, this many more of that width are matched in one step."""
 _MOST_REPEATS = 500
-"""Each costs the expression memory until its match ends."""
+"""The most repeats in one match. The regular expression needs memory for each until it ends."""
 
 _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
@@ -38,7 +40,7 @@ _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _WIDTHS = {ord(opcode.code): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
-"""The size of each opcode's argument, or below zero a code for how that is told."""
+"""The size of each opcode's argument. If negative, pickletools' code for a variable size."""
 _TWO_LINES = pickle.GLOBAL + pickle.INST
 _PUTS = pickle.PUT + pickle.LONG_BINPUT
 _FRAME_OR_STOP = pickle.FRAME + pickle.STOP
@@ -58,7 +60,7 @@ def _opcode_class(width: int) -> bytes:
 
 @cache
 def _skipper(index_bits: int) -> Callable[[bytes, int], Any]:
-    """Return a matcher of whole opcodes that need no attention."""
+    """Return a `match` function that skips the complete opcodes that need no check."""
 
     def short(padding: bytes) -> bytes:
         sizes = (rb"\x%02x%s.{%d}" % (size, padding, size) for size in range(_SHORT_BYTES + 1))
@@ -80,7 +82,7 @@ def _skipper(index_bits: int) -> Callable[[bytes, int], Any]:
 
 
 def screened(file: IO[bytes]) -> IO[bytes]:
-    """Return a file's pickles, screened. After each, `file` stands at that pickle's end."""
+    """Return a checked stream of a file's pickles. After each, `file` is at that pickle's end."""
     return io.BufferedReader(_Screen(file), _BLOCK_BYTES // 4)
 
 
@@ -92,7 +94,7 @@ class _Screen(io.RawIOBase):
         self._unread = b""
         """The start of an opcode that the last block cut short."""
         self._payload_bytes = 0
-        """What is still to come of a long argument, which needs no look."""
+        """How many bytes of a long argument are still to come. They are passed on unchecked."""
         self._size: int | None = None
         self._frame_end = 0
         self._screened_bytes, self._index_bits = 0, _FREE_INDEX_BITS
@@ -107,9 +109,9 @@ class _Screen(io.RawIOBase):
                 count: int = self._file.readinto(part)  # type: ignore[attr-defined]
                 self._payload_bytes -= count
                 return count
-            # Doubling what is unread keeps the cost of a very long line linear.
+            # Read at least as much as is unread, so that a very long line takes linear time.
             if not (more := self._file.read(max(self._block_bytes, len(self._unread)))):
-                self._screen(self._unread)  # It may be an opcode to refuse.
+                self._screen(self._unread)  # Raises if the rest is an invalid opcode.
                 return 0
             self._block_bytes = min(4 * self._block_bytes, _BLOCK_BYTES)
             self._ready = memoryview(self._screen(self._unread + more))
@@ -118,10 +120,10 @@ class _Screen(io.RawIOBase):
         return count
 
     def _screen(self, block: bytes) -> bytes:
-        """Return what may be unpickled of a block.
+        """Return the part of a block that is safe to unpickle, and keep the rest for later.
 
-        Only its first opcode is ever refused, since a later one may be raw data that an earlier
-        one announces.
+        Only the block's first opcode can raise an error. A later one may not be an opcode at all,
+        but raw data that an earlier opcode announces.
         """
         pieces: list[bytes] = []
         start, at, size = 0, 0, len(block)
@@ -155,7 +157,7 @@ class _Screen(io.RawIOBase):
         return b"".join([*pieces, block[start:at]])
 
     def _end_of(self, block: bytes, at: int) -> int | None:
-        """Return where an opcode ends, or None if the block ends before that can be told."""
+        """Return where an opcode ends, or None if the block is too short to tell."""
         code, start = block[at], at + 1
         if (width := _WIDTHS.get(code)) is None:
             raise ValueError(f"{block[at:start]!r} is not an opcode")
@@ -168,7 +170,7 @@ class _Screen(io.RawIOBase):
             return None
         if width in _COUNT_BYTES:
             end += int.from_bytes(block[start:end], "little")
-            # The unpickler takes the memory before it knows that the bytes are there.
+            # The unpickler allocates the memory before it checks that the bytes are there.
             if (beyond := end - len(block)) > _BLOCK_BYTES and beyond > self._bytes_left():
                 raise ValueError("it is cut short")
             return end
@@ -191,7 +193,7 @@ class _Screen(io.RawIOBase):
         return self._size - position
 
     def _check_index(self, index: int, at: int) -> None:
-        """A pickler counts up from zero, and spends several bytes on each entry."""
+        """Refuse an implausible memo index: a pickler counts from 0, at several bytes an entry."""
         if index > (1 << _FREE_INDEX_BITS) + self._screened_bytes + at:
             raise ValueError("an index of its memo is higher than it has objects")
         self._index_bits = max(self._index_bits, index.bit_length())

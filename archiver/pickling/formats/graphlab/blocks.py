@@ -1,4 +1,4 @@
-"""Decode one block of a column: to an Arrow array where one is exact, or else to a list."""
+"""Decode one block of a column: to an Arrow array if that loses nothing, or else to a list."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Cells = Any
 
 _MOST_EXPANDED_BYTES = 128 << 20
 _SAFE_SECONDS = (-62_135_510_400, 253_402_214_400)
-"""Times that lie in the years 1 to 9999 in every zone."""
+"""The range of Unix times that are within the years 1 to 9999 in every time zone."""
 _DATETIME = np.dtype([("word", "<i8"), ("fraction", "<u4")])
 
 
@@ -120,6 +120,7 @@ def _ndarrays(cursor: Cursor, count: int) -> list[Any]:
 
 
 def _times_of_one_zone(cursor: Cursor, count: int) -> pa.Array | None:
+    """Fast path for datetimes that all have the same time zone. Return None for any others."""
     if not count or cursor.left != count * _DATETIME.itemsize:
         return None
     times = np.frombuffer(cursor.data, _DATETIME, count, cursor.at)

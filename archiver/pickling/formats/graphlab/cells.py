@@ -22,7 +22,7 @@ ARROW_TYPES = {
     Type.VECTOR: pa.large_list(pa.float64()),
     Type.DATETIME: pa.timestamp("us"),
 }
-"""Unless a column's values say otherwise."""
+"""The default Arrow type for each column type. A column's values may call for another."""
 
 
 def type_of(cells: Cells) -> pa.DataType | None:
@@ -40,7 +40,7 @@ def common_type(found: Collection[pa.DataType | None], kind: Type) -> pa.DataTyp
 
 
 def joined(blocks: Iterable[Cells], kind: Type) -> Cells:
-    """Return a chunked array, or a list."""
+    """Join a column's blocks into a chunked array, or into a list if no Arrow type fits."""
     pieces = list(blocks)
     common = common_type({type_of(piece) for piece in pieces}, kind)
     if common is None:
@@ -70,7 +70,7 @@ def _zone(kind: pa.DataType) -> dt.timezone | None:
 
 
 def series(cells: Cells) -> Any:
-    """Return a joined column in a dtype that keeps a missing value apart from all others."""
+    """Return a joined column as a Series whose dtype tells missing values from all others."""
     import pandas as pd
 
     kind = type_of(cells)

@@ -1,4 +1,4 @@
-"""A position in bytes that cannot be trusted. Every read is checked, and raises ValueError."""
+"""Read untrusted bytes in order. A read past the end raises ValueError."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Cursor:
         return len(self.data) - self.at
 
     def skip(self, size: int) -> int:
-        """Pass some bytes, and return where they start."""
+        """Skip `size` bytes, and return the offset of the first."""
         start = self.at
         if not 0 <= size <= len(self.data) - start:
             raise ValueError(f"{size} bytes are called for where {self.left} are left")
@@ -39,7 +39,7 @@ class Cursor:
         return _U64.unpack_from(self.data, self.skip(8))[0]
 
     def count(self, item_bytes: int) -> int:
-        """Read a number of items, each of which takes at least so many of the bytes left."""
+        """Read a count, and check that so many items of at least `item_bytes` can still follow."""
         count = self.u64()
         if count * item_bytes > self.left:
             raise ValueError(f"{count} items are called for where {self.left} bytes are left")
@@ -60,4 +60,7 @@ class Cursor:
 
 
 VARINT_BYTES = [9 if byte & 127 == 127 else (byte ^ byte + 1).bit_length() for byte in range(256)]
-"""By the first byte: one more than the 1 bits at its low end, or a byte and then a u64."""
+"""A varint's size, indexed by its first byte.
+
+The size is one more than the number of trailing 1 bits. Seven of those mean that a u64 follows.
+"""

@@ -54,7 +54,7 @@ class Files(ABC):
         """Return the size of each file at any depth, by its path from the archive's root."""
 
     def close(self) -> None:  # noqa: B027
-        """Release what is held."""
+        """Release any open files."""
 
     def size(self, name: str) -> int:
         with self.open(name) as source:
@@ -83,7 +83,7 @@ class Files(ABC):
         return bytes(data)
 
     def parsing(self, name: str) -> AbstractContextManager[None]:
-        """Blame a file for whatever makes no sense."""
+        """Return a context manager that reports parsing errors as damage to this file."""
         return malformed(self.url, f"the file {printable(name)}")
 
     def damaged(self, name: str, cause: str) -> CorruptArchiveError:
@@ -138,10 +138,10 @@ class Folder(Files):
 
 
 class Zip(Files):
-    """A member passes the zip's checksum before its first use."""
+    """The files in a zip. Each member's checksum is verified before its first use."""
 
     remote = True
-    """It may be, and reading in pages costs a local zip little."""
+    """The zip may be remote. If it is local, reading it in pages costs little."""
 
     def __init__(self, files: ZipFiles, top: str) -> None:
         self._files, self._top, self.url = files, top, files.url
@@ -159,7 +159,8 @@ class Zip(Files):
             for _ in self._files.pieces(member, _PIECE_BYTES):
                 pass
             return source
-        # Each step back in a deflated member would inflate it again from its start.
+        # Decompress to a temporary file: each backward seek in a deflated member would decompress
+        # it again from its start.
         copy = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         self._copies.enter_context(copy)
         for piece in self._files.pieces(member, _PIECE_BYTES):

@@ -1,4 +1,4 @@
-"""A store's index files: which tables it holds, and where their columns lie. No value is read."""
+"""Parse a store's index files, which list its tables and locate their columns. No value is read."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Type(IntEnum):
     DICT = 5
     DATETIME = 6
     UNDEFINED = 7
-    """Of a missing value, and of a column that has no one type."""
+    """The type of a missing value, and of a column with mixed types."""
     IMAGE = 8
     NDARRAY = 9
 
@@ -46,11 +46,11 @@ class Run(NamedTuple):
     file: str | None
     """None where a graph's partition lacks the column."""
     number: int
-    """Which of the file's columns."""
+    """The column's number within the file."""
     rows: int
     type: Type
     ids: Column | None = None
-    """For one end of some edges: the vertex ids, of which the values are row numbers."""
+    """For the source or target column of edges: the vertex ids, which its values index."""
 
 
 class Column(NamedTuple):
@@ -68,7 +68,10 @@ class Table(NamedTuple):
     is_array: bool = False
 
     def view(self) -> dict[str, Any]:
-        """Return what an outline shows. A dtype can depend on the values, so types are named."""
+        """Return what an outline shows.
+
+        Columns are shown with GraphLab's type names, because a dtype can depend on the values.
+        """
         columns = [(field_name(label), c.type.name.lower()) for label, c in self.columns.items()]
         if self.is_array:
             return {"type": "pandas.Series", "shape": [self.rows], "dtype": columns[0][1]}
@@ -158,7 +161,7 @@ class Store:
                 raise self.files.damaged(name, "is missing")
 
     def named_files(self) -> list[str]:
-        """Return the files that the indexes name, as far as they can be read, the indexes last."""
+        """Return the existing files that the readable indexes name. An index follows its files."""
         present = self.files.walk(self.folder)
         names: list[str] = []
         with suppress(CorruptArchiveError):
@@ -232,7 +235,7 @@ class Store:
 
 
 def _parse_ini(data: bytes) -> dict[str, dict[str, bytes]]:
-    """configparser would not do: a value may hold any bytes, and any character but a line feed."""
+    """Parse an INI file. configparser cannot: a value may hold any byte except a line feed."""
     sections: dict[str, dict[str, bytes]] = {}
     section: dict[str, bytes] = {}
     *lines, rest = data.split(b"\n")

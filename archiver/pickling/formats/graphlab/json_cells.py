@@ -1,7 +1,8 @@
-"""Exact JSON for the values that Arrow has no type for. This encoding is part of format 2.0.
+"""Lossless JSON for the values that Arrow has no type for. This encoding is part of format 2.0.
 
-What JSON lacks is an object with one key that starts with `$`. A dict that could be mistaken for
-one, or whose keys are not all text, is `$dict` with a list of pairs.
+A value that JSON has no type for is written as an object with one key that starts with `$`. A dict
+that could be mistaken for such an object, or whose keys are not all text, is written as `$dict`
+with a list of pairs.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""Unpack runs of integers and floats.
+"""Unpack bit-packed runs of integers and floats.
 
-A run is cut into groups of 128, each with its own width and mode. Only the groups' headers are
-walked in Python. All groups of one width are then unpacked together.
+A run is cut into groups of 128 numbers, each with its own bit width and mode. Python loops only
+over the groups' headers. NumPy then unpacks all groups of one width together.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _BITS = {
     for code in range(8)
     for mode in range(_SIGNED_STEPS + 1 if code else 4)
 }
-"""The width of a field, by each valid header."""
+"""The bit width of a field, for each valid header byte."""
 
 
 def _field_bytes(header: int, values: int) -> int:
@@ -43,7 +43,7 @@ def ints(cursor: Cursor, count: int) -> Any:
         return np.empty(0, np.uint64)
     in_last = count - (groups - 1) * _GROUP
     start, bounds = cursor.at, _walk(cursor, groups, in_last)
-    # With room at both ends, a window of any width fits around every group.
+    # Pad both ends, so that a window of any width fits around every group.
     data = np.zeros(_WIDEST_GROUP_BYTES + cursor.at - start + 8, np.uint8)
     data[_WIDEST_GROUP_BYTES:-8] = np.frombuffer(cursor.data, np.uint8, cursor.at - start, start)
     places = np.array(bounds) + (_WIDEST_GROUP_BYTES - start)
@@ -63,7 +63,7 @@ def ints(cursor: Cursor, count: int) -> Any:
 
 
 def _walk(cursor: Cursor, groups: int, in_last: int) -> list[int]:
-    """Pass the groups. Return where each starts, and where the last ends."""
+    """Skip over the groups. Return where each starts, and where the last ends."""
     data, at = cursor.data, cursor.at
     bounds = [at]
     try:
@@ -82,9 +82,10 @@ def _windows(data: Any, size: int) -> Any:
 
 
 def _fields(data: Any, ends: Any, codes: Any) -> Any:
-    """Return the 128 fields that end where each group does. Those before its own mean nothing.
+    """Return, for each group, the 128 fields that end at the group's end.
 
-    Unused bits come first in a group, so its fields are always flush with its end.
+    A group's unused bits come first, so its fields always line up with its end. If it has fewer
+    than 128 fields, the leading entries are meaningless.
     """
     fields = np.zeros((len(ends), _GROUP), np.uint64)
     for code in set(codes.tolist()) - {0}:
@@ -100,7 +101,7 @@ def _fields(data: Any, ends: Any, codes: Any) -> Any:
 
 @cache
 def _narrow_fields(bits: int) -> Any:
-    """Return the fields in each of the 256 bytes."""
+    """Return a lookup table from each byte value to the fields that are packed in it."""
     return ((np.arange(256)[:, None] >> np.arange(0, 8, bits)) % (1 << bits)).astype(np.uint8)
 
 
@@ -116,7 +117,7 @@ def _varints(data: Any, places: Any) -> Any:
 
 
 def sizes(cursor: Cursor, count: int, most: int) -> Any:
-    """Return lengths or positions, as signed integers. None may be over `most`."""
+    """Read lengths or positions as signed integers. Raise ValueError if any is over `most`."""
     values = ints(cursor, count)
     require(not count or int(values.max()) <= most, "a length or a position is out of range")
     return values.view(np.int64)

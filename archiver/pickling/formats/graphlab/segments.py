@@ -19,9 +19,9 @@ from archiver.pickling.formats.graphlab.indexes import Column, Run
 
 _ENTRY = struct.Struct("<5Q8x")
 _MOST_BLOCK_VALUES = 1 << 22
-"""The engine writes at most 2**18. Missing values take no room, so nothing else limits them."""
+"""GraphLab writes at most 2**18. Missing values take no bytes, so nothing else limits the count."""
 _MOST_VALUES_PER_BYTE = 1 << 10
-"""Of a whole file. The engine pads each block to 4,096 bytes, and so stays under 64."""
+"""The limit for a whole file. GraphLab pads each block to 4,096 bytes, so it stays under 64."""
 _BEST_LZ4_RATIO = 255
 _PAGE_BYTES, _PAGES = 2 << 20, 16
 
@@ -83,7 +83,7 @@ class Segments:
         require(numbers.min() >= 0 and numbers.max() < len(ids), "an edge ends at no vertex")
         if isinstance(ids, list):
             return [ids[number] for number in numbers.tolist()]
-        if ids.num_chunks > 1:  # Or else each `take` would join them.
+        if ids.num_chunks > 1:  # Combine the chunks once, or each `take` would do it again.
             ids = self._ids[column] = pa.chunked_array([ids.combine_chunks()])
         return ids.chunk(0).take(rows)
 

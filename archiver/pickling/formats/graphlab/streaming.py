@@ -1,4 +1,4 @@
-"""Read a table as Arrow batches, in bounded memory, and save it as a frame store that way."""
+"""Stream a table as Arrow batches in bounded memory, to read it or to save it as a frame store."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ _JSON = {b"archiver.encoding": b"json"}
 
 _BATCH_BYTES = 8 << 20
 _OBJECT_OVERHEAD = 4
-"""About how many times its stored bytes a value takes, as Python objects or as JSON."""
+"""About how much larger a value is as Python objects or as JSON than as stored bytes."""
 
 
 class UnloadedTable:
-    """A table's rows, or its first `rows`. It is saved as the pandas object that it stands for."""
+    """A table, or its first `rows`, not yet read. In an archive it becomes a pandas object."""
 
     def __init__(self, files: Files, table: Table, rows: int | None = None) -> None:
         self.table, self._files = table, files
@@ -61,7 +61,7 @@ class UnloadedTable:
 
 
 class _Rows:
-    """A column's rows, from front to back."""
+    """Reads a column's rows in order."""
 
     def __init__(self, segments: Segments, column: Column) -> None:
         self._pieces = map(segments.cells, segments.blocks(column))
@@ -80,11 +80,15 @@ class _Rows:
 class _ColumnInfo(NamedTuple):
     type: pa.DataType | None
     row_bytes: float
-    """In the block where rows are heaviest."""
+    """The average size of a row, in the block where that is largest."""
 
 
 def _inspect(segments: Segments, column: Column, rows: int) -> _ColumnInfo:
-    """A schema comes before its batches, but only the values tell if text is all UTF-8."""
+    """Find a column's Arrow type and row size.
+
+    The schema is needed before the first batch, and this may take a pass over the values: only they
+    tell whether text is all UTF-8.
+    """
     found = list(_covering(segments.blocks(column), rows))
     is_mixed = any(block.flags & blocks.MIXED for block in found)
     if column.type in (Type.INT, Type.FLOAT) and not is_mixed:
@@ -117,7 +121,7 @@ def _stored_row_bytes(block: Block) -> float:
 
 
 def _unpacked_bytes(value: Any) -> int:
-    """Strings and arrays can be far larger than their blocks."""
+    """Return the size of a string or an array, which can be far larger than its stored block."""
     return len(value) if type(value) in (str, bytes) else getattr(value, "nbytes", 0)
 
 
@@ -137,7 +141,7 @@ def _from_arrow(column: pa.ChunkedArray, field: pa.Field) -> Cells:
 
 
 def restored(table: pa.Table, labels: list[Any] | None) -> Any:
-    """Return, from a saved `UnloadedTable`, what loading its files would have."""
+    """Turn a saved `UnloadedTable` into the pandas object that loading its files would give."""
     return cells.pandas_object(map(_from_arrow, table.columns, table.schema), labels)
 
 

@@ -1,4 +1,4 @@
-"""Single values: the cells of list, dict, datetime and image columns, and what nests in them."""
+"""Decode single values: the cells of list, dict, datetime and image columns, and their items."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ from archiver.pickling.parse.python2 import text_or_bytes
 MAX_DEPTH = 128
 MAX_DIMENSIONS = 32
 ZONE_SHIFT, NAIVE_ZONE = 25, 89
-"""A zone's byte counts quarter hours from plus or minus 25. Those between are of an older form."""
+"""A time zone is a byte: its offset in quarter hours, moved 25 further from zero.
+
+Codes between -25 and 25 are an older form, which counts half hours.
+"""
 
 _TAGGED = 128
 _EPOCH = dt.datetime(1970, 1, 1)
@@ -59,7 +62,7 @@ def _dict(cursor: Cursor, depth: int) -> dict[Any, Any]:
 
 
 def _hashable(key: Any) -> Any:
-    """The engine has no tuples, so it stored one that was a key as a list or a vector."""
+    """Turn a dict key back into a tuple. GraphLab has none, and stored it as a list or a vector."""
     return tuple(map(_hashable, key)) if type(key) in (list, array.array) else key
 
 
@@ -83,7 +86,7 @@ def zone(code: int) -> dt.timezone | None:
 
 
 def moment(microseconds: int, tzinfo: dt.timezone | None) -> dt.datetime:
-    """Return a time, given as its distance from 1970 in UTC."""
+    """Return the datetime that is `microseconds` after 1970-01-01 in UTC."""
     offset = tzinfo.utcoffset(None) if tzinfo else dt.timedelta()
     return (_EPOCH + (dt.timedelta(microseconds=microseconds) + offset)).replace(tzinfo=tzinfo)
 
@@ -131,4 +134,4 @@ READERS: dict[int, Callable[[Cursor, int], Any]] = {
     Type.IMAGE: _image,
     Type.NDARRAY: _ndarray,
 }
-"""Each reads a value that has no tag."""
+"""For each type, the function that reads a value with no type tag before it."""
