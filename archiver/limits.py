@@ -1,4 +1,4 @@
-"""The limits of `docs/limits.md`. Writers check the same ones as readers, so a dump loads."""
+"""The limits in `docs/limits.md`. Writers check them as readers do, so every dump can load."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ INFLATION = Limit(
     "compressed data would grow more than {} times",
     "If it is a file that was compressed whole, decompress it first.",
 )
-"""zstd cannot do better, so no dump has to check it."""
+"""zstd never compresses by more than this ratio, so a dump need not check it."""
 
 
 @contextmanager
 def memory_errors(url: str) -> Iterator[None]:
-    """Within the limits, an archive can still describe more than this machine can hold."""
+    """Turn a MemoryError into OutOfMemoryError. An archive within the limits can still not fit."""
     try:
         yield
     except MemoryError as error:

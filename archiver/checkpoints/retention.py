@@ -1,4 +1,4 @@
-"""Which checkpoints to keep. Policies combine by union."""
+"""Policies for which checkpoints to keep. A step is kept if any policy keeps it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ class Latest:
 @public("archiver.checkpoints")
 @dataclass(frozen=True)
 class Best:
-    """Keep the `count` steps with the lowest `metric`, or the highest. Ties go to the earlier."""
+    """Keep the `count` steps with the lowest `metric`, or the highest if `mode` is "max".
+
+    In a tie, the step that was committed first is kept.
+    """
 
     count: int
     metric: str
@@ -83,7 +86,7 @@ def checked_policies(keep: Policy | Iterable[Policy] | None) -> list[Policy]:
 
 
 def kept(policies: Iterable[Policy], steps: Sequence[Step]) -> set[int]:
-    """Return the numbers of the steps to keep, of those given in the order of their commits."""
+    """Return the numbers of the steps to keep. `steps` must be in commit order."""
     return {step.number for policy in policies for step in policy._kept(steps)}
 
 

@@ -1,7 +1,7 @@
-"""Copy an archive within one server, so that its bulk does not travel.
+"""Copy an archive on the server side, so that its data does not pass through this machine.
 
-The manifest has passed its digest and brings the chunks' digests along, so whoever reads the copy
-checks every byte against what was first dumped.
+The source's manifest has been verified, and the copy keeps its chunk digests. So a reader of the
+copy still checks every byte against what was first dumped.
 
 Invariant: a copy that would replace something first reads and verifies its source, so a damaged
 archive never takes the place of a good one.
@@ -24,9 +24,10 @@ from archiver.storage.base import Location
 
 
 def copy_on_server(reader: ArchiveReader, target: ContainerWriter, meter: Meter) -> bool:
-    """Fill and commit a target that has begun, or return False if the caller has to.
+    """Copy into a writer that has begun, and commit. Return False if the caller must do the copy.
 
-    That includes a source that is damaged or has changed: reading it gives the better error.
+    A source that is damaged or has changed also gives False, because the caller's read of it raises
+    a better error.
     """
     container, origin, place = reader.container, reader.container.location, target.location
     if not (origin and place and container.remote and place.storage.copies_from(origin.storage)):
@@ -58,7 +59,10 @@ def _has_all_parts(origin: Location, source: manifest.Manifest) -> bool:
 def copy_parts(
     source: manifest.Manifest, origin: Location, target: ContainerWriter, meter: Meter
 ) -> bool:
-    """Link a directory's parts, or have the server copy them, and commit. False if refused."""
+    """Link a directory's parts, or have the server copy them, and commit.
+
+    Return False if the storage refuses to copy a part.
+    """
     names = {name: f"{target.write_id}/{name.partition('/')[2]}" for name in source.parts}
     refused: list[str] = []
 
@@ -77,7 +81,7 @@ def copy_parts(
     if refused:
         meter.expect(-sum(source.parts[name] for name in refused))
         assert target.location is not None
-        for name in set(names) - set(refused):  # The caller writes files of the same names.
+        for name in set(names) - set(refused):  # The caller will write these files again.
             target.location.storage.delete(target.location.child(names[name]))
         return False
     parts = {names[name]: size for name, size in source.parts.items()}

@@ -1,4 +1,4 @@
-"""Report bytes done to a caller's function, or as a bar."""
+"""Report progress in bytes, to a callback or as a progress bar."""
 
 from __future__ import annotations
 
@@ -22,14 +22,17 @@ class Meter:
         self._lock = threading.Lock()
         self._done = self._total = 0
         self.failure: Exception | None = None
-        """What the caller's function raised, which is no fault of the archive."""
+        """The exception that the callback raised, so that it is not blamed on the archive."""
 
     def expect(self, size: int) -> None:
         with self._lock:
             self._total += size
 
     def advance(self, size: int, expected: int | None = None) -> None:
-        """Count `size` bytes as done, for which the total holds `expected`, if that differs."""
+        """Count `size` bytes as done.
+
+        If the total counted this work as `expected` bytes, correct it by the difference.
+        """
         if self._report is None:
             return
         with self._lock:

@@ -1,7 +1,7 @@
 """A small thread pool for one batch of work.
 
-`concurrent.futures` refuses work once the interpreter is exiting, and a dump from `atexit` must
-still succeed. This pool does the work itself when it cannot start a thread.
+`concurrent.futures` refuses work once the interpreter is exiting, but a dump from `atexit` must
+still succeed. When this pool cannot start any thread, it runs the jobs on the calling thread.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from archiver.storage.base import Job
 def run_all(jobs: Iterable[Job], threads: int) -> None:
     """Run jobs, and raise the first failure. No job is still running on return.
 
-    Jobs start in order, so one may wait for an earlier one. `jobs` is consumed on the calling
+    Jobs start in order, so a job may wait for an earlier job. `jobs` is consumed on the calling
     thread, only just ahead of the workers, which bounds the memory that waiting jobs hold.
     """
     rest = iter(jobs)
@@ -32,6 +32,7 @@ def run_all(jobs: Iterable[Job], threads: int) -> None:
 
 
 def _drain(jobs: list[Job]) -> Iterable[Job]:
+    """Yield the jobs and remove them from the list, so that each is freed after it has run."""
     while jobs:
         yield jobs.pop(0)
 
@@ -74,7 +75,8 @@ class _Pool:
     def join(self) -> None:
         try:
             self._wait_until_idle()
-        except BaseException as error:  # Ctrl-C: drop what has not started. A second one leaves.
+        # Ctrl-C: drop the queued jobs, and wait for the rest. A second Ctrl-C stops the wait.
+        except BaseException as error:
             self.fail(error)
             self._wait_until_idle()
         for thread in self._threads:

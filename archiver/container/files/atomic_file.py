@@ -1,4 +1,4 @@
-"""Write one file beside its path, so that it takes that path's place in one step, or not at all."""
+"""Write a file atomically: stage it beside its path, then move it into place in one step."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def staging_root(location: Location) -> Location:
 
 
 class AtomicFile:
-    """One write of a file. `archiver gc` finds what a crash leaves of it."""
+    """One atomic write of a file. After a crash, `archiver gc` finds the staged data."""
 
     def __init__(self, location: Location) -> None:
         self._location, self._root = location, staging_root(location)
@@ -35,7 +35,7 @@ class AtomicFile:
             self._location.storage.sync(folder)
 
     def clear(self) -> None:
-        """Remove what was staged, whether or not the file took its place."""
+        """Remove the staged data, whether or not the write was committed."""
         if self._location.storage.stages:
             self._claim.discard()
             self._location.storage.remove_folder(self._root.path)

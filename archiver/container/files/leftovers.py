@@ -1,7 +1,7 @@
 """Find and remove what dead writers left at an archive's path.
 
-Invariant: a write goes only if it is old enough, nobody holds its lock, and the manifest, read
-after both are known, does not name it.
+Invariant: a writer's folder is removed only if it is old enough, nobody holds its lock, and the
+manifest does not name it. The manifest is read after the other two checks.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def collect(
     dry_run: bool = False,
     storage_options: StorageOptions = None,
 ) -> list[Leftover]:
-    """Return all that no archive at the path uses, and remove what is garbage."""
+    """List everything at the path that the archive does not use, and remove the garbage in it."""
     location = locate(path, storage_options)
     with storage_errors(location.url, "remove leftovers"):
         staging = staging_root(location)
@@ -49,7 +49,7 @@ def collect(
         if not is_directory and write_ids_in(location):
             _refuse_if_once_committed(location)
         found = list(collect_writes(location, older_than_seconds, dry_run))
-        if location.storage.stages:  # Beside a bucket there is no folder to look in.
+        if location.storage.stages:  # Object stores have no staging folder.
             found += collect_writes(staging, older_than_seconds, dry_run)
         found += _uploads(location, older_than_seconds, dry_run)
         if found and not dry_run:
@@ -63,7 +63,10 @@ def collect(
 
 
 def _refuse_if_once_committed(root: Location) -> None:
-    """The version file follows a commit. Beside it, parts with no manifest are an archive's."""
+    """Raise if the folder is an archive that has lost its manifest.
+
+    The version file is written after a commit. If it exists, the parts are not leftovers.
+    """
     if manifest.VERSION_NAME in root.storage.entries(root.path) and _committed_id(root) is None:
         raise ArchiveNotFoundError(
             f"{root.url}: this archive's {manifest.NAME} is missing, so nothing was removed. "
@@ -72,7 +75,10 @@ def _refuse_if_once_committed(root: Location) -> None:
 
 
 def _committed_id(root: Location) -> str | None:
-    """A damaged manifest raises: the parts behind it may be all that the user has."""
+    """Return the write id that the manifest names, or None if there is no manifest.
+
+    A damaged manifest raises, because its parts may be the user's only copy of the data.
+    """
     current = read_manifest(root)
     return manifest.decode(current.data, root.url).write_id if current else None
 

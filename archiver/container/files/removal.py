@@ -1,4 +1,4 @@
-"""Remove an archive, so that it stops being one in a single step."""
+"""Remove an archive atomically: after the first deletion, the path no longer holds an archive."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ def remove_archive(location: Location) -> None:
     if current is None or not manifest.is_whole(current.data):
         return
     write_id = manifest.write_id_of(current.data, location.url)
-    # The version file goes before the parts: left alone, it would make the folder look foreign.
+    # Delete the version file before the parts. If a crash left only that file, the folder would
+    # look like someone else's.
     for name in (manifest.NAME, manifest.VERSION_NAME):
         storage.delete(location.child(name))
     storage.sync(path)

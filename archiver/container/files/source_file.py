@@ -1,4 +1,4 @@
-"""A source as a seekable file object, for the parsers that need one."""
+"""Wrap a `Source` in a seekable file object, for the parsers that need a file."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from archiver.container.format.records import ALIGNMENT
 from archiver.storage.base import Source
 
 _TAIL_BYTES = 66 << 10
-"""Covers the stretch in which a zip's end record may lie, and most of our zips' indexes."""
+"""Enough to hold a zip's end record, and the whole index of most zips that archiver writes."""
 
 
 class SourceFile(io.RawIOBase):
-    """Owns the source. Reads of the file's tail, where a zip keeps its index, cost nothing."""
+    """Closing this closes the source. The file's tail, where a zip keeps its index, is cached."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -24,7 +24,7 @@ class SourceFile(io.RawIOBase):
         self._position = 0
 
     def reopened(self) -> SourceFile:
-        """Return the same file at its start. Closing that one leaves this one open."""
+        """Return a second handle, at position 0. Closing it leaves this file open."""
         twin = SourceFile.__new__(SourceFile)
         vars(twin).update(vars(self), _position=0, _owner=self)
         return twin
@@ -69,7 +69,7 @@ class SourceFile(io.RawIOBase):
 
 
 class Window(Source):
-    """A range of a file. It is mapped only if it starts at a multiple of `alignment`."""
+    """A byte range of a file. `map` needs a file offset that is a multiple of `alignment`."""
 
     def __init__(self, file: SourceFile, start: int, size: int, alignment: int = ALIGNMENT) -> None:
         self._file, self._start, self._size, self._alignment = file, start, size, alignment

@@ -1,4 +1,4 @@
-"""Read the zip container, as we wrote it or as a user zipped it again."""
+"""Read a zip container, whether archiver wrote it or a user zipped it again."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MADE_ON_WINDOWS = 0
 
 
 class ZipFiles:
-    """The files in any zip. Owns `file`."""
+    """Reads the members of any zip. Closing this closes `file`."""
 
     def __init__(self, file: SourceFile, url: str) -> None:
         self._file, self.source, self.url = file, file.source, url
@@ -33,7 +33,7 @@ class ZipFiles:
         with self._zip_errors():
             self._zip = zipfile.ZipFile(file)
         for info in self._zip.infolist():
-            if info.create_system == _MADE_ON_WINDOWS:  # Its PowerShell writes backslashes.
+            if info.create_system == _MADE_ON_WINDOWS:  # PowerShell writes backslashes.
                 info.filename = info.filename.replace("\\", "/")
         self.infos = {
             info.filename: info
@@ -58,7 +58,7 @@ class ZipFiles:
             ) from error
 
     def folders_with(self, wanted: str) -> list[str]:
-        """Return where a file lies, as "" for the root or as "top/" for a folder in the root."""
+        """Return the folders that hold a file: "" for the root, or "top/" one level down."""
         if wanted in self.infos:
             return [""]
         parted = (name.partition("/") for name in self.infos)
@@ -81,19 +81,19 @@ class ZipFiles:
             return bytes(source.read(0, min(source.size(), limit)))
 
     def checked(self, name: str) -> IO[bytes]:
-        """Return a file to be read from front to back. At its end, its checksum is checked."""
-        self.open(name)  # It refuses the methods that zipfile would inflate without a bound.
+        """Open a member for sequential reading. Its checksum is verified at its end."""
+        self.open(name)  # Refuses compression methods for which zipfile has no limit on the output.
         with self._zip_errors():
             return self._zip.open(self.infos[name])
 
     def pieces(self, name: str, size: int) -> Iterator[bytes]:
-        """Yield a file from front to back, and then check its checksum."""
+        """Yield a member in pieces of `size` bytes, and then verify its checksum."""
         with self._zip_errors(), self.checked(name) as member:
             while piece := member.read(size):
                 yield piece
 
     def open(self, name: str) -> Source:
-        """Return a file, which needs no closing, or raise FileNotFoundError."""
+        """Return a member as a source that needs no closing, or raise FileNotFoundError."""
         if (info := self.infos.get(name)) is None:
             raise FileNotFoundError(name)
         with self._zip_errors():
@@ -116,7 +116,7 @@ class ZipFiles:
         return CorruptArchiveError(f"{self.url}: this zip is damaged, or {state}. Unzip it first.")
 
     def range_of(self, name: str) -> tuple[int, int] | None:
-        """Return the offset and size of a file's bytes, unless it is missing or deflated."""
+        """Return the offset and size of a member's data, or None if it is missing or compressed."""
         if (info := self.infos.get(name)) is None or info.compress_type != zipfile.ZIP_STORED:
             return None
         with self._zip_errors():

@@ -1,4 +1,4 @@
-"""The buffer of an array store as a source, for work that goes through it piece by piece."""
+"""Read the buffer of an array store as a `Source`, for code that works on it piece by piece."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from archiver.storage.base import Source
 
 
 class StoreSource(Source):
-    """`places` has each chunk's offset in the buffer. Bytes that none covers are zeros."""
+    """`places` has each chunk with its offset in the buffer. Gaps between chunks read as zeros."""
 
     def __init__(
         self, places: Iterable[tuple[int, Chunk]], size: int, read: Callable[[list[Read]], None]

@@ -1,7 +1,7 @@
-"""Ed25519 keys: take them from callers and from files, and make new ones.
+"""Ed25519 keys: read them from arguments and files, and generate new ones.
 
-This is the only module that imports `cryptography`. Keys are held as their 32 bytes, so that
-options which carry one can go to another process.
+This is the only module that imports `cryptography`. Keys are held as their 32 raw bytes, so that
+options with a key in them can be sent to another process.
 """
 
 from __future__ import annotations
@@ -67,11 +67,12 @@ class PublicKey:
 
     @property
     def fingerprint(self) -> str:
-        """As `ssh-keygen -l` prints it."""
+        """The fingerprint, as `ssh-keygen -l` prints it."""
         digest = hashlib.sha256(_SSH_PREFIX + self.raw).digest()
         return f"SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
 
     def made(self, signature: bytes, message: bytes) -> bool:
+        """Whether `signature` is this key's valid signature of `message`."""
         key = _ed25519().Ed25519PublicKey.from_public_bytes(self.raw)
         from cryptography.exceptions import InvalidSignature
 
@@ -104,7 +105,7 @@ def private_key(given: SignWith) -> PrivateKey | None:
 
 
 def public_keys(given: SignedBy) -> tuple[PublicKey, ...] | None:
-    """Return the keys that a `signed_by=` argument means. Only None means that none is needed."""
+    """Return the keys that `signed_by=` names. Only None means that no signature is required."""
     if given is None:
         return None
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes | bytearray)
@@ -143,7 +144,8 @@ def _expanded(path: Any) -> str:
 
 
 def _read(path: Any) -> bytes:
-    if re.search(r"\n|-----BEGIN|^ssh-ed25519 ", os.fsdecode(path)):  # It may be a secret.
+    # This looks like a key's text. It may be secret, so the error must not show it.
+    if re.search(r"\n|-----BEGIN|^ssh-ed25519 ", os.fsdecode(path)):
         raise UsageError("expected the path of a key, not its text. Pass a path or a key object.")
     try:
         with open(_expanded(path), "rb") as file:
@@ -156,7 +158,7 @@ def _read(path: Any) -> bytes:
 
 
 def _read_public(path: Any) -> list[Any]:
-    """Return every key in a file: PEM blocks, and lines of OpenSSH's."""
+    """Return every key in a file, from PEM blocks and from lines in OpenSSH's format."""
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
 
@@ -166,7 +168,7 @@ def _read_public(path: Any) -> list[Any]:
     lines = [line for line in map(bytes.strip, data.splitlines()) if line[:1] not in b"#"]
     try:
         keys: list[Any] = [*map(serialization.load_pem_public_key, _PEM_BLOCK.findall(data))]
-        if keys:  # Any text may stand around a block.
+        if keys:  # PEM allows any text around its blocks.
             lines = [line for line in lines if line.startswith(b"ssh-")]
         if keys := [*keys, *map(serialization.load_ssh_public_key, lines)]:
             return keys
@@ -193,7 +195,7 @@ def _read_private(path: Any) -> Any:
     try:
         try:
             return load(data, None)
-        except (TypeError, ValueError) as error:  # Which of the two depends on the version.
+        except (TypeError, ValueError) as error:  # The type depends on cryptography's version.
             if "password" not in str(error).lower():
                 raise
         passphrase = _passphrase(shown)
