@@ -17,6 +17,7 @@ from archiver.checks import require
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import expect, instance, kind_rules, set_attributes
 from archiver.codecs.core.saver import Saver
+from archiver.container.format.records import View
 
 _COMPRESSED = ("data", "indices", "indptr")
 _PARTS = {
@@ -41,7 +42,7 @@ def _reduce(matrix: Any, saver: Saver) -> Any:
     if "indptr" in parts and (used := matrix.indptr[-1]) < len(matrix.indices):
         parts.update(data=matrix.data[:used], indices=matrix.indices[:used])
     shape = [int(size) for size in matrix.shape]
-    view = {"type": f"scipy.sparse.{name}", "dtype": matrix.dtype.str, "shape": shape}
+    view: View = {"type": f"scipy.sparse.{name}", "dtype": matrix.dtype.str, "shape": shape}
     own = {k: v for k, v in vars(matrix).items() if k not in parts and _is_free(matrix, k)}
     args = saver.add_view(view), name, *parts.values()
     return kinds.scipy_sparse, args, own or None, None, None, kinds.scipy_attributes

@@ -10,12 +10,12 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 
 from archiver.checks import require, require_version
-from archiver.container.format.records import Chunk, Store
+from archiver.container.format.records import Chunk, Store, View
 from archiver.container.read.reader import Read
 from archiver.container.read.store_source import StoreSource
 from archiver.storage.base import Source
@@ -24,6 +24,15 @@ KIND = "blocks"
 VERSION = 1
 
 _WINDOW_BYTES = 96 << 20
+
+
+class GridMeta(TypedDict):
+    """The metadata of a "blocks" store. `docs/format.md` defines its keys."""
+
+    version: int
+    grid: Sequence[Sequence[int]]
+    counts: list[int]
+    nested: list[int]
 
 
 class Block(NamedTuple):
@@ -43,7 +52,7 @@ class Grid(NamedTuple):
     blocks: list[Block]
     """In row-major order."""
 
-    def meta(self) -> dict[str, Any]:
+    def meta(self) -> GridMeta:
         return {
             "version": VERSION,
             "grid": self.sizes,
@@ -56,17 +65,18 @@ def positions(sizes: Sequence[Sequence[Any]]) -> Iterator[tuple[int, ...]]:
     return product(*(range(len(axis)) for axis in sizes))
 
 
-def grid_of(store: Store, view: Any, dtype: np.dtype[Any], url: str) -> Grid:
+def grid_of(store: Store, view: View, dtype: np.dtype[Any], url: str) -> Grid:
     """Return a store's blocks, having checked that they tile the array and fill the chunks."""
     require(store.kind == KIND, f"the store is not of kind {KIND}")
-    require_version(store.meta["version"], VERSION, url, "an array's store of blocks")
-    sizes, counts = tuple(map(tuple, store.meta["grid"])), store.meta["counts"]
+    meta = cast(GridMeta, store.meta)
+    require_version(meta["version"], VERSION, url, "an array's store of blocks")
+    sizes, counts = tuple(map(tuple, meta["grid"])), meta["counts"]
     numbers = (number for each in (*sizes, counts) for number in each)
     require(all(type(n) is int and 0 <= n < 2**63 for n in numbers), "bad block sizes")
     require(all(sizes) and [*map(sum, sizes)] == view["shape"], "the blocks do not tile the array")
     require(math.prod(map(len, sizes)) == len(counts), "the grid has another number of blocks")
     require(sum(counts) == len(store.chunks), "the blocks have another number of chunks")
-    nested, blocks, start = set(store.meta["nested"]), [], 0
+    nested, blocks, start = set(meta["nested"]), [], 0
     for number, (position, shape) in enumerate(zip(positions(sizes), product(*sizes))):
         block = Block(
             position, shape, store.chunks[start : start + counts[number]], number in nested

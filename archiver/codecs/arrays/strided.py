@@ -8,10 +8,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 from archiver.checks import require
-from archiver.container.format.records import CHUNK_BYTES, Chunk, Store
+from archiver.container.format.records import CHUNK_BYTES, Chunk, Store, View
 from archiver.container.read.reader import Read, reads_into
 from archiver.container.write.plans import Piece, StorePlan
 from archiver.storage.base import Buffer
@@ -23,14 +23,23 @@ _HOLE_BYTES = 64 << 10
 Interval = tuple[int, int]
 
 
-class View(NamedTuple):
+class BufferMeta(TypedDict, total=False):
+    """The metadata of a "numpy" or "torch" store."""
+
+    device: str
+    extents: Sequence[Interval]
+
+
+class StridedView(NamedTuple):
+    """Where the items of one array lie in memory."""
+
     address: int
     shape: Sequence[int]
     strides: Sequence[int]
     """In bytes."""
     itemsize: int
     alignment: int
-    record: dict[str, Any]
+    record: View
     """The manifest's view, which gets its "offset" and "strides" here."""
     owner: Any
     fields: Sequence[Interval] | None = None
@@ -82,7 +91,7 @@ class HostMemory:
         out = np.zeros(size, np.uint8)
         for source, target, run, axes in copies:
             shape, steps, target_steps = zip(*axes) if axes else ((), (), ())
-            low, high = View(source, shape, steps, run, 1, {}, None).bounds()
+            low, high = StridedView(source, shape, steps, run, 1, {}, None).bounds()
             unit = f"u{run}" if run in (1, 2, 4, 8) else f"V{run}"
             origin = np.ndarray(shape, unit, self.read(low, high - low), source - low, steps)
             np.ndarray(shape, unit, out, target - start, target_steps)[...] = origin
@@ -96,7 +105,7 @@ class Layout(NamedTuple):
     copies: list[Copy]
 
 
-def arrange(views: Sequence[View]) -> Layout:
+def arrange(views: Sequence[StridedView]) -> Layout:
     """Place views in one buffer, and write each one's offset and strides into its record.
 
     Several views keep their distances. A lone view with gaps is packed, in its own axis order.
@@ -109,14 +118,14 @@ def arrange(views: Sequence[View]) -> Layout:
         base -= (base - views[0].origin) % max(view.alignment for view in views)
     copies = []
     for view, (low, _) in zip(views, bounds):
-        view.record.update(offset=view.address - base, strides=list(view.strides))
+        view.record["offset"], view.record["strides"] = view.address - base, list(view.strides)
         axes = [(n, abs(step), abs(step)) for n, step in zip(view.shape, view.strides)]
         copies += _copies(view, low, low - base, axes)
     extents = _merge([(0, 0), *((low - base, high - base) for low, high in bounds)], _HOLE_BYTES)
     return Layout(extents[-1][1], extents, copies)
 
 
-def _has_gaps_only(view: View) -> bool:
+def _has_gaps_only(view: StridedView) -> bool:
     """Whether a view skips bytes, and reaches none twice except by broadcasting."""
     reach, gaps = view.itemsize, False
     for stride, count in sorted((abs(s), n) for n, s in zip(view.shape, view.strides) if n > 1):
@@ -127,18 +136,20 @@ def _has_gaps_only(view: View) -> bool:
     return gaps
 
 
-def _pack(view: View) -> Layout:
+def _pack(view: StridedView) -> Layout:
     strides, size = [0] * len(view.shape), view.itemsize
     for axis in sorted(range(len(strides)), key=lambda axis: (abs(view.strides[axis]), -axis)):
         if view.strides[axis] or view.shape[axis] == 1:
             strides[axis] = size
             size *= view.shape[axis]
-    view.record.update(offset=0, strides=strides)
+    view.record["offset"], view.record["strides"] = 0, strides
     axes = list(zip(view.shape, view.strides, strides))
     return Layout(size, [(0, size)], _copies(view, view.address, 0, axes))
 
 
-def _copies(view: View, source: int, target: int, axes: list[tuple[int, int, int]]) -> list[Copy]:
+def _copies(
+    view: StridedView, source: int, target: int, axes: list[tuple[int, int, int]]
+) -> list[Copy]:
     live = sorted((axis for axis in axes if axis[0] > 1 and axis[2]), key=lambda axis: -axis[2])
     copies = []
     for start, stop in [(0, view.itemsize)] if view.fields is None else view.fields:
@@ -161,7 +172,7 @@ def _merge(intervals: Iterable[Interval], gap: int) -> list[Interval]:
 
 
 def plan_store(
-    kind: str, meta: dict[str, Any], views: Sequence[View], memory: Memory, width: int
+    kind: str, meta: BufferMeta, views: Sequence[StridedView], memory: Memory, width: int
 ) -> StorePlan:
     """Return the store for views that share memory, and complete their records but for "store"."""
     size, extents, copies = arrange(views)
@@ -172,7 +183,7 @@ def plan_store(
 
 
 def plan_contiguous(
-    kind: str, meta: dict[str, Any], address: int, size: int, memory: Memory, width: int
+    kind: str, meta: BufferMeta, address: int, size: int, memory: Memory, width: int
 ) -> StorePlan:
     """`plan_store` for the usual case, a lone view with no gaps, at a fraction of its cost."""
     if size <= CHUNK_BYTES:
@@ -229,55 +240,72 @@ def _clip(copies: list[Copy], start: int, stop: int) -> Iterator[Copy]:
                 pending.append(Copy(source + first * step, target + first * target_step, run, half))
 
 
-def buffer_size(store: Store) -> int:
-    """Return the size of the buffer that a store loads into, holes included."""
+class StoredBuffer(NamedTuple):
+    """A "numpy" or "torch" store whose metadata has been checked."""
+
+    chunks: Sequence[Chunk]
+    size: int
+    """The size of the buffer that the store loads into, holes included."""
+    extents: Sequence[Interval] | None
+    """The ranges of the buffer that the chunks fill, or None if they fill all of it."""
+
+    def places(self) -> Iterator[tuple[int, Chunk]]:
+        """Yield each chunk with its offset in the buffer."""
+        extents = iter(self.extents or [(0, self.size)])
+        start = stop = 0
+        for chunk in self.chunks:
+            while start == stop and chunk.size:
+                start, stop = next(extents)
+            require(start + chunk.size <= stop, "a chunk crosses the end of its extent")
+            yield start, chunk
+            start += chunk.size
+
+    def narrowed(self, records: list[View]) -> StoredBuffer:
+        """Return the buffer without the chunks that none of the views reaches."""
+        if len(self.chunks) < 2:
+            return self
+        views = (
+            StridedView(r["offset"], r["shape"], r["strides"], r["itemsize"], 1, r, None)
+            for r in records
+        )
+        wanted = _merge((view.bounds() for view in views), 0)
+        kept = []
+        for start, chunk in self.places():
+            before = bisect_right(wanted, (start + chunk.size, -1)) - 1
+            if before >= 0 and wanted[before][1] > start:
+                kept.append((start, chunk))
+        if len(kept) == len(self.chunks):
+            return self
+        extents = _merge(((start, start + chunk.size) for start, chunk in kept), 0)
+        return StoredBuffer([chunk for _, chunk in kept], extents[-1][1], extents)
+
+    def reads(self, buffer: memoryview) -> Iterator[Read]:
+        if self.extents is None:
+            return reads_into(self.chunks, buffer)
+        return (Read(chunk, buffer[at : at + chunk.size]) for at, chunk in self.places())
+
+
+def buffer_of(store: Store) -> StoredBuffer:
+    """Check a store's extents against its chunks. Use this under `malformed`."""
     if "extents" not in store.meta:
-        return store.nbytes
-    edges = [edge for start, stop in store.meta["extents"] for edge in (start, stop)]
+        return StoredBuffer(store.chunks, store.nbytes, None)
+    extents = store.meta["extents"]
+    edges = [edge for start, stop in extents for edge in (start, stop)]
     require(all(type(edge) is int for edge in edges), "bad extents")
     require([0, *edges] == sorted([0, *edges]), "the extents are out of order")
     require(sum(edges[1::2]) - sum(edges[::2]) == store.nbytes, "the extents and chunks differ")
-    return edges[-1]
+    return StoredBuffer(store.chunks, edges[-1], extents)
+
+
+def buffer_size(store: Store) -> int:
+    return buffer_of(store).size
 
 
 def chunk_places(store: Store) -> Iterator[tuple[int, Chunk]]:
-    """Yield each of a store's chunks with its offset in the store's buffer."""
-    extents = iter(store.meta.get("extents", ()))
-    start, stop = 0, 0 if "extents" in store.meta else store.nbytes
-    for chunk in store.chunks:
-        while start == stop and chunk.size:
-            start, stop = next(extents)
-        require(start + chunk.size <= stop, "a chunk crosses the end of its extent")
-        yield start, chunk
-        start += chunk.size
+    return buffer_of(store).places()
 
 
-def narrowed(store: Store, records: list[dict[str, Any]]) -> Store:
-    """Return a store without the chunks that none of the views reaches."""
-    if len(store.chunks) < 2:
-        return store
-    views = (
-        View(r["offset"], r["shape"], r["strides"], r["itemsize"], 1, r, None) for r in records
-    )
-    wanted = _merge((view.bounds() for view in views), 0)
-    kept = []
-    for start, chunk in chunk_places(store):
-        before = bisect_right(wanted, (start + chunk.size, -1)) - 1
-        if before >= 0 and wanted[before][1] > start:
-            kept.append((start, chunk))
-    if len(kept) == len(store.chunks):
-        return store
-    extents = _merge(((start, start + chunk.size) for start, chunk in kept), 0)
-    return Store(store.kind, {**store.meta, "extents": extents}, [chunk for _, chunk in kept])
-
-
-def placed_reads(store: Store, buffer: memoryview) -> Iterator[Read]:
-    if "extents" not in store.meta:
-        return reads_into(store.chunks, buffer)
-    return (Read(chunk, buffer[at : at + chunk.size]) for at, chunk in chunk_places(store))
-
-
-def is_whole(records: list[dict[str, Any]], itemsize: int, size: int) -> bool:
+def is_whole(records: list[View], itemsize: int, size: int) -> bool:
     """Whether a store of `size` bytes has one view, which is all of it in C order."""
     shape, strides = records[0]["shape"], records[0]["strides"]
     if len(records) > 1 or records[0]["offset"] != 0 or len(shape) != len(strides):
@@ -292,8 +320,8 @@ def is_whole(records: list[dict[str, Any]], itemsize: int, size: int) -> bool:
 
 
 def checked_view(
-    record: dict[str, Any], itemsize: int, size: int
-) -> tuple[list[int], list[int], int]:
+    record: View, itemsize: int, size: int
+) -> tuple[Sequence[int], Sequence[int], int]:
     """Return a record's shape, strides and offset, if all of it lies inside `size` bytes."""
     shape, strides, offset = record["shape"], record["strides"], record["offset"]
     low = high = offset

@@ -45,11 +45,12 @@ def save_stream(
 ) -> Any:
     """Reduce a source of batches. Nothing is read from it until the walk has succeeded."""
     view = tables.table_view("Table", schema, 0)
+    view["shape"] = shape = [0, len(schema)]  # The rows are counted as they are written.
 
     def stretches() -> Iterator[Rows]:
         try:
             for table in _tables(batches(), schema, partition_bytes):
-                view["shape"][0] += table.num_rows
+                shape[0] += table.num_rows
                 yield tables.rows_of(table)
                 del table
         except (CorruptArchiveError, MemoryError):
@@ -57,7 +58,7 @@ def save_stream(
         except Exception as error:
             raise UnpicklableError(
                 f"{saver.url}: cannot save the {type(source).__name__} with the columns "
-                f"{printable(schema.names, 80)}, which failed after {view['shape'][0]} rows: "
+                f"{printable(schema.names, 80)}, which failed after {shape[0]} rows: "
                 f"{printable(error, 400).rstrip('.')}. Mend its source, and dump it again."
             ) from error
 

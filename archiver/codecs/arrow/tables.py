@@ -20,6 +20,7 @@ from archiver.codecs.frames import schemas, writing
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.scanning import rows_without_columns
 from archiver.codecs.frames.writing import Rows, arrow_column, one_array
+from archiver.container.format.records import View
 
 _ARRAY_COLUMN = "values"
 
@@ -30,7 +31,7 @@ class _Loaded(NamedTuple):
     columns: list[list[pa.Array]]
 
 
-def table_view(name: str, schema: pa.Schema, rows: int) -> dict[str, Any]:
+def table_view(name: str, schema: pa.Schema, rows: int) -> View:
     columns = [(field.name, str(field.type)) for field in schema]
     return {"type": f"pyarrow.{name}", "shape": [rows, len(schema)], "columns": columns}
 
@@ -43,14 +44,14 @@ def rows_of(table: pa.Table | pa.RecordBatch) -> Rows:
 
 
 def save(
-    saver: Saver, view: dict[str, Any], schema: pa.Schema, source: Rows | Iterable[Rows]
+    saver: Saver, view: View, schema: pa.Schema, source: Rows | Iterable[Rows]
 ) -> tuple[Any, ...]:
     """Plan a store, and return the arguments of the kind that loads it."""
     classes = {n: kind for n, kind in enumerate(schema.types) if schemas.needs_class(kind)}
     if classes:
         schema = pa.schema(map(schemas.without_classes, schema), schema.metadata)
     view["library"] = "arrow"
-    number = writing.save(saver, view, schema, source)
+    number = writing.save(saver, view, schema, source, {})
     return (number, classes) if classes else (number,)
 
 
@@ -64,12 +65,12 @@ def _reduce_array(array: pa.Array | pa.ChunkedArray, saver: Saver) -> Any:
     chunked = isinstance(array, pa.ChunkedArray)
     table = (pa.Table if chunked else pa.RecordBatch).from_arrays([array], [_ARRAY_COLUMN])
     view = table_view("ChunkedArray" if chunked else "Array", table.schema, len(array))
-    view.update(shape=[len(array)], dtype=str(array.type))
+    view["shape"], view["dtype"] = [len(array)], str(array.type)
     kind = kinds.arrow_chunked if chunked else kinds.arrow_array
     return kind, save(saver, view, table.schema, rows_of(table))
 
 
-def read_frame(fetch: Fetch, view: dict[str, Any]) -> _Loaded:
+def read_frame(fetch: Fetch, view: View) -> _Loaded:
     schema = fetch.frame.schema
     read = (
         fetch.joined if view["type"] in ("pyarrow.Array", "pyarrow.RecordBatch") else fetch.arrays

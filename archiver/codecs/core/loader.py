@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from archiver import limits
 from archiver.checks import UPGRADE, malformed, require
 from archiver.codecs.core import packages, registry
-from archiver.container.format.records import Chunk, Store
+from archiver.container.format.records import Chunk, Store, View
 from archiver.container.read.reader import ArchiveReader, ChunkReader, Read
 from archiver.errors import UnsupportedVersionError, printable
 from archiver.runtime.gc_pause import gc_paused, transferring
@@ -62,12 +62,12 @@ class Loader:
         self._values: dict[int, Any] = {}
         """By the view, since a store may be read only as far as the views that were wanted."""
 
-    def view(self, persistent_id: Any) -> dict[str, Any]:
+    def view(self, persistent_id: Any) -> View:
         known = type(persistent_id) is int and 0 <= persistent_id < len(self._views)
         require(known, "the stream has a persistent id that the manifest lacks")
         return self._views[persistent_id]
 
-    def fetched(self, view: dict[str, Any], kind: str) -> Any:
+    def fetched(self, view: View, kind: str) -> Any:
         """Return the value of a view's store, which must be of the given kind."""
         number = view["store"]
         require(self._stores[number].kind == kind, f"store {number} is not of kind {kind}")
@@ -104,7 +104,7 @@ class Loader:
 
     def fetch(self, persistent_ids: Iterable[Any]) -> None:
         with malformed(self.url, "a store's record"):
-            wanted: dict[int, list[dict[str, Any]]] = {}
+            wanted: dict[int, list[View]] = {}
             for persistent_id in persistent_ids:
                 view = self.view(persistent_id)
                 number = view.get("store")
@@ -114,7 +114,7 @@ class Loader:
             if self._reader and wanted:
                 self._fetch(self._reader, wanted)
 
-    def _fetch(self, reader: ArchiveReader, wanted: dict[int, list[dict[str, Any]]]) -> None:
+    def _fetch(self, reader: ArchiveReader, wanted: dict[int, list[View]]) -> None:
         stores = [self._stores[number] for number in wanted]
         openers = {kind: self._opener(kind) for kind in {store.kind for store in stores}}
         with reader.pin(stores):
@@ -137,7 +137,7 @@ class Loader:
             for view in views:
                 self._values[id(view)] = value
 
-    def _opener(self, kind: str) -> Callable[[Store, list[dict[str, Any]], Loader], Incoming]:
+    def _opener(self, kind: str) -> Callable[[Store, list[View], Loader], Incoming]:
         if opener := registry.store_opener(kind):
             return opener
         raise UnsupportedVersionError(

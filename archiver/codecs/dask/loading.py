@@ -17,7 +17,7 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.dask.buffer_pool import BufferPool, shared
 from archiver.codecs.numpy import dtypes
-from archiver.container.format.records import Store
+from archiver.container.format.records import Store, View
 from archiver.container.read.reader import ChunkReader, reads_into
 
 
@@ -45,7 +45,7 @@ def _scalar_of(read: Callable[[], Any]) -> Any:
     return read()[()]
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
     return Incoming(store, ())
 
 

@@ -23,7 +23,7 @@ from archiver.codecs.arrays import blocks
 from archiver.codecs.arrays.blocks import Block, Grid
 from archiver.codecs.core.saver import DumpNested, Saver
 from archiver.codecs.numpy import arrays, dtypes
-from archiver.container.format.records import Chunk
+from archiver.container.format.records import Chunk, View
 from archiver.container.write.plans import StorePlan, cut
 from archiver.container.write.remote import RemoteParts, RemotePartWriter
 from archiver.container.write.unordered import UnorderedPlan, UnorderedWriter
@@ -117,7 +117,7 @@ class _Source:
     def __init__(self, array: Any, saver: Saver) -> None:
         self.array = array.copy()  # Assigning to the caller's array would replace its graph.
         self.label = f"the dask array {printable(array.name, 60)}"
-        self.views: list[dict[str, Any]] = []
+        self.views: list[View] = []
         self.meta: dict[str, Any] = {}
         self.written: list[_Written] = []
         self._url, self._dump_nested = saver.url, saver.dump_nested
@@ -142,7 +142,9 @@ class _Source:
         self.meta.update(grid.meta())
         names = sorted({name for each in self.written for name in each.names})
         for view in self.views:
-            view.update(shape=[*map(sum, grid.sizes)], **({"names": names} if names else {}))
+            view["shape"] = [*map(sum, grid.sizes)]
+            if names:
+                view["names"] = names
             if self.written[0].is_scalar:
                 view["scalar"] = True
         return [chunk for block in found for chunk in block.chunks]

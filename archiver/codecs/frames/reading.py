@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,8 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.frames import decoding, layouts, schemas
 from archiver.codecs.frames.gather import Gather, Span, allocate
 from archiver.codecs.frames.layouts import Layout, layout_of
-from archiver.codecs.frames.writing import KIND
-from archiver.container.format.records import ALIGNMENT, Store
+from archiver.codecs.frames.writing import KIND, FrameMeta
+from archiver.container.format.records import ALIGNMENT, Store, View
 from archiver.container.read.reader import Read
 
 
@@ -27,15 +27,15 @@ class FrameStore:
     """Make it, and use it, under `malformed`."""
 
     def __init__(self, store: Store) -> None:
-        self.meta, self.chunks = store.meta, store.chunks
+        self.meta, self.chunks = cast(FrameMeta, store.meta), store.chunks
         self.chunk_starts = [0, *accumulate(chunk.size for chunk in store.chunks)]
-        counts = [partition["rows"] for partition in store.meta["partitions"]]
+        counts = [partition["rows"] for partition in self.meta["partitions"]]
         require(all(type(count) is int and count >= 0 for count in counts), "bad row counts")
         self.row_starts = [0, *accumulate(counts)]
         """Each partition's first row, and then the number of rows."""
         self.rows, self.partitions = self.row_starts[-1], range(len(counts))
         require(self.rows < 2**63, "bad row counts")
-        self.cells: list[list[Any]] = [partition["cells"] for partition in store.meta["partitions"]]
+        self.cells = [partition["cells"] for partition in self.meta["partitions"]]
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -194,7 +194,7 @@ class Fetch:
         require(self._dictionary_types[number] == kind, "a dictionary has two types")
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
     require(all(view is views[0] for view in views), "a frame store has two views")
     fetch = Fetch(FrameStore(store))
     value = registry.frame_reader(views[0]["library"])(fetch, views[0])

@@ -9,7 +9,7 @@ import base64
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ import pyarrow as pa
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import encoding, layouts, schemas
 from archiver.codecs.frames.layouts import Layout, layout_of
-from archiver.container.format.records import CHUNK_BYTES
+from archiver.container.format.records import CHUNK_BYTES, View
 from archiver.container.write.plans import Piece, StorePlan, cut
 
 KIND = "frame"
@@ -30,6 +30,24 @@ _JOINED_BYTES = 256 << 10
 _WIDE_COLUMNS = 256
 """Past this many columns, small cells share chunks. Below it, a scan reads no other column."""
 _RECENT_DICTIONARIES = 4
+
+
+class PartitionMeta(TypedDict):
+    rows: int
+    cells: list[list[int]]
+
+
+class OptionalMeta(TypedDict, total=False):
+    marked: list[int]
+    objects: list[str]
+
+
+class FrameMeta(OptionalMeta):
+    """The metadata of a frame store. `docs/frames.md` defines its keys."""
+
+    schema: str
+    partitions: list[PartitionMeta]
+    dictionaries: list[list[int]]
 
 
 class Column(NamedTuple):
@@ -99,14 +117,14 @@ def check(name: str, values: pa.Array | pa.ChunkedArray) -> None:
 
 def save(
     saver: Saver,
-    view: dict[str, Any],
+    view: View,
     schema: pa.Schema,
     source: Rows | Iterable[Rows],
-    **extra: Any,
+    extra: OptionalMeta,
 ) -> int:
     """Plan a store, and return a persistent id for it. `extra` goes into its metadata."""
     text = base64.b64encode(schemas.encode(schema)).decode()
-    meta = {"schema": text, "partitions": [], "dictionaries": [], **extra}
+    meta: FrameMeta = {"schema": text, "partitions": [], "dictionaries": [], **extra}
     size = None
     if isinstance(source, Rows):
         spans = list(_partitions(source)) or [(0, 0, 0)]  # No rows may still have a dictionary.
@@ -155,7 +173,7 @@ def _weight(column: Column, rows: int) -> int:
 class _Cutter:
     """Lays cells end to end, and records where each begins."""
 
-    def __init__(self, meta: dict[str, Any], wide: bool) -> None:
+    def __init__(self, meta: FrameMeta, wide: bool) -> None:
         self._meta, self._wide = meta, wide
         self._position = 0
         self._ready: list[Piece] = []

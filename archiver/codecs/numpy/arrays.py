@@ -16,12 +16,12 @@ import numpy as np
 from archiver import kinds
 from archiver.checks import require
 from archiver.codecs.arrays import strided
-from archiver.codecs.arrays.strided import HostMemory, View
+from archiver.codecs.arrays.strided import HostMemory, StridedView
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import dtypes, sharing, subclasses
-from archiver.container.format.records import Store
+from archiver.container.format.records import Store, View
 from archiver.container.write.plans import StorePlan
 
 _NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")
@@ -32,15 +32,15 @@ _SLOT_BYTES = 8
 
 class _Arrays:
     def __init__(self) -> None:
-        self.raw: list[View] = []
-        self.objects: list[View] = []
+        self.raw: list[StridedView] = []
+        self.objects: list[StridedView] = []
 
     def plan(self, saver: Saver) -> None:
         for group in sharing.groups(self.raw):
             array, memory = group[0].owner, HostMemory(group)
             width = number_width(array.dtype)
             if len(group) == 1 and array.flags.c_contiguous and group[0].fields is None:
-                group[0].record.update(offset=0, strides=array.strides)
+                group[0].record["offset"], group[0].record["strides"] = 0, array.strides
                 address = group[0].address
                 plan = strided.plan_contiguous("numpy", {}, address, array.nbytes, memory, width)
             else:
@@ -54,12 +54,12 @@ class _Arrays:
                 view.record.update(_rescale(view.record, _POINTER_BYTES, _SLOT_BYTES))
 
 
-def _link(group: list[View], store: int) -> None:
+def _link(group: list[StridedView], store: int) -> None:
     for view in group:
         view.record["store"] = store
 
 
-def _rescale(record: dict[str, Any], unit: int, new_unit: int) -> dict[str, Any]:
+def _rescale(record: View, unit: int, new_unit: int) -> View:
     strides = [stride // unit * new_unit for stride in record["strides"]]
     return {"offset": record["offset"] // unit * new_unit, "strides": strides}
 
@@ -69,9 +69,9 @@ def number_width(dtype: np.dtype[Any]) -> int:
     return width if dtype.kind in "fciumM" and width in (2, 4, 8) else 0
 
 
-def add_view(dtype: Any, shape: tuple[int, ...], saver: Saver) -> tuple[dict[str, Any], Any]:
+def add_view(dtype: Any, shape: tuple[int, ...], saver: Saver) -> tuple[View, Any]:
     """Begin an array's view. Return it, and the arguments of the array's kind."""
-    record: dict[str, Any] = {"dtype": dtype.str, "shape": shape}
+    record: View = {"dtype": dtype.str, "shape": shape}
     if dtype.names:
         record["fields"] = [(name, dtype[name].str, dtype.fields[name][1]) for name in dtype.names]
     number = saver.add_view(record)
@@ -92,7 +92,7 @@ def _reduce_array(array: Any, saver: Saver) -> Any:
     address = array.__array_interface__["data"][0]
     used = None if dtype.hasobject else dtypes.used_bytes(dtype)
     layout = address, array.shape, array.strides, dtype.itemsize, dtype.alignment
-    view = View(*layout, record, array, used)
+    view = StridedView(*layout, record, array, used)
     if not dtype.hasobject:
         record["itemsize"] = dtype.itemsize
         saver.collector(_Arrays).raw.append(view)
@@ -114,39 +114,38 @@ def _without_broadcast(array: Any) -> Any:
     return array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
 
 
-def _open_raw(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
-    mapped = None if "extents" in store.meta else loader.map(store)
-    store = store if mapped else strided.narrowed(store, views)
-    size = strided.buffer_size(store)
+def _open_raw(store: Store, views: list[View], loader: Loader) -> Incoming:
+    stored = strided.buffer_of(store)
+    mapped = None if stored.extents else loader.map(store)
+    stored = stored if mapped else stored.narrowed(views)
     memory: Any
     owner = None
     if mapped is not None:
         memory = np.frombuffer(mapped, np.uint8)
-    elif "extents" in store.meta:
-        memory = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
-    elif _is_whole_array(views, size):
+    elif stored.extents:
+        memory = np.frombuffer(mmap.mmap(-1, stored.size, access=mmap.ACCESS_COPY), np.uint8)
+    elif _is_whole_array(views, stored.size):
         # The array then owns its data, as most that are saved do, and can be resized.
         memory, owner = np.empty(views[0]["shape"], views[0]["dtype"]), views[0]
     else:
-        memory = np.empty(size, np.uint8)
-    reads = strided.placed_reads(store, _bytes_of(memory).data)
-    return Incoming((memory, owner), reads, mapped is not None)
+        memory = np.empty(stored.size, np.uint8)
+    return Incoming((memory, owner), stored.reads(_bytes_of(memory).data), mapped is not None)
 
 
 def _bytes_of(array: Any) -> Any:
     return array.reshape(-1).view(np.uint8)
 
 
-def _is_whole_array(views: list[dict[str, Any]], size: int) -> bool:
+def _is_whole_array(views: list[View], size: int) -> bool:
     code = views[0]["dtype"]
     if "readonly" in views[0] or not _NUMBER.fullmatch(code):
         return False
     return strided.is_whole(views, dtypes.from_code(code).itemsize, size)
 
 
-def _open_objects(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
-    loader.claim_slots(expect(store.meta["slots"], int))
-    return Incoming(np.empty(store.meta["slots"], object), ())
+def _open_objects(store: Store, views: list[View], loader: Loader) -> Incoming:
+    loader.claim_slots(slots := expect(store.meta["slots"], int))
+    return Incoming(np.empty(slots, object), ())
 
 
 def _slots_in(dtype: Any) -> int:
@@ -158,7 +157,7 @@ def _slots_in(dtype: Any) -> int:
     return math.prod(dtype.shape) * _slots_in(dtype.base) if dtype.subdtype else 1
 
 
-def _view_and_dtype(loader: Loader, number: Any, dtype: Any) -> tuple[dict[str, Any], Any]:
+def _view_and_dtype(loader: Loader, number: Any, dtype: Any) -> tuple[View, Any]:
     view = loader.view(number)
     return view, dtypes.checked(view["dtype"] if dtype is None else dtype)
 
@@ -184,7 +183,7 @@ def _build_objects(loader: Loader, number: Any, given: Any = None) -> Any:
     view, dtype = _view_and_dtype(loader, number, given)
     require(dtype.kind == "O" and dtype.names is None, "not an array of objects")
     slots = loader.fetched(view, "numpy-objects")
-    record = {**view, **_rescale(view, _SLOT_BYTES, _POINTER_BYTES)}
+    record: View = {**view, **_rescale(view, _SLOT_BYTES, _POINTER_BYTES)}
     shape, strides, offset = strided.checked_view(record, _POINTER_BYTES, slots.nbytes)
     return np.ndarray(shape, dtype, slots, offset, strides)
 

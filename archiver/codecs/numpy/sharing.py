@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from archiver.codecs.arrays.strided import Interval, View
+from archiver.codecs.arrays.strided import Interval, StridedView
 
 _MOST_TO_COMPARE = 256
 """Past this many tangled views, they are kept together: larger on disk, but as exact."""
 _MAX_WORK: Any = 10_000
 
 
-def groups(views: Sequence[View]) -> Iterator[list[View]]:
+def groups(views: Sequence[StridedView]) -> Iterator[list[StridedView]]:
     for cluster in _overlapping(views, [view.bounds() for view in views]):
         for tangle in _by_phase(cluster) if len(cluster) > 1 else [cluster]:
             if 1 < len(tangle) <= _MOST_TO_COMPARE:
@@ -24,7 +24,7 @@ def groups(views: Sequence[View]) -> Iterator[list[View]]:
                 yield tangle
 
 
-def _overlapping(views: Sequence[View], spans: list[Interval]) -> list[list[View]]:
+def _overlapping(views: Sequence[StridedView], spans: list[Interval]) -> list[list[StridedView]]:
     """Group views whose spans chain together, keeping the order of the walk."""
     clusters: list[list[int]] = []
     reach = -1
@@ -36,7 +36,7 @@ def _overlapping(views: Sequence[View], spans: list[Interval]) -> list[list[View
     return [[views[index] for index in cluster] for cluster in sorted(map(sorted, clusters))]
 
 
-def _by_phase(views: list[View]) -> list[list[View]]:
+def _by_phase(views: list[StridedView]) -> list[list[StridedView]]:
     """Part views that interleave, like a matrix's columns, by their place within a row."""
     live = [[(n, abs(s)) for n, s in zip(view.shape, view.strides) if n > 1] for view in views]
     period = math.gcd(*(max((stride for _, stride in axes), default=0) for axes in live))
@@ -53,8 +53,8 @@ def _by_phase(views: list[View]) -> list[list[View]]:
     return _overlapping(views, spans)
 
 
-def _compare(views: list[View]) -> list[list[View]]:
-    found: list[list[View]] = []
+def _compare(views: list[StridedView]) -> list[list[StridedView]]:
+    found: list[list[StridedView]] = []
     for view in views:
         apart, joined = [], []
         for group in found:
@@ -66,7 +66,7 @@ def _compare(views: list[View]) -> list[list[View]]:
     return found
 
 
-def _share(first: View, second: View) -> bool:
+def _share(first: StridedView, second: StridedView) -> bool:
     try:
         return bool(np.shares_memory(first.owner, second.owner, max_work=_MAX_WORK))
     except (np.exceptions.TooHardError, OverflowError):

@@ -17,7 +17,7 @@ from archiver.codecs.arrays import strided
 from archiver.codecs.core import table
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import arrays
-from archiver.container.format.records import CHUNK_BYTES
+from archiver.container.format.records import CHUNK_BYTES, View
 from archiver.storage.base import Buffer, Source
 from archiver.storage.fileobj import MemorySource
 
@@ -98,7 +98,7 @@ class Unloaded:
         if any(type(count) is not int or count < 0 for count in self.shape):
             raise ValueError("bad shape")
         if self.nbytes:
-            record = {"shape": self.shape, "strides": self.strides, "offset": self.offset}
+            record: View = {"shape": self.shape, "strides": self.strides, "offset": self.offset}
             strided.checked_view(record, self.itemsize, self.source.size())
 
     def blocks(self) -> Iterator[Any]:
@@ -133,10 +133,12 @@ class Unloaded:
             block = -block if self.dtype in NUMPY_HAS else block ^ block.dtype.type(sign)
         return block
 
-    def _view(self, record: dict[str, Any]) -> strided.View:
+    def _view(self, record: View) -> strided.StridedView:
         width = self.itemsize
         alignment = width if self.is_tensor else self.dtype.alignment
-        return strided.View(self.offset, self.shape, self.strides, width, alignment, record, self)
+        return strided.StridedView(
+            self.offset, self.shape, self.strides, width, alignment, record, self
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +166,7 @@ class _SourceMemory(strided.HostMemory):
 
 class _Sources:
     def __init__(self) -> None:
-        self.views: dict[Source, list[strided.View]] = {}
+        self.views: dict[Source, list[strided.StridedView]] = {}
 
     def plan(self, saver: Saver) -> None:
         for source, views in self.views.items():
@@ -175,13 +177,15 @@ class _Sources:
                 strided.plan_store(kind, {}, views, _SourceMemory(source), width)
             )
             for view in views:
-                view.record.update(store=store, itemsize=view.itemsize)
+                view.record["store"], view.record["itemsize"] = store, view.itemsize
 
 
 def _reduce(array: Unloaded, saver: Saver) -> Any:
     if array.is_tensor:
-        bits = {flag: True for flag in ("conj", "neg") if array.flags.get(flag)}
-        record: dict[str, Any] = {"dtype": array.dtype, "shape": tuple(array.shape), **bits}
+        record: View = {"dtype": array.dtype, "shape": tuple(array.shape)}
+        for flag in ("conj", "neg"):
+            if array.flags.get(flag):
+                record[flag] = True
         kind, args = kinds.torch_tensor, (saver.add_view(record),)
     else:
         record, args = arrays.add_view(array.dtype, tuple(array.shape), saver)
@@ -190,7 +194,7 @@ def _reduce(array: Unloaded, saver: Saver) -> Any:
         saver.collector(_Sources).views.setdefault(array.source, []).append(array._view(record))
     elif array.is_tensor:
         kind = kinds.torch_empty
-        record.update(strides=list(array.strides), device="cpu")
+        record["strides"], record["device"] = list(array.strides), "cpu"
     return _with_gradient(kind, args, array.flags.get("requires_grad", False))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -19,11 +19,12 @@ from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.numpy import dtypes
 from archiver.codecs.pandas import text
 from archiver.codecs.pandas.values import MASKED_DTYPES, NUMPY_DTYPE, any_dtype
+from archiver.container.format.records import View
 
 
 class Loaded(NamedTuple):
     rows: int
-    blocks: list[tuple[Any, list[int]]]
+    blocks: list[tuple[Any, Sequence[int]]]
     """Each 2-D array, with the numbers of the store's columns that are its rows."""
     columns: list[Any]
     """The values of each column, or None if it is in a block."""
@@ -45,7 +46,7 @@ def _parse_form(form: str) -> tuple[str, Any, Any]:
     return how, dtype, None
 
 
-def read_frame(fetch: Fetch, view: dict[str, Any]) -> Loaded:
+def read_frame(fetch: Fetch, view: View) -> Loaded:
     forms, rows = view["forms"], fetch.frame.rows
     placed = [column for block in view["blocks"] for column in block]
     require(len(set(placed)) == len(placed) and {*placed} <= {*range(len(forms))}, "bad blocks")
@@ -59,7 +60,7 @@ def read_frame(fetch: Fetch, view: dict[str, Any]) -> Loaded:
     return loaded
 
 
-def _read_block(fetch: Fetch, columns: list[int], forms: list[str]) -> Any:
+def _read_block(fetch: Fetch, columns: Sequence[int], forms: Sequence[str]) -> Any:
     how, dtype, _ = _parse_form(forms[columns[0]])
     require(
         all(_parse_form(form)[:2] == (how, dtype) for form in {forms[c] for c in columns}),
@@ -83,7 +84,7 @@ def _read_block(fetch: Fetch, columns: list[int], forms: list[str]) -> Any:
     return block
 
 
-def _read_column(fetch: Fetch, column: int, forms: list[str]) -> Any:
+def _read_column(fetch: Fetch, column: int, forms: Sequence[str]) -> Any:
     how, dtype, _ = _parse_form(forms[column])
     if how == "arrow":
         kind = fetch.frame.schema.field(column).type

@@ -21,6 +21,7 @@ from archiver.codecs.frames import writing
 from archiver.codecs.frames.writing import Rows, column_name
 from archiver.codecs.pandas import splitting
 from archiver.codecs.pandas.splitting import Split, Stored, split
+from archiver.container.format.records import View
 
 _FLAT_INDEXES = (
     pd.Index,
@@ -90,19 +91,18 @@ class _Columns:
         has_freq = type(index) in (pd.DatetimeIndex, pd.TimedeltaIndex)
         return "flat", index.name, index.freq if has_freq else None
 
-    def save(self, saver: Saver, view: dict[str, Any], rows: int) -> tuple[Any, ...]:
+    def save(self, saver: Saver, view: View, rows: int) -> tuple[Any, ...]:
         """Plan the store, and return the first arguments of the kind that loads it."""
         stored = self._stored
-        forms = [each.form for each in stored]
-        view.update(library="pandas", forms=forms, blocks=list(self._blocks.values()))
-        number = writing.save(
-            saver,
-            view,
-            pa.schema(zip(self._stored_names, [each.kind for each in stored])),
-            Rows(rows, [each.column for each in stored]),
-            marked=[column for column, each in enumerate(stored) if each.marked],
-            objects=[self.names[position] for position in self._held],
-        )
+        view["library"], view["forms"] = "pandas", [each.form for each in stored]
+        view["blocks"] = list(self._blocks.values())
+        schema = pa.schema(zip(self._stored_names, [each.kind for each in stored]))
+        extra: writing.OptionalMeta = {
+            "marked": [column for column, each in enumerate(stored) if each.marked],
+            "objects": [self.names[position] for position in self._held],
+        }
+        columns = [each.column for each in stored]
+        number = writing.save(saver, view, schema, Rows(rows, columns), extra)
         return number, self._dtypes, self._held
 
 
@@ -137,12 +137,12 @@ def _reduce_frame(frame: pd.DataFrame, saver: Saver) -> Any:
             )
             shown.append((name, known))
     index = columns.add_index(frame.index)
-    view = {"type": _type_name(frame), "shape": frame.shape, "columns": shown}
+    view: View = {"type": _type_name(frame), "shape": frame.shape, "columns": shown}
     args = *columns.save(saver, view, len(frame)), index, frame.columns
     return _with_state(kinds.pandas_frame, args, frame, columns)
 
 
-def _flat_view(obj: Any, names: list[str]) -> dict[str, Any]:
+def _flat_view(obj: Any, names: list[str]) -> View:
     types = obj.dtypes if isinstance(obj, pd.MultiIndex) else [obj.dtype]
     shown = list(zip(names, map(str, types)))
     return {"type": _type_name(obj), "dtype": str(obj.dtype), "shape": obj.shape, "columns": shown}

@@ -22,6 +22,7 @@ from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.writing import Column, Rows
 from archiver.codecs.polars import dtypes
+from archiver.container.format.records import View
 
 _KEPT_METADATA = (b"_PL_ENUM", b"_PL_CATEGORICAL")
 _ZERO_COPY = (Layout.FIXED, Layout.BITS)
@@ -55,7 +56,7 @@ def _column(series: pl.Series) -> tuple[pa.Field, Column]:
     return field, Column(take, lambda start, stop: encoding.weight(take(start, stop)))
 
 
-def _save(view: dict[str, Any], columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]:
+def _save(view: View, columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]:
     stored, described, objects = [], [], []
     for series in columns:
         items, flags = None, series.flags
@@ -68,23 +69,24 @@ def _save(view: dict[str, Any], columns: list[pl.Series], saver: Saver) -> tuple
             "ascending" if flags["SORTED_ASC"] else "descending" if flags["SORTED_DESC"] else None
         )
         described.append((series.name, series.dtype, order, items))
-    view.update(library="polars", columns=[(each.name, str(each.dtype)) for each in columns])
+    view["library"] = "polars"
+    view["columns"] = [(each.name, str(each.dtype)) for each in columns]
     schema = pa.schema([field for field, _ in stored])
     rows = Rows(view["shape"][0], [column for _, column in stored])
-    return writing.save(saver, view, schema, rows, objects=objects), described
+    return writing.save(saver, view, schema, rows, {"objects": objects}), described
 
 
 def _reduce_frame(frame: pl.DataFrame, saver: Saver) -> Any:
     if not pickles_like(type(frame), pl.DataFrame):
         return NotImplemented
-    view = {"type": "polars.DataFrame", "shape": frame.shape}
+    view: View = {"type": "polars.DataFrame", "shape": frame.shape}
     return _reduced(kinds.polars_frame, frame, _save(view, frame.get_columns(), saver))
 
 
 def _reduce_series(series: pl.Series, saver: Saver) -> Any:
     if not pickles_like(type(series), pl.Series):
         return NotImplemented
-    view = {"type": "polars.Series", "shape": series.shape, "dtype": str(series.dtype)}
+    view: View = {"type": "polars.Series", "shape": series.shape, "dtype": str(series.dtype)}
     return _reduced(kinds.polars_series, series, _save(view, [series], saver))
 
 
@@ -99,7 +101,7 @@ def _cleaned(field: pa.Field) -> pa.Field:
     return field.with_metadata(kept) if field.metadata else field
 
 
-def read_frame(fetch: Fetch, view: dict[str, Any]) -> _Loaded:
+def read_frame(fetch: Fetch, view: View) -> _Loaded:
     def keep(parts: list[Any], partition: int, schema: pa.Schema, array: pa.Array) -> None:
         with dtypes.refusals():
             table = pa.Table.from_arrays([array], schema=schema)

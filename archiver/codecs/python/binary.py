@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import io
-from typing import Any
 
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.core.saver import Saver
-from archiver.container.format.records import Store
+from archiver.container.format.records import Store, View
 from archiver.container.read.reader import reads_into
 from archiver.container.write.plans import StorePlan, cut
 
@@ -19,14 +18,14 @@ def save(kind: str, data: memoryview, saver: Saver) -> int:
     return saver.add_view({"store": store, "nbytes": len(data)})
 
 
-def _open_bytes(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+def _open_bytes(store: Store, views: list[View], loader: Loader) -> Incoming:
     # BytesIO lets a bytes object be filled in place, and gives it up without a copy.
     buffer = io.BytesIO(bytes(store.nbytes))
     reads = reads_into(store.chunks, buffer.getbuffer())
     return Incoming(buffer, reads, finish=io.BytesIO.getvalue)
 
 
-def _open_bytearray(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+def _open_bytearray(store: Store, views: list[View], loader: Loader) -> Incoming:
     buffer = bytearray(store.nbytes)
     return Incoming(buffer, reads_into(store.chunks, memoryview(buffer)))
 

@@ -21,11 +21,14 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.registered import REGISTERED
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
-from archiver.container.format.records import CHUNK_BYTES, Store
+from archiver.container.format.records import CHUNK_BYTES, Store, View
 from archiver.container.read.reader import Read
 from archiver.container.write.plans import Piece, StorePlan
 from archiver.errors import RebuildError, printable, storage_errors
 from archiver.runtime.gc_pause import gc_resumed
+
+_Entries = dict[str, int | None]
+"""The size of each file, or None for a folder, by its relative name."""
 
 
 def reduce_folder(obj: Any, saver: Saver) -> Any:
@@ -38,7 +41,7 @@ def reduce_folder(obj: Any, saver: Saver) -> Any:
     if not entries:
         raise ValueError(f"the save function that is registered for {cls.__name__} wrote nothing")
     plan = StorePlan("folder", {"entries": entries}, size, _pieces(root, entries))
-    view = {"store": saver.add_store(plan), "type": _type_name(obj), "nbytes": size}
+    view: View = {"store": saver.add_store(plan), "type": _type_name(obj), "nbytes": size}
     return kinds.folder, (saver.add_view(view), cls)
 
 
@@ -58,7 +61,7 @@ def _walk(root: str, prefix: str) -> Iterator[tuple[str, int | None]]:
             yield from _walk(root, f"{prefix}{name}/")
 
 
-def _pieces(root: str, entries: dict[str, int | None]) -> Iterator[Piece]:
+def _pieces(root: str, entries: _Entries) -> Iterator[Piece]:
     for name, size in entries.items():
         for start in range(0, size or 0, CHUNK_BYTES):
             length = min(CHUNK_BYTES, (size or 0) - start)
@@ -87,16 +90,17 @@ def _remove(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
     def write(path: str, start: int, data: memoryview) -> None:
         with storage_errors(path, "unpack a folder"), open(path, "r+b") as file:
             file.seek(start)
             file.write(data)
 
+    entries: _Entries = store.meta["entries"]
     reads, chunks = [], iter(store.chunks)
     with storage_errors(tempfile.gettempdir(), "unpack a folder"):
         folder = _Unpacked()
-        for name, size in store.meta["entries"].items():
+        for name, size in entries.items():
             steps = name.split("/")
             inside = not {"", ".", ".."} & {*steps} and "\\" not in name
             on_drive = os.name == "nt" and any(ntpath.splitdrive(step)[0] for step in steps)

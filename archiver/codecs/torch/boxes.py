@@ -16,7 +16,7 @@ from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.torch.memory import CPU, NUMBER_WIDTHS, host_buffer
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
-from archiver.container.format.records import ALIGNMENT, CHUNK_BYTES, Chunk, Store
+from archiver.container.format.records import ALIGNMENT, CHUNK_BYTES, Chunk, Store, View
 from archiver.container.read.reader import Read
 from archiver.container.write.plans import Piece, StorePlan
 from archiver.storage.base import Buffer
@@ -94,7 +94,7 @@ def is_row_major(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
     return all(list(box.shape[1:]) == list(shape[1:]) for box in boxes)
 
 
-def boxes_of(store: Store, view: dict[str, Any], dtype: torch.dtype) -> list[Box]:
+def boxes_of(store: Store, view: View, dtype: torch.dtype) -> list[Box]:
     """Return a store's boxes, having checked that they tile the tensor and fill the chunks."""
     shape = [expect(size, int) for size in view["shape"]]
     whole = Box([0] * len(shape), shape)
@@ -176,7 +176,7 @@ def _scatter(
         at += count
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
     (view,) = views
     dtype = dense_dtype(constant(view["dtype"]))
     boxes = boxes_of(store, view, dtype)

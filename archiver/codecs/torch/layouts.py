@@ -16,6 +16,7 @@ from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch.memory import as_bytes
 from archiver.codecs.torch.values import NAMES, constant
+from archiver.container.format.records import View
 
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
@@ -38,7 +39,7 @@ def reduce_layout(tensor: torch.Tensor, saver: Saver) -> tuple[Any, tuple[Any, .
     layout = tensor.layout
     if layout is torch._mkldnn:
         return kinds.torch_mkldnn, (tensor.detach().to_dense(),)
-    record: dict[str, Any] = {"dtype": NAMES[tensor.dtype], "layout": NAMES[layout]}
+    record: View = {"dtype": NAMES[tensor.dtype], "layout": NAMES[layout]}
     number = saver.add_view(record)
     if is_jagged(tensor):
         parts = tensor._values.detach(), tensor.offsets(), tensor.lengths(), tensor._ragged_idx

@@ -5,16 +5,16 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from archiver.codecs.arrays import strided
-from archiver.codecs.arrays.strided import Copy, HostMemory, Memory, View
+from archiver.codecs.arrays.strided import Copy, HostMemory, Memory, StridedView
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch.values import NAMES, target_device
-from archiver.container.format.records import OWN_PART_BYTES, Store
+from archiver.container.format.records import OWN_PART_BYTES, Store, View
 from archiver.container.read.reader import Read
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at, prefer_huge_pages
@@ -39,15 +39,15 @@ class Storages:
     """Collects the tensors of one dump by their storage."""
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[str, int], list[View]] = {}
+        self._groups: dict[tuple[str, int], list[StridedView]] = {}
 
-    def add(self, tensor: torch.Tensor, record: dict[str, Any]) -> None:
+    def add(self, tensor: torch.Tensor, record: View) -> None:
         storage, width, address = tensor.untyped_storage(), tensor.itemsize, tensor.data_ptr()
         start, strides = storage.data_ptr(), [step * width for step in tensor.stride()]
         shape, is_contiguous = record["shape"], tensor.is_contiguous()
         span = tensor.nbytes if is_contiguous else width + sum(map(_reach, shape, strides))
         held = _Held(storage, address + span, NUMBER_WIDTHS[tensor.dtype], is_contiguous)
-        view = View(address, shape, strides, width, width, record, held, None, start)
+        view = StridedView(address, shape, strides, width, width, record, held, None, start)
         if not start or held.end > start + storage.nbytes():
             raise ValueError("its storage has been freed or shrunk")
         record["itemsize"] = width
@@ -64,7 +64,7 @@ class Storages:
                 if storage.data_ptr() != start or end > start + storage.nbytes():
                     raise ValueError("a tensor's storage was resized while it was being saved")
             memory: Memory = HostMemory(views) if device == "cpu" else DeviceMemory(views)
-            meta = {} if device == "cpu" else {"device": device}
+            meta: strided.BufferMeta = {} if device == "cpu" else {"device": device}
             if len(views) == 1 and is_contiguous:
                 view.record["offset"], view.record["strides"] = 0, view.strides
                 size = end - view.address
@@ -99,7 +99,7 @@ def host_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, memoryvi
 
 
 class DeviceMemory:
-    def __init__(self, views: list[View]) -> None:
+    def __init__(self, views: list[StridedView]) -> None:
         storage = max((view.owner.storage for view in views), key=lambda s: s.nbytes())
         self._bytes, self._start = as_bytes(storage), storage.data_ptr()
 
@@ -120,31 +120,30 @@ class DeviceMemory:
         return buffer
 
 
-def _open(store: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
-    saved = store.meta.get("device", "cpu")
+def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
+    if not store.meta and loader.device is None and (small := _open_small(store, views)):
+        return small
+    saved, stored = store.meta.get("device", "cpu"), strided.buffer_of(store)
     device = CPU if saved == "cpu" and loader.device is None else target_device(saved, loader)
-    if device is CPU and (whole := _open_small(store, views)):
-        return whole
-    buffer = loader.map(store) if device == CPU and "extents" not in store.meta else None
+    buffer = loader.map(store) if device == CPU and not stored.extents else None
     mapped = buffer is not None
-    store = store if mapped else strided.narrowed(store, views)
-    size = strided.buffer_size(store)
+    stored = stored if mapped else stored.narrowed(views)
     if device != CPU:
-        return _open_on_device(store, size, device)
-    if "extents" in store.meta:  # Holes take no memory until they are touched.
-        buffer = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        return _open_on_device(stored, device)
+    if stored.extents:  # Holes take no memory until they are touched.
+        buffer = memoryview(mmap.mmap(-1, stored.size, access=mmap.ACCESS_COPY))
     if buffer is None:
-        memory = _allocate(views, size)
-        prefer_huge_pages(address := memory.data_ptr(), size)
-        buffer = memory_at(address, size, memory)
+        memory = _allocate(views, stored.size)
+        prefer_huge_pages(address := memory.data_ptr(), stored.size)
+        buffer = memory_at(address, stored.size, memory)
     else:
         memory = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-    return Incoming(memory, strided.placed_reads(store, buffer), mapped)
+    return Incoming(memory, stored.reads(buffer), mapped)
 
 
-def _open_small(store: Store, views: list[dict[str, Any]]) -> Incoming | None:
-    """A short way for one chunk that is too small to map, since a model may have very many."""
-    if len(store.chunks) != 1 or "extents" in store.meta:
+def _open_small(store: Store, views: list[View]) -> Incoming | None:
+    """Fast path for one chunk that is too small to map, since a model may have very many."""
+    if len(store.chunks) != 1:
         return None
     (chunk,) = store.chunks
     if (size := chunk.size) >= OWN_PART_BYTES:
@@ -153,7 +152,7 @@ def _open_small(store: Store, views: list[dict[str, Any]]) -> Incoming | None:
     return Incoming(memory, (Read(chunk, memory_at(memory.data_ptr(), size, memory)),))
 
 
-def _allocate(views: list[dict[str, Any]], size: int) -> torch.Tensor | torch.UntypedStorage:
+def _allocate(views: list[View], size: int) -> torch.Tensor | torch.UntypedStorage:
     """Return the finished tensor if that is all of the store: a view of one costs more."""
     dtype = _DENSE.get(views[0]["dtype"])
     if dtype and strided.is_whole(views, dtype.itemsize, size):
@@ -161,19 +160,19 @@ def _allocate(views: list[dict[str, Any]], size: int) -> torch.Tensor | torch.Un
     return torch.UntypedStorage(size, device=CPU)
 
 
-def _open_on_device(store: Store, size: int, device: torch.device) -> Incoming:
+def _open_on_device(stored: strided.StoredBuffer, device: torch.device) -> Incoming:
     def upload(start: int, data: memoryview) -> None:
         host, buffer = host_buffer(len(data), device)
         buffer[:] = data
         as_bytes(storage).narrow(0, start, len(data)).copy_(host)
 
-    make = torch.zeros if "extents" in store.meta else torch.empty
-    storage = make(size, dtype=torch.uint8, device=device).untyped_storage()
+    make = torch.zeros if stored.extents else torch.empty
+    storage = make(stored.size, dtype=torch.uint8, device=device).untyped_storage()
     if device.type == "meta":
         return Incoming(storage, ())
     synchronize(device)
-    places = strided.chunk_places(store)
-    return Incoming(storage, [Read(chunk, then=partial(upload, start)) for start, chunk in places])
+    reads = [Read(chunk, then=partial(upload, start)) for start, chunk in stored.places()]
+    return Incoming(storage, reads)
 
 
 STORES = {"torch": _open}

@@ -19,6 +19,7 @@ from archiver.codecs.core.rules import Rule, expect
 from archiver.codecs.torch import layouts, tensors
 from archiver.codecs.torch.memory import as_bytes
 from archiver.codecs.torch.values import constant, target_device
+from archiver.container.format.records import View
 from archiver.storage.system import memory_at, prefer_huge_pages
 
 
@@ -64,7 +65,7 @@ def _view(
 ) -> torch.Tensor:
     expect(storage, torch.TypedStorage, torch.UntypedStorage)
     memory, width = getattr(storage, "_untyped_storage", storage), dtype.itemsize
-    record = {
+    record: View = {
         **(expect(bits, dict) if bits else {}),
         "shape": [expect(count, int) for count in expect(shape, tuple, torch.Size)],
         "strides": [expect(step, int) * width for step in expect(steps, tuple)],
@@ -114,7 +115,7 @@ def _meta(loader: Loader, dtype: Any, shape: Any, steps: Any, requires_grad: Any
     strides = [
         expect(step, int) * expect(dtype, torch.dtype).itemsize for step in expect(steps, tuple)
     ]
-    record = {"shape": shape, "strides": strides, "device": "meta"}
+    record: View = {"shape": shape, "strides": strides, "device": "meta"}
     return tensors.build_empty(loader, dtype, record).requires_grad_(bool(requires_grad))
 
 

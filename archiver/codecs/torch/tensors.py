@@ -19,6 +19,7 @@ from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch import layouts
 from archiver.codecs.torch.memory import Storages, as_bytes
 from archiver.codecs.torch.values import NAMES, constant, target_device
+from archiver.container.format.records import View
 
 
 def _reduce_tensor(tensor: torch.Tensor, saver: Saver) -> Any:
@@ -41,7 +42,7 @@ def _reduce_tensor(tensor: torch.Tensor, saver: Saver) -> Any:
 def _reduce_data(tensor: torch.Tensor, saver: Saver) -> tuple[Any, tuple[Any, ...]]:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return layouts.reduce_layout(tensor, saver)
-    record: dict[str, Any] = {"dtype": NAMES[tensor.dtype], "shape": tuple(tensor.shape)}
+    record: View = {"dtype": NAMES[tensor.dtype], "shape": tuple(tensor.shape)}
     args = (saver.add_view(record),)
     if tensor.is_conj():
         record["conj"] = True
@@ -103,7 +104,7 @@ def dense_dtype(dtype: Any) -> torch.dtype:
     return dtype
 
 
-def view_of(storage: torch.UntypedStorage, dtype: torch.dtype, record: dict[str, Any]) -> Any:
+def view_of(storage: torch.UntypedStorage, dtype: torch.dtype, record: View) -> Any:
     """Return a tensor on a storage, if the record's bytes lie inside it."""
     width = dense_dtype(dtype).itemsize
     shape, strides, offset = strided.checked_view(record, width, storage.nbytes())
@@ -114,7 +115,7 @@ def view_of(storage: torch.UntypedStorage, dtype: torch.dtype, record: dict[str,
     return _with_bits(tensor, record)
 
 
-def _with_bits(tensor: torch.Tensor, record: dict[str, Any]) -> torch.Tensor:
+def _with_bits(tensor: torch.Tensor, record: View) -> torch.Tensor:
     if record.get("conj"):
         require(tensor.is_complex(), "a real tensor is marked as conjugate")
         torch._C._set_conj(tensor, True)
@@ -131,7 +132,7 @@ def _build_tensor(loader: Loader, number: Any) -> torch.Tensor:
     return view_of(memory, constant(view["dtype"]), view)
 
 
-def build_empty(loader: Loader, dtype: Any, record: dict[str, Any]) -> torch.Tensor:
+def build_empty(loader: Loader, dtype: Any, record: View) -> torch.Tensor:
     """Return a tensor that has no bytes: it has no items, or is on the meta device."""
     is_meta = record["device"] == "meta"
     require(is_meta or not math.prod(record["shape"]), "a tensor has no store")

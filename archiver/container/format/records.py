@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 CHUNK_BYTES = 8 << 20
 """The usual size of a chunk. The memory budget assumes it."""
@@ -66,7 +66,7 @@ class View(TypedDict, total=False):
     offset: int
     strides: Sequence[int]
     fields: Sequence[tuple[str, str, int]]
-    order: str
+    order: Literal["C", "F"]
     readonly: bool
     conj: bool
     neg: bool

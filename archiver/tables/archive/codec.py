@@ -19,7 +19,7 @@ from archiver.checks import malformed, require
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.core.saver import Saver
-from archiver.container.format.records import CHUNK_BYTES, Store
+from archiver.container.format.records import CHUNK_BYTES, Store, View
 from archiver.container.read.reader import Read
 from archiver.container.write.plans import Piece, StorePlan
 from archiver.errors import storage_errors
@@ -46,10 +46,10 @@ def _reduce(table: Table, saver: Saver) -> Any:
         stored = engine.scratch.snapshot(runs)
     saver.cleanup.callback(id, (table, snapshot, stored))  # Keeps the files until they are read.
     records = [[(b.rows, b.key_size, b.value_size, b.value_form) for b in run] for run in runs]
-    meta = {"version": store.VERSION, "partitions": records}
+    meta: store.TableMeta = {"version": store.VERSION, "partitions": records}
     pieces = (piece for run in runs for piece in _pieces(run))
     number = saver.add_store(StorePlan(store.KIND, meta, blocks.size_of(runs), pieces))
-    view = {"store": number, "shape": [stored.count], "partitions": len(runs)}
+    view: View = {"store": number, "shape": [stored.count], "partitions": len(runs)}
     return kinds.table, (saver.add_view({**view, "names": sorted(names)}),)
 
 
@@ -126,7 +126,7 @@ class _Arrival:
             return self.file.read(size)
 
 
-def _open(found: Store, views: list[dict[str, Any]], loader: Loader) -> Incoming:
+def _open(found: Store, views: list[View], loader: Loader) -> Incoming:
     require(loader.load_nested, "a Table's value holds a Table")
     partitions = store.partitions_of(found, loader.url)
     arrival, reads, offset = _Arrival(active_catalog(), partitions), [], 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, cast
 
 from archiver.checks import require, require_version
 from archiver.container.format.records import Store
@@ -27,6 +27,12 @@ VERSION = 1
 COLUMNS, PLAIN, ARCHIVE = "columns", "plain", "archive"
 """The values are in columns, or their list is a pickle that names nothing, or a zip archive."""
 MAX_BLOCK_ROWS = 1 << 16
+
+
+class TableMeta(TypedDict):
+    version: int
+    partitions: list[list[tuple[int, int, int, str]]]
+    """For each partition, the fields of each block's `Record`."""
 
 
 class Record(NamedTuple):
@@ -84,8 +90,9 @@ class Partition(NamedTuple):
 
 def partitions_of(store: Store, url: str) -> list[Partition]:
     """Use this under `malformed`."""
-    require_version(store.meta["version"], VERSION, url, "a Table's store")
-    listed = store.meta["partitions"]
+    meta = cast(TableMeta, store.meta)
+    require_version(meta["version"], VERSION, url, "a Table's store")
+    listed = meta["partitions"]
     require(type(listed) is list and 0 < len(listed) <= MAX_PARTITIONS, "bad partitions")
     partitions, offset = [], 0
     for number, blocks in enumerate(listed):
