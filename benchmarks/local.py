@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -94,6 +95,18 @@ def small_tensors(folder: Path, rounds: int) -> Iterator[Row]:
     t = time_loads(loaders, rounds)
     yield row("load", t["ours"], "`torch.load`", t["torch"], 0.7)
     yield row("load", t["ours"], "safetensors + clone", t["safetensors"])
+
+
+def selections(folder: Path, rounds: int) -> Iterator[Row]:
+    def one_by_one() -> object:
+        with archiver.open(folder / "ours") as archive:
+            return [archive.load(select=key) for key in archive.outline()]
+
+    count, size = 2000, 256 << 10
+    fresh(lambda: archiver.dump(OrderedDict(work.tensors(count, count * size)), folder / "ours"))
+    t = time_loads({"each": one_by_one, "whole": partial(archiver.load, folder / "ours")}, rounds)
+    what = "`select` each in turn, from an open archive"
+    yield Row("2,000 tensors of 256 KiB", what, t["each"], "one whole load", t["whole"], 3)
 
 
 def small_dicts(folder: Path, rounds: int) -> Iterator[Row]:
@@ -190,6 +203,7 @@ PARTS = {
     "gpt2": partial(_large, "distilgpt2 with AdamW", work.gpt2_checkpoint),
     "array": partial(_large, "one 2 GiB array", partial(work.tensors, 1, 2 * GIB)),
     "small-tensors": small_tensors,
+    "selections": selections,
     "small-dicts": small_dicts,
     "compression": compression,
     "memory": memory,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from archiver.checks import require
 from archiver.codecs.core.loader import Loader
@@ -36,7 +36,7 @@ def _read_raw(parser: Parser, state: Any) -> Call:
     require(start + size <= file.size, "it ends in the middle of an array")
     stream.seek(start + size)
     data = RawData(parser.url, "an array", size, partial(Window, file, start, size, _ALIGNMENT))
-    order = "F" if state["order"] == "F" else "C"
+    order: Literal["C", "F"] = "F" if state["order"] == "F" else "C"
     view: SuppliedView = {
         "type": "numpy.matrix" if cls.name == "numpy.matrix" else "numpy.ndarray",
         "dtype": dtype.code,
