@@ -1,7 +1,7 @@
 """SciPy's sparse arrays and matrices: their NumPy arrays, exactly as they are.
 
-SciPy's constructors sort, merge and narrow what they get, so the arrays are put in place directly.
-Its routines trust every index, so a load that does not trust the writer checks them all.
+SciPy's constructors sort, merge and downcast their input, so a load sets the attributes directly.
+SciPy does not check indices when it computes, so an untrusted load checks them all.
 """
 
 from __future__ import annotations
@@ -43,12 +43,14 @@ def _reduce(matrix: Any, saver: Saver) -> Any:
         parts.update(data=matrix.data[:used], indices=matrix.indices[:used])
     shape = [int(size) for size in matrix.shape]
     view: View = {"type": f"scipy.sparse.{name}", "dtype": matrix.dtype.str, "shape": shape}
-    own = {k: v for k, v in vars(matrix).items() if k not in parts and _is_free(matrix, k)}
+    own = {
+        k: v for k, v in vars(matrix).items() if k not in parts and _is_user_attribute(matrix, k)
+    }
     args = saver.add_view(view), name, *parts.values()
     return kinds.scipy_sparse, args, own or None, None, None, kinds.scipy_attributes
 
 
-def _is_free(matrix: Any, name: str) -> bool:
+def _is_user_attribute(matrix: Any, name: str) -> bool:
     """Whether an attribute is the user's, and not SciPy's."""
     return name not in (*_PARTS[matrix.format], *_INTERNALS) and not hasattr(type(matrix), name)
 
@@ -62,7 +64,7 @@ def _build(loader: Loader, number: Any, name: Any, *values: Any) -> Any:
         _CHECKS[format](shape, parts, format)
     matrix = cls((1,) * len(shape))
     vars(matrix).update(parts, _shape=shape)
-    if "indptr" in parts:  # An empty matrix says that it is sorted.
+    if "indptr" in parts:  # The empty matrix above has cached that it is sorted.
         for known in ("_has_sorted_indices", "_has_canonical_format"):
             vars(matrix).pop(known, None)
     return matrix
@@ -116,7 +118,7 @@ def _check_places(places: list[Any], size: int) -> None:
 
 def _check_keys(shape: tuple[int, ...], parts: dict[str, Any], format: str) -> None:
     instance(parts["dtype"], np.dtype)
-    # Copied, since the stream could still add to a container that it is in the midst of building.
+    # Copy it: the stream could still add entries to this dict after the check.
     entries = parts["_dict"] = dict(expect(parts["_dict"], dict))
     keys = [(key,) if len(shape) == 1 else expect(key, tuple) for key in entries]
     require(all(len(key) == len(shape) for key in keys), "a key has the wrong length")
@@ -146,7 +148,10 @@ _CHECKS: dict[str, Callable[[tuple[int, ...], dict[str, Any], str], None]] = {
 
 def _set_attributes(loader: Loader, matrix: Any, state: Any) -> None:
     expect(matrix, *_CLASSES.values())
-    require(all(_is_free(matrix, name) for name in expect(state, dict)), "an attribute is SciPy's")
+    require(
+        all(_is_user_attribute(matrix, name) for name in expect(state, dict)),
+        "an attribute is SciPy's",
+    )
     set_attributes(loader, matrix, state)
 
 

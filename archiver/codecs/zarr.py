@@ -18,7 +18,7 @@ NUMCODECS = frozenset(
     gzip jenkins_lookup3 json2 lz4 lzma packbits quantize shuffle vlen-array vlen-bytes vlen-utf8
     zlib zstd""".split()  # noqa: SIM905
 )
-"""The codecs that only turn bytes into data. Above all, "pickle" is not one."""
+"""The codecs that only convert data, and run no code. "pickle" must never be listed here."""
 CODECS = frozenset(
     ["blosc", "bytes", "crc32c", "gzip", "transpose", "vlen-bytes", "vlen-utf8", "zstd"]
     + [f"numcodecs.{name}" for name in NUMCODECS]
@@ -50,7 +50,7 @@ def _reduce(codec: Any, saver: Saver) -> Any:
 
 
 REDUCERS: dict[type, Any] = {numcodecs.abc.Codec: _reduce}
-with suppress(ImportError):  # zarr-python 2 has only those of numcodecs.
+with suppress(ImportError):  # zarr-python 2 has only the codecs of numcodecs.
     from zarr.abc.codec import BaseCodec
 
     REDUCERS[BaseCodec] = _reduce

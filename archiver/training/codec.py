@@ -20,7 +20,7 @@ _FIELDS = Batch.__dataclass_fields__.keys()
 
 
 def _reduce_batch(batch: Batch, saver: Saver) -> Any:
-    """A subclass, or a batch that holds what its fields are not for, is as any other object."""
+    """Leave a subclass, or a batch whose fields have unexpected types, to ordinary pickling."""
     is_plain = type(batch) is Batch and _are_fields(vars(batch))
     return (kinds.training_batch, (), dict(vars(batch))) if is_plain else NotImplemented
 
@@ -53,7 +53,7 @@ def _reduce_reserves(reserves: Reserves, saver: Saver) -> Any:
 
 
 def _set_fields(loader: Loader, batch: Batch, state: Any) -> Batch:
-    """The fields are state, so that an outline shows them by name."""
+    """The fields are saved as state, so that an outline shows them by name."""
     require(_are_fields(expect(state, dict)), "a batch has the wrong fields")
     vars(batch).update(state)
     return batch
@@ -66,7 +66,7 @@ def _check_keys(keys: Any, counts: Any, total: int) -> None:
 
 
 def _check_jagged(values: Any, lengths: Any, weights: Any, counts: list[int]) -> None:
-    """An embedding's kernel may trust the lengths, and read past the values."""
+    """Check the lengths: an embedding's kernel may trust them, and read past the values."""
     is_whole = instance(lengths, torch.Tensor).dtype in (torch.int32, torch.int64)
     require(is_whole and lengths.dim() == 1 and lengths.is_contiguous(), "bad lengths")
     require(counts and not len(lengths) % len(counts) and not lengths.is_neg(), "bad lengths")

@@ -1,7 +1,7 @@
 """The store of an array that is cut into a grid of blocks. Reading it needs only NumPy.
 
-A block is its items in row-major order. One that raw bytes cannot hold, such as a block of
-strings or a masked one, is *nested*: it is a zip archive of its own.
+A block is stored as its items in row-major order. If raw bytes cannot hold a block, as with strings
+or a masked array, the block is *nested*: it is stored as a zip archive of its own.
 """
 
 from __future__ import annotations
@@ -100,9 +100,9 @@ def block_source(block: Block, read: Callable[[list[Read]], None]) -> Source:
 
 
 class RowMajorSource(Source):
-    """The whole array's bytes, for a reader that goes from front to back. No block is nested.
+    """The whole array's bytes in row-major order, for sequential reads. No block may be nested.
 
-    A stretch of rows may touch every block, so a large window is put together at a time.
+    A range of rows may touch every block, so this assembles a large window of the array at a time.
     """
 
     def __init__(self, grid: Grid, itemsize: int, read: Callable[[list[Read]], None]) -> None:
@@ -141,7 +141,7 @@ class RowMajorSource(Source):
         self._window = bytes_of(window)
 
     def _box_around(self, item: int) -> list[tuple[int, int]]:
-        """Return a box that is one run of the array's items, and so of each block's too."""
+        """Return a box around an item that is contiguous in the array, and so in each block."""
         box: list[tuple[int, int]] = []
         for axis, edges in enumerate(self._edges):
             row = math.prod(self._shape[axis + 1 :])

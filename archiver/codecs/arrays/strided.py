@@ -43,9 +43,9 @@ class StridedView(NamedTuple):
     """The manifest's view, which gets its "offset" and "strides" here."""
     owner: Any
     fields: Sequence[Interval] | None = None
-    """The bytes of each item that count, if it has padding."""
+    """If items have padding, the byte ranges of an item that hold data."""
     origin: int = 0
-    """Where alignment counts from. A storage that is mapped from a file may start anywhere."""
+    """The address to which alignment is relative. A memory-mapped storage may start anywhere."""
 
     def bounds(self) -> Interval:
         low = high = self.address
@@ -64,7 +64,7 @@ class Copy(NamedTuple):
     target: int
     run: int
     axes: tuple[tuple[int, int, int], ...]
-    """(count, source stride, target stride), by falling target stride, which is positive."""
+    """(count, source stride, target stride), largest target stride first. That stride is > 0."""
 
     def end(self) -> int:
         return self.target + self.run + sum((count - 1) * step for count, _, step in self.axes)
@@ -75,7 +75,7 @@ class Memory(Protocol):
         """Return a range of bytes, or a function that fetches them."""
 
     def gather(self, copies: Iterable[Copy], start: int, size: int) -> Buffer:
-        """Return `size` bytes, zero but for the copies, whose targets count from `start`."""
+        """Return `size` bytes of the target from `start` on. What no copy fills is zero."""
 
 
 class HostMemory:
@@ -101,14 +101,15 @@ class HostMemory:
 class Layout(NamedTuple):
     size: int
     extents: list[Interval]
-    """The stretches of the buffer that are stored."""
+    """The ranges of the buffer that are stored."""
     copies: list[Copy]
 
 
 def arrange(views: Sequence[StridedView]) -> Layout:
     """Place views in one buffer, and write each one's offset and strides into its record.
 
-    Several views keep their distances. A lone view with gaps is packed, in its own axis order.
+    Several views keep their relative positions. A single view with gaps is packed, and keeps the
+    order of its axes in memory.
     """
     if len(views) == 1 and _has_gaps_only(views[0]):
         return _pack(views[0])
@@ -174,7 +175,7 @@ def _merge(intervals: Iterable[Interval], gap: int) -> list[Interval]:
 def plan_store(
     kind: str, meta: BufferMeta, views: Sequence[StridedView], memory: Memory, width: int
 ) -> StorePlan:
-    """Return the store for views that share memory, and complete their records but for "store"."""
+    """Plan the store for views that share memory. The caller must set each record's "store"."""
     size, extents, copies = arrange(views)
     if len(extents) > 1:
         meta = {**meta, "extents": extents}
@@ -185,7 +186,7 @@ def plan_store(
 def plan_contiguous(
     kind: str, meta: BufferMeta, address: int, size: int, memory: Memory, width: int
 ) -> StorePlan:
-    """`plan_store` for the usual case, a lone view with no gaps, at a fraction of its cost."""
+    """Fast path of `plan_store` for the usual case: a single view with no gaps."""
     if size <= CHUNK_BYTES:
         return StorePlan(kind, meta, size, (Piece(size, memory.read(address, size), width),), True)
     pieces = []
@@ -199,9 +200,9 @@ def _pieces(
     extents: list[Interval], copies: list[Copy], memory: Memory, width: int
 ) -> Iterator[Piece]:
     # Copies with no axes all move their bytes by the same distance, so they can be merged.
-    solid = _merge(((c.target, c.target + c.run) for c in copies if not c.axes), 0)
+    runs = _merge(((c.target, c.target + c.run) for c in copies if not c.axes), 0)
     shift = next((c.source - c.target for c in copies if not c.axes), 0)
-    needed = [Copy(low + shift, low, high - low, ()) for low, high in solid]
+    needed = [Copy(low + shift, low, high - low, ()) for low, high in runs]
     needed += [copy for copy in copies if copy.axes]
     by_extent: list[list[Copy]] = [[] for _ in extents]
     for copy in needed:
@@ -209,8 +210,8 @@ def _pieces(
     for (first, last), inside in zip(extents, by_extent):
         for start in range(first, last, CHUNK_BYTES):
             size = min(CHUNK_BYTES, last - start)
-            index = bisect_right(solid, (start, float("inf"))) - 1
-            if index >= 0 and start + size <= solid[index][1]:
+            index = bisect_right(runs, (start, float("inf"))) - 1
+            if index >= 0 and start + size <= runs[index][1]:
                 yield Piece(size, memory.read(start + shift, size), width)
             else:
                 yield Piece(size, partial(_gather, memory, inside, start, size), width)
@@ -261,7 +262,7 @@ class StoredBuffer(NamedTuple):
             start += chunk.size
 
     def narrowed(self, records: list[View]) -> StoredBuffer:
-        """Return the buffer without the chunks that none of the views reaches."""
+        """Return the buffer without the chunks that none of the views needs."""
         if len(self.chunks) < 2:
             return self
         views = (

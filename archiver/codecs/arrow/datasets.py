@@ -20,7 +20,7 @@ from archiver.container.format.records import CHUNK_BYTES
 _BATCH_ROWS = 1 << 16
 _BUFFER_BYTES = 64 << 10
 """For each column of a file."""
-_FRUGAL = {"batch_readahead": 1, "fragment_readahead": 1, "use_threads": False}
+_LOW_MEMORY_OPTIONS = {"batch_readahead": 1, "fragment_readahead": 1, "use_threads": False}
 
 
 def _batches(dataset: ds.Dataset) -> Iterator[pa.RecordBatch]:
@@ -30,7 +30,7 @@ def _batches(dataset: ds.Dataset) -> Iterator[pa.RecordBatch]:
     except ValueError:  # It has a filter, which only a scanner can apply.
         fragments = None
     if fragments is None:
-        yield from dataset.to_batches(**_FRUGAL)
+        yield from dataset.to_batches(**_LOW_MEMORY_OPTIONS)
     for fragment in fragments or ():
         yield from _parquet_batches(fragment, dataset.schema)
 
@@ -40,7 +40,7 @@ def _parquet_batches(fragment: Any, schema: pa.Schema) -> Iterator[pa.RecordBatc
 
     keys = ds.get_partition_keys(fragment.partition_expression)
     if not _is_plain(fragment, schema, keys):
-        yield from fragment.to_batches(schema=schema, **_FRUGAL)
+        yield from fragment.to_batches(schema=schema, **_LOW_MEMORY_OPTIONS)
         return
     names = [name for name in schema.names if name not in keys]
     with pq.ParquetFile(fragment.open(), buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:

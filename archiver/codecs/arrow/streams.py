@@ -16,12 +16,12 @@ from archiver.codecs.frames.writing import Rows
 from archiver.errors import CorruptArchiveError, UnpicklableError, printable
 
 _ARRAY_OVERHEAD_BYTES = 512
-"""What an array takes beside its values, which is most of a very short one."""
+"""The memory that an array takes apart from its values. It dominates for very short arrays."""
 
 
 @dataclass
 class Stream:
-    """Is saved as a reader is, but in smaller partitions, which take less memory to write."""
+    """Batches that are saved like a reader, but in smaller partitions, to use less memory."""
 
     schema: pa.Schema
     batches: Iterable[pa.RecordBatch]
@@ -47,7 +47,7 @@ def save_stream(
     view = tables.table_view("Table", schema, 0)
     view["shape"] = shape = [0, len(schema)]  # The rows are counted as they are written.
 
-    def stretches() -> Iterator[Rows]:
+    def row_batches() -> Iterator[Rows]:
         try:
             for table in _tables(batches(), schema, partition_bytes):
                 shape[0] += table.num_rows
@@ -62,7 +62,7 @@ def save_stream(
                 f"{printable(error, 400).rstrip('.')}. Mend its source, and dump it again."
             ) from error
 
-    return kinds.arrow_table, tables.save(saver, view, schema, stretches())
+    return kinds.arrow_table, tables.save(saver, view, schema, row_batches())
 
 
 def _tables(

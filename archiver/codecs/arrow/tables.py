@@ -93,7 +93,7 @@ def _loaded(loader: Loader, number: Any) -> _Loaded:
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:
-    """An array is saved with a partition. Of some types, Arrow cannot make a valid empty one."""
+    """Join a column's chunks. There must be one: Arrow's empty arrays of some types are invalid."""
     require(column.num_chunks, "an array has no partition")
     return one_array(column)
 
@@ -114,7 +114,7 @@ def _build_batch(loader: Loader, number: Any, classes: Any = None) -> pa.RecordB
     schema, rows, cells = _loaded(loader, number)
     if not cells:
         return rows_without_columns(rows).replace_schema_metadata(schema.metadata)
-    # In place, so that one column at most is doubled.
+    # In place, so that at most one column is in memory twice.
     for chunks, kind in zip(cells, schema.types):
         chunks[:] = [_whole(pa.chunked_array(chunks, kind))]
     table = _build_table(loader, number, classes)

@@ -1,4 +1,4 @@
-"""Rehydrate stores, each once, and hand them to the builders that a stream calls.
+"""Read each store once, and hand its value to the builders that a stream calls.
 
 All the stores that a load needs are fetched in one parallel batch before anything is built. So a
 `__setstate__` never sees a half-read array, and damage is found before any trusted code has run.
@@ -20,13 +20,13 @@ from archiver.runtime.progress import Meter
 
 
 class Incoming(NamedTuple):
-    """A store on its way into memory."""
+    """A plan for loading one store: its value, and the reads that will fill it."""
 
     value: Any
     """What builders get from `Loader.fetched`."""
     reads: Iterable[Read]
     mapped: bool = False
-    """Whether the reads' buffers came from `Loader.map`, and so need only be checked."""
+    """Whether the reads' buffers came from `Loader.map`, so only their digests need checking."""
     finish: Callable[[Any], Any] | None = None
     """Turns `value` into its final form, once all reads are done."""
 
@@ -49,9 +49,10 @@ class Loader:
         self.mmap = mmap
         self._reader, self.verify = reader, verify
         self.load_nested: Callable[[bytes], Any] | None = None
-        """Loads an archive that lies in a store, with this load's trust. None inside such a one.
+        """Loads an archive that is nested in a store, with the trust of this load.
 
-        It outlives the archive, and can be pickled.
+        It is None if this archive is itself nested. The function can be pickled, and still works
+        after the archive is closed.
         """
         self._meter = meter or Meter()
         self._views = reader.manifest.content.views if reader else []
@@ -60,7 +61,7 @@ class Loader:
         self._detacher: Any = None
         self._object_slots = 0
         self._values: dict[int, Any] = {}
-        """By the view, since a store may be read only as far as the views that were wanted."""
+        """Keyed by `id(view)`, not by store: only the chunks that the views need may be read."""
 
     def view(self, persistent_id: Any) -> View:
         known = type(persistent_id) is int and 0 <= persistent_id < len(self._views)
@@ -75,12 +76,15 @@ class Loader:
 
     @property
     def reader(self) -> ArchiveReader:
-        """Works until the archive is closed."""
+        """The archive's reader, which works until the archive is closed."""
         assert self._reader is not None
         return self._reader
 
     def detached(self, chunks: Sequence[Chunk]) -> ChunkReader | None:
-        """Return a reader of these chunks that outlives the archive, if that is at a path."""
+        """Return a reader of these chunks that still works after the archive is closed.
+
+        Return None if the archive has no path from which to open it again.
+        """
         if (location := self.reader.container.location) is None:
             return None
         from archiver.container.read.detached import Detacher
@@ -89,17 +93,20 @@ class Loader:
         return self._detacher.reader(chunks)
 
     def claim_slots(self, count: int) -> None:
-        """Ask for room for references. Each object that is saved takes a byte of the stream."""
+        """Check the limit before allocating `count` more references to objects.
+
+        Each saved object takes at least one byte of the stream, which bounds the honest total.
+        """
         require(count >= 0, "an array has a negative size")
         self._object_slots += count
         limits.UNUSED_SLOTS.check(self._object_slots - self.stream_size, self.url)
 
     def version_note(self) -> str:
-        """Return a sentence, or nothing, on the libraries that differ from the writer's."""
+        """Return a sentence that lists the libraries whose versions are not the writer's, or ""."""
         return packages.differences(self._reader.manifest.content.packages) if self._reader else ""
 
     def map(self, store: Store) -> memoryview | None:
-        """Return a store's bytes as a mapping, if the caller wants that and the store allows it."""
+        """Memory-map a store, if the caller asked for that and the store allows it."""
         return self._reader.map(store) if self._reader and self.mmap else None
 
     def fetch(self, persistent_ids: Iterable[Any]) -> None:
@@ -131,7 +138,8 @@ class Loader:
             with transferring(sizes):
                 reader.read(reads, verify=self.verify, meter=self._meter)
                 reader.check_mapped(checks, self._meter)
-        del reads, mapped, checks  # A buffer that is still viewed cannot be handed on as bytes.
+        # Release the memoryviews: while one is alive, `BytesIO.getvalue` has to copy.
+        del reads, mapped, checks
         for views, (value, _, _, finish) in zip(wanted.values(), loadings):
             value = finish(value) if finish else value
             for view in views:

@@ -14,7 +14,7 @@ _DISTRIBUTIONS = {
     "sklearn": "scikit-learn",
     "torch": "torch",
 }
-"""Modules that state their own version, which spares a dump the search of installed packages."""
+"""Modules with a `__version__`. For these, a dump need not search the installed packages."""
 
 
 def describe(modules: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -50,7 +50,7 @@ def _installed_version(distribution: str) -> str | None:
 
 
 def differences(written: Mapping[str, Sequence[str]]) -> str:
-    """Return a sentence, or nothing, on the packages whose versions are not the writer's."""
+    """Return a sentence that lists the packages whose versions are not the writer's, or ""."""
     notes = []
     for distribution, version in written.values():
         here = _installed_version(distribution)

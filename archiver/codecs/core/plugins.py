@@ -1,8 +1,8 @@
 """Codecs of other packages, found through the entry-point group `archiver.codecs`.
 
-An entry point is named after a class, in full, and leads to `reduce(obj)`. That returns what
-`__reduce__` would, with the bulk as arrays, tables or bytes, which then become stores. Whatever it
-names to rebuild the object needs the loader's trust, like any other name.
+An entry point has the full name of a class, and points to a function `reduce(obj)`. The function
+returns what `__reduce__` would. Arrays, tables and bytes in its result become stores. The callable
+that rebuilds the object must be trusted at load time, like any other name.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def _entry_points() -> dict[str, list[Any]]:
 
 
 def reducer(cls: type, package: str) -> Callable[[Any, Any], Any] | None:
-    # Reading the entry points takes longer than a small dump, and most need no look.
+    # Reading the entry points takes longer than a small dump, so skip it where possible.
     if (
         package in table.REDUCER_MODULES
         or package in sys.stdlib_module_names

@@ -18,18 +18,18 @@ NO_VALUE: Any = object()
 
 @dataclass(frozen=True)
 class Rule:
-    """Whatever a rule leaves out is refused.
+    """The ways in which a stream may use one allowed name. Any other use is refused.
 
     A function here gets arguments of any type that the allow-list can make. It must not import,
     call an argument, change anything shared, or touch memory that it has not checked.
     """
 
     build: Callable[..., Any] | None = None
-    """`build(loader, *args)` stands in for calling the name."""
+    """`build(loader, *args)` runs instead of a call of the name."""
     value: Any = NO_VALUE
     """What the name means where it is only referred to, as in `defaultdict(list)`."""
     set_state: Callable[[Loader, Any, Any], Any] | None = None
-    """`set_state(loader, obj, state)` stands in for BUILD, and returns the object."""
+    """`set_state(loader, obj, state)` runs instead of pickle's BUILD, and returns the object."""
     items: bool = False
     """Whether the result takes list items."""
     pairs: bool = False
@@ -61,10 +61,11 @@ def instance(value: Any, cls: type) -> Any:
 
 
 def check_attributes(loader: Loader, obj: Any, attributes: Any) -> None:
-    """Refuse attributes that are more than data.
+    """Refuse attributes that could change how an object behaves.
 
-    Libraries obey special ones, such as `__array_interface__`, which names raw memory. And a rule
-    that checks an object by one of its methods would call a class that stood in for the method.
+    Libraries act on special attributes such as `__array_interface__`, which points to raw memory.
+    And if an attribute replaced a method with a class, a rule that calls the method would call that
+    class.
     """
     for name, value in expect(attributes, dict).items() if loader.restricted else ():
         if isinstance(name, str) and (
@@ -84,6 +85,6 @@ def set_attributes(loader: Loader, obj: Any, attributes: Any) -> Any:
 
 
 def pickles_like(cls: type, base: type) -> bool:
-    """Whether a subclass leaves pickling to its base, so that the base's codec may take it."""
+    """Whether a subclass leaves pickling to its base, so that the base's codec can save it."""
     hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
     return all(getattr(cls, hook, None) is getattr(base, hook, None) for hook in hooks)

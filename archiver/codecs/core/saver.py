@@ -22,12 +22,12 @@ class NestedArchive(NamedTuple):
 
     data: bytes
     names: list[str]
-    """What loading it must trust."""
+    """The names that must be trusted to load it."""
     modules: list[str]
 
 
 DumpNested = Callable[[Any, str], NestedArchive]
-"""Takes a value, and the start of an error message that says what the value is a part of."""
+"""`dump_nested(value, where)`. `where` says what the value is a part of, for error messages."""
 
 _C = TypeVar("_C", bound=ViewCollector)
 
@@ -39,7 +39,7 @@ class Saver:
         self.min_bytes = min_bytes
         """Bulk data below this size may stay in the stream."""
         self.dump_nested = dump_nested
-        """It can be pickled, and so be called in another process."""
+        """This function can be pickled, so another process can call it."""
         self.views: list[View] = []
         self.modules: set[str] = set()
         """The modules that objects inside stores need, for the manifest's list of packages."""

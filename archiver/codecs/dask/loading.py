@@ -22,9 +22,9 @@ from archiver.container.read.reader import ChunkReader, reads_into
 
 
 def _read(
-    reader: ChunkReader, block: Block, dtype: Any, verify: bool, load_nested: Any, spare: BufferPool
+    reader: ChunkReader, block: Block, dtype: Any, verify: bool, load_nested: Any, pool: BufferPool
 ) -> Any:
-    memory = np.empty(block.nbytes, np.uint8) if block.nested else spare.take(block.nbytes)
+    memory = np.empty(block.nbytes, np.uint8) if block.nested else pool.take(block.nbytes)
     # A nested block holds a pickle stream, and those are always checked.
     reader.read(reads_into(block.chunks, memory.data), verify=verify or block.nested)
     if not block.nested:
@@ -59,11 +59,11 @@ def _build(loader: Loader, number: Any, given: Any = None, meta: Any = None) -> 
         meta = np.empty((0,) * len(grid.sizes), dtype)
     require(not callable(meta) and meta.dtype == dtype and meta.ndim == len(grid.sizes), "bad meta")
 
-    spare = shared()
+    pool = shared()
 
     def task(block: Block) -> Callable[[], Any]:
         reader = loader.detached(block.chunks)
-        rest = block, dtype, loader.verify, loader.load_nested if block.nested else None, spare
+        rest = block, dtype, loader.verify, loader.load_nested if block.nested else None, pool
         if reader is None:  # A caller's file or bytes may be gone when the array is computed.
             return partial(_copy_of, _read(loader.reader, *rest))
         return partial(_read, reader, *rest)

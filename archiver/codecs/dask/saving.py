@@ -32,7 +32,7 @@ from archiver.storage.base import Buffer
 
 
 class _BlockSpec(NamedTuple):
-    """What a dask array says of one of its blocks."""
+    """The shape and dtype that a dask array declares for one of its blocks."""
 
     url: str
     label: str
@@ -51,19 +51,19 @@ class _BlockSpec(NamedTuple):
 class _Written(NamedTuple):
     block: Block
     names: list[str]
-    """What loading a nested block must trust."""
+    """The names that must be trusted to load the block, if it is nested."""
     remote: RemoteParts | None
     """Set if another process wrote the block."""
     is_scalar: bool
-    """Whether it was a scalar, as a sum is, and not a 0-d array."""
+    """Whether the block was a scalar, such as the result of a sum, and not a 0-d array."""
 
 
 _Results = Generator[tuple[int, Any], None, None]
-"""What each key gave, with its number."""
+"""The index of each key of a graph, with its result."""
 
 
 def _as_block(spec: _BlockSpec, value: Any) -> tuple[Any, bool]:
-    """Return what a task gave as an array, with no cast, and whether it was a scalar."""
+    """Return a task's result as an array, with no cast, and whether the result was a scalar."""
     is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
     if not spec.shape and spec.dtype.kind in "OT" and not (is_array and value.shape == ()):
         box = np.empty((), spec.dtype)
@@ -112,7 +112,7 @@ def _write_remotely(remote: RemotePartWriter, spec: _BlockSpec, value: Any) -> _
 
 
 class _Source:
-    """One array, however many objects stand for it."""
+    """One array to compute. Dask arrays that have the same name share it."""
 
     def __init__(self, array: Any, saver: Saver) -> None:
         self.array = array.copy()  # Assigning to the caller's array would replace its graph.
@@ -128,7 +128,7 @@ class _Source:
             yield _BlockSpec(self._url, self.label, position, shape, dtype, self._dump_nested)
 
     def complete(self) -> list[Chunk]:
-        """Record the blocks as they turned out, and return their chunks."""
+        """Fill in the metadata and views from the written blocks, and return their chunks."""
         found = [each.block for each in self.written]
         sizes: list[dict[int, int]] = [{} for _ in self.array.chunks]
         for block in found:
@@ -201,7 +201,9 @@ def _compute(sources: list[_Source], writer: UnorderedWriter) -> Sequence[_Writt
         return get(*_graph(collections, specs, partial(_write_here, writer)))
     graph, keys = _graph(collections, specs, partial(_write_remotely, remote) if remote else None)
     written: dict[int, _Written] = {}
-    with closing(_from_cluster(client, graph, keys) if client else _from(get, graph, keys)) as done:
+    with closing(
+        _run_on_cluster(client, graph, keys) if client else _run(get, graph, keys)
+    ) as done:
         for number, result in done:
             if remote:
                 writer.adopt(result.remote, specs[number].nbytes)
@@ -212,7 +214,7 @@ def _compute(sources: list[_Source], writer: UnorderedWriter) -> Sequence[_Writt
 def _graph(
     collections: list[Any], specs: list[_BlockSpec], write: Callable[..., Any] | None
 ) -> tuple[Any, list[Any]]:
-    """Return a graph, and its key for each block. With no `write`, those yield the blocks."""
+    """Return a graph, and a key for each block. Without `write`, a key's result is its block."""
     name = f"archiver-write-{uuid.uuid4().hex}"
     inputs = (key for array in collections for key in dask.core.flatten(array.__dask_keys__()))
     layer: Any = {
@@ -227,19 +229,20 @@ def _identity(value: Any) -> Any:
     return value
 
 
-def _from(get: Any, graph: Any, keys: list[Any]) -> _Results:
+def _run(get: Any, graph: Any, keys: list[Any]) -> _Results:
     yield from enumerate(get(graph, keys))
 
 
-def _from_cluster(client: Any, graph: Any, keys: list[Any]) -> _Results:
-    """Yield results one at a time as they come, and let the cluster forget each."""
+def _run_on_cluster(client: Any, graph: Any, keys: list[Any]) -> _Results:
+    """Yield results one at a time as they finish, and release each on the cluster."""
     from distributed import as_completed, rejoin, secede
 
     pending = dict(enumerate(client.get(graph, keys, sync=False)))
     numbers = {future.key: number for number, future in pending.items()}
     with ExitStack() as stack:
-        # A dump that is itself a task gives up its thread, or its blocks might never get one.
-        with suppress(ValueError, KeyError, AttributeError):  # It is none, or has done so already.
+        # If this dump runs as a task, it must leave the worker's thread pool, or the tasks of its
+        # blocks might never get a thread.
+        with suppress(ValueError, KeyError, AttributeError):  # Not a task, or already seceded.
             secede()
             stack.callback(rejoin)
         try:

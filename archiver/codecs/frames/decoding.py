@@ -101,7 +101,7 @@ def _build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
         plain = _assemble(layouts.UNVIEWED[kind.id], node.length, buffers)
         layouts.validate(plain)
         return plain.cast(kind)
-    # Arrow ends the process over these, before it would validate them.
+    # Arrow aborts the process on these faults, before its own validation could report them.
     if isinstance(kind, pa.MapType):
         require(not children[0].null_count + children[0].field(0).null_count, "a map's key is null")
     if layout is Layout.RUNS:

@@ -60,7 +60,7 @@ class Encoder:
         unit = size if size in _WIDTHS else 1
         each = size // unit
         values = numbers(array.buffers()[1], f"u{unit}", array.offset * each, len(array) * each)
-        if valid is not None:  # A null may still cover the value that it replaced.
+        if valid is not None:  # The old value may still be in the buffer under a null.
             values = (values.reshape(len(array), each) * valid[:, None]).reshape(-1)
         self._buffer(values)
 
@@ -150,7 +150,7 @@ def _list_items(array: pa.Array, ends: Any) -> pa.Array:
 
 
 def _children(array: pa.Array) -> list[pa.Array]:
-    """Return the children of a fixed list, a struct or a union. Only a dense one's are whole."""
+    """Return the children of a fixed list, a struct or a union: sliced, except a dense union's."""
     if isinstance(array.type, pa.FixedSizeListType):
         size = array.type.list_size
         return [array.values.slice(array.offset * size, len(array) * size)]
@@ -158,7 +158,7 @@ def _children(array: pa.Array) -> list[pa.Array]:
 
 
 def weight(array: pa.Array | pa.ChunkedArray) -> int:
-    """Return about the size of an array's cell. Arrow's `nbytes` counts what a slice left out."""
+    """Estimate the size of an array's cell. Arrow's `nbytes` counts what a slice left out."""
     layout, rows = layout_of(array.type), len(array)
     if layout in (Layout.NULL, Layout.BITS):
         return rows // 8

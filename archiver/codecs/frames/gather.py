@@ -24,7 +24,7 @@ def allocate(size: int) -> memoryview:
 
 
 class Span:
-    """A range of a store's bytes, and where they go. With no memory, it gets some on arrival."""
+    """A range of a store's bytes, and its destination, which is allocated late if it is None."""
 
     __slots__ = ("at", "group", "memory", "size", "start")
 
@@ -39,7 +39,7 @@ class Span:
 
 
 class _Group:
-    """Spans that are used together, by the thread that brings their last byte."""
+    """Spans with one callback, which runs on the thread that reads their last byte."""
 
     def __init__(self, size: int, done: Callable[[], object]) -> None:
         self.missing, self.done = size, done
@@ -66,7 +66,7 @@ class Gather:
             self._spans.append(span)
 
     def copy(self, start: int, size: int, memory: memoryview, at: int) -> None:
-        """Want bytes in a place. Neighbours, like the columns of one block, become one span."""
+        """Request bytes into `memory`. Adjacent ranges, like a block's columns, become one span."""
         self._claim(start, size)
         last = self._spans[-1] if self._spans else None
         if (

@@ -106,7 +106,7 @@ def from_numpy(kind: pa.DataType, values: Any, valid: Any = None) -> pa.Array:
 
 
 def mark_nulls(array: pa.Array, codes: bool = False) -> pa.Array:
-    """Turn the values by which pandas marks what is missing into nulls."""
+    """Turn the values that pandas uses for missing data into nulls."""
     if layout_of(array.type) is not Layout.FIXED:
         raise ValueError("a column of this type cannot be marked")
     floating = pa.types.is_floating(array.type)

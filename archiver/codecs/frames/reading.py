@@ -24,7 +24,7 @@ from archiver.container.read.reader import Read
 
 
 class FrameStore:
-    """Make it, and use it, under `malformed`."""
+    """A frame store's parsed metadata. Create it and use it under `malformed`."""
 
     def __init__(self, store: Store) -> None:
         self.meta, self.chunks = cast(FrameMeta, store.meta), store.chunks
@@ -51,7 +51,7 @@ Dictionaries = dict[int, pa.Array]
 
 
 class Fetch:
-    """One batch of cells. Ask for them all, and then serve `reads()`."""
+    """Plans the reads for a batch of cells. Request every cell first, and then run `reads()`."""
 
     def __init__(self, frame: FrameStore, known: Dictionaries | None = None) -> None:
         """`known` are dictionaries that an earlier batch has read."""
@@ -60,10 +60,10 @@ class Fetch:
         self.dictionaries: Dictionaries = {}
         self._known = known or {}
         self._kept: defaultdict[int, list[Span]] = defaultdict(list)
-        """The spans that need memory: by column, or below zero by dictionary."""
+        """The spans that need memory. The key is a column, or `-1 - n` for dictionary n."""
         self._dictionary_types: dict[int, pa.DataType] = {}
         self._waiting: dict[int, list[Callable[[], None]]] = {}
-        """By a dictionary that has not arrived, the cells that need it."""
+        """For each dictionary that is not read yet, the callbacks of the cells that need it."""
 
     def array(
         self,
@@ -75,10 +75,10 @@ class Fetch:
         transient: bool = False,
         marked: bool = False,
     ) -> None:
-        """Have `use` called with a cell, on any thread.
+        """Request a cell. The callback `use` gets it once it is read, on any thread.
 
-        A transient cell is one that `use` does not keep, so it takes memory only as it arrives.
-        In a marked one, the values by which pandas marks what is missing become nulls.
+        Pass `transient` if `use` does not keep the cell: its memory is then allocated only when it
+        is read. Pass `marked` to turn the values that pandas uses for missing data into nulls.
         """
         node = decoding.parse(kind, self.frame.cells[partition][column])
         rows = self.frame.rows_of(partition)
@@ -104,7 +104,7 @@ class Fetch:
         return [pa.Array.from_buffers(kind, frame.rows, [None, pa.py_buffer(memory)], 0)]
 
     def values(self, column: int, itemsize: int, memory: memoryview, at: int = 0) -> None:
-        """Have a column of a fixed width read straight into memory, without its nulls."""
+        """Request a fixed-width column, read straight into `memory`. Its nulls are ignored."""
         for partition in self.frame.partitions:
             rows, position, bitmap, size = self._flat(partition, column)
             require(size == rows * itemsize, "a column has the wrong length")
@@ -112,13 +112,13 @@ class Fetch:
             at += size
 
     def bits(self, column: int, out: Any) -> None:
-        """Have a boolean column unpacked into a NumPy array, without its nulls."""
+        """Request a boolean column, unpacked into a NumPy array. Its nulls are ignored."""
         for partition in self.frame.partitions:
             _, position, bitmap, size = self._flat(partition, column)
             self._unpack(Span(position + bitmap, size), out[self.frame.rows_of(partition)], False)
 
     def nulls(self, column: int, out: Any) -> None:
-        """Have True written for each null of a flat column. `out` must start as all False."""
+        """Request a flat column's nulls, as True in `out`. `out` must start as all False."""
         for partition in self.frame.partitions:
             _, position, bitmap, _ = self._flat(partition, column)
             if bitmap:
@@ -154,7 +154,7 @@ class Fetch:
     ) -> None:
         nodes = list(node.walk())
         coded = {each.dictionary: each for each in nodes if each.dictionary is not None}
-        steps = iter(range(len(coded), -1, -1))  # Any thread may take the next, in one step.
+        steps = iter(range(len(coded), -1, -1))  # A countdown. `next` on it is atomic.
 
         def advance() -> None:
             if not next(steps):

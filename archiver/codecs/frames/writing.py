@@ -1,6 +1,6 @@
 """Plan a frame store: choose its partitions, and cut their cells into chunks.
 
-Cells are encoded only as the container asks for them, so what is copied stays within the budget.
+Cells are encoded only as the container asks for them, so the copies fit in the memory budget.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from archiver.container.write.plans import Piece, StorePlan, cut
 KIND = "frame"
 PARTITION_ROWS = 1 << 18
 PARTITION_BYTES = 32 << 20
-_LEAST_CELL_BYTES = 32 << 10
-"""A very wide frame's partitions grow past their size, so that its manifest stays small."""
+_MIN_CELL_BYTES = 32 << 10
+"""A very wide frame's partitions may exceed `PARTITION_BYTES`, to keep its manifest small."""
 _SMALL_BYTES = 32 << 10
 _JOINED_BYTES = 256 << 10
 _WIDE_COLUMNS = 256
-"""Past this many columns, small cells share chunks. Below it, a scan reads no other column."""
+"""With more columns, small cells share chunks. With fewer, a scan reads only its own columns."""
 _RECENT_DICTIONARIES = 4
 
 
@@ -54,13 +54,13 @@ class Column(NamedTuple):
     take: Callable[[int, int], Any]
     """Returns rows as an Arrow array, chunked or not, or as NumPy values of a fixed width."""
     weigh: int | Callable[[int, int], int]
-    """The bytes of one row, or a function that gives about the bytes of a range of rows."""
+    """The bytes of one row, or a function that estimates the bytes of a range of rows."""
     breaks: Sequence[int] = ()
     """Rows at which a partition must begin."""
 
 
 class Rows(NamedTuple):
-    """Columns that are in memory together: a whole frame, or a stretch of a stream."""
+    """Columns that are in memory together: a whole frame, or one batch of a stream."""
 
     length: int
     columns: Sequence[Column]
@@ -77,7 +77,8 @@ def arrow_column(values: pa.Array | pa.ChunkedArray) -> Column:
         ends = list(accumulate(map(len, values.iterchunks())))
         if not can_join(values.type):
             breaks = ends
-        elif has_dictionary(values.type):  # Joining would merge them, which changes or overflows.
+        elif has_dictionary(values.type):
+            # Joining chunks would merge their dictionaries, which can change them or overflow.
             pairs = pairwise(map(encoding.dictionaries, values.iterchunks()))
             same = (all(map(encoding.same_dictionary, *pair)) for pair in pairs)
             breaks = [end for end, is_same in zip(ends, same) if not is_same]
@@ -90,9 +91,9 @@ def column_name(label: object) -> str:
 
 
 def can_join(kind: pa.DataType) -> bool:
-    """Whether Arrow concatenates a type soundly.
+    """Whether Arrow concatenates a type correctly.
 
-    It spoils runs that are nested, if empty, and rewrites nested dictionaries that hold NaN.
+    It corrupts empty nested run-end arrays, and rewrites nested dictionaries that hold NaN.
     """
     _, *inner = schemas.walk(kind)
     values = (each.value_type for each in inner if isinstance(each, pa.DictionaryType))
@@ -127,22 +128,22 @@ def save(
     meta: FrameMeta = {"schema": text, "partitions": [], "dictionaries": [], **extra}
     size = None
     if isinstance(source, Rows):
-        spans = list(_partitions(source)) or [(0, 0, 0)]  # No rows may still have a dictionary.
+        spans = list(_partitions(source)) or [(0, 0, 0)]  # Even 0 rows can have a dictionary.
         size = sum(weight for _, _, weight in spans)
-        stretches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]] = [(source, spans)]
+        batches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]] = [(source, spans)]
     else:
-        stretches = ((rows, _partitions(rows)) for rows in source)
-    pieces = _Cutter(meta, len(schema) > _WIDE_COLUMNS).pieces(stretches)
+        batches = ((rows, _partitions(rows)) for rows in source)
+    pieces = _CellWriter(meta, len(schema) > _WIDE_COLUMNS).pieces(batches)
     view["store"] = saver.add_store(StorePlan(KIND, meta, size, pieces, divisible=True))
     return saver.add_view(view)
 
 
 def partition_bytes(columns: int, wanted: int | None = None) -> int:
-    return max(wanted or PARTITION_BYTES, columns * _LEAST_CELL_BYTES)
+    return max(wanted or PARTITION_BYTES, columns * _MIN_CELL_BYTES)
 
 
 def _partitions(rows: Rows) -> Iterator[tuple[int, int, int]]:
-    """Yield each partition's first row, the row after its last, and about its size."""
+    """Yield each partition's first row, the row after its last, and its estimated size."""
     if rows.whole:
         yield 0, rows.length, sum(_weight(column, rows.length) for column in rows.columns)
         return
@@ -170,7 +171,7 @@ def _weight(column: Column, rows: int) -> int:
     return rows * column.weigh if isinstance(column.weigh, int) else column.weigh(0, rows)
 
 
-class _Cutter:
+class _CellWriter:
     """Lays cells end to end, and records where each begins."""
 
     def __init__(self, meta: FrameMeta, wide: bool) -> None:
@@ -182,9 +183,9 @@ class _Cutter:
         self._recent: dict[int, list[tuple[pa.Array, int]]] = {}
 
     def pieces(
-        self, stretches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]]
+        self, batches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]]
     ) -> Iterator[Piece]:
-        for rows, spans in stretches:
+        for rows, spans in batches:
             for start, stop, _ in spans:
                 cells = []
                 for number, column in enumerate(rows.columns):
@@ -192,7 +193,7 @@ class _Cutter:
                     if self._ready:
                         yield from self._take_ready()
                 self._meta["partitions"].append({"rows": stop - start, "cells": cells})
-            del rows, spans  # A stream's next stretch is not read while this one is held.
+            del rows, spans  # Free this batch of a stream before the next one is read.
         self._join_small()
         yield from self._take_ready()
 
@@ -256,7 +257,7 @@ def one_array(values: pa.Array | pa.ChunkedArray) -> pa.Array:
         return chunks[0]
     if not chunks:
         return pa.nulls(0, values.type)
-    if layout_of(values.type) is Layout.DICTIONARY:  # The chunks of one partition share theirs.
+    if layout_of(values.type) is Layout.DICTIONARY:  # A partition's chunks share one dictionary.
         indices = pa.concat_arrays([chunk.indices for chunk in chunks])
         dictionary = chunks[0].dictionary
         return pa.DictionaryArray.from_buffers(

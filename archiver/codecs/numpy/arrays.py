@@ -1,7 +1,7 @@
 """NumPy arrays.
 
-Raw bytes go to a store. The items of an array of Python objects stay in the stream, and are put
-in after the array is memoized, so that a cycle through it holds.
+Raw bytes go to a store. The items of an array of Python objects stay in the stream, and are filled
+in after the array is memoized, so that reference cycles through the array are kept.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def number_width(dtype: np.dtype[Any]) -> int:
 
 
 def add_view(dtype: Any, shape: tuple[int, ...], saver: Saver) -> tuple[View, Any]:
-    """Begin an array's view. Return it, and the arguments of the array's kind."""
+    """Add an incomplete view for an array. Return the view, and the arguments of its kind."""
     record: View = {"dtype": dtype.str, "shape": shape}
     if dtype.names:
         record["fields"] = [(name, dtype[name].str, dtype.fields[name][1]) for name in dtype.names]
@@ -125,7 +125,7 @@ def _open_raw(store: Store, views: list[View], loader: Loader) -> Incoming:
     elif stored.extents:
         memory = np.frombuffer(mmap.mmap(-1, stored.size, access=mmap.ACCESS_COPY), np.uint8)
     elif _is_whole_array(views, stored.size):
-        # The array then owns its data, as most that are saved do, and can be resized.
+        # The array then owns its data, as most saved arrays did, and can be resized.
         memory, owner = np.empty(views[0]["shape"], views[0]["dtype"]), views[0]
     else:
         memory = np.empty(stored.size, np.uint8)

@@ -19,13 +19,13 @@ _USER_DEFINED = 2
 
 
 def from_code(code: Any) -> np.dtype[Any]:
-    """Parse a plain type code such as "<f4". NumPy's own parser takes much more."""
+    """Parse a plain type code such as "<f4". NumPy's own parser accepts much more."""
     require(_CODE.fullmatch(expect(code, str)), f"{code!r} is not a dtype")
     return np.dtype(code)
 
 
 def is_plain(dtype: np.dtype[Any]) -> bool:
-    """Whether `dtype.str` says all there is to say about a dtype."""
+    """Whether `dtype.str` describes a dtype completely."""
     if dtype.metadata is not None or dtype.names is not None or dtype.subdtype is not None:
         return False
     if dtype.isbuiltin == _USER_DEFINED or not _CODE.fullmatch(dtype.str):

@@ -54,7 +54,7 @@ def _dtype_state(loader: Loader, blank: np.dtype[Any], state: Any) -> Any:
 
 
 def _blank(loader: Loader, cls: Any, shape: Any = None, typecode: Any = None) -> Any:
-    # Of text, so that no rule takes it for indices before its state gives it some.
+    # A text dtype, so that no rule accepts it as indices before its state has replaced its data.
     return np.ndarray.__new__(array_class(cls), (0,), "S1")
 
 
@@ -74,7 +74,7 @@ def _check_state(array: Any, state: Any) -> None:
 def _array_state(loader: Loader, array: Any, state: Any) -> Any:
     if type(array).__setstate__ in (np.ndarray.__setstate__, np.ma.MaskedArray.__setstate__):
         _check_state(array, state)  # Any other class is one that the caller has trusted.
-    if isinstance(array, np.ma.MaskedArray):  # Its mask's state is set too, so none may share it.
+    if isinstance(array, np.ma.MaskedArray):  # This sets the mask's state too, so unshare the mask.
         vars(array)["_mask"] = np.zeros(0, bool)
     array.__setstate__(state)
     return array
@@ -92,7 +92,7 @@ def _from_buffer(
 ) -> Any:
     require(isinstance(dtype, np.dtype) and not dtype.hasobject, "not a dtype of raw bytes")
     if type(data) is bytearray and loader.stream_size:
-        data = data.copy()  # A later dump could write to it, after it has passed as indices.
+        data = data.copy()  # A later dump could change it after it was checked as indices.
     flat = np.frombuffer(expect(data, bytes, bytearray), dtype)
     if order == "K" and axes is not None:
         return flat.reshape(shape).transpose(axes)

@@ -53,7 +53,7 @@ def _seeds(loader: Loader, entropy: Any, key: Any, pool_size: Any, spawned: Any)
 
 
 def _is_seed(value: Any, levels: int = _MAX_SEED_DEPTH) -> bool:
-    """NumPy flattens any sequence, by recursion in C with no check."""
+    """Check a seed and its depth: NumPy flattens any sequence by unbounded recursion in C."""
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -64,7 +64,7 @@ def _is_seed(value: Any, levels: int = _MAX_SEED_DEPTH) -> bool:
 
 
 def _checked_state(state: Any) -> Any:
-    """NumPy indexes its buffers by these positions, unchecked."""
+    """Check the positions in a state: NumPy indexes its buffers by them with no bounds check."""
     name = expect(expect(state, dict)["bit_generator"], str)
     if name == "MT19937":
         require(0 <= expect(state["state"]["pos"], int) <= 624, "bad generator state")

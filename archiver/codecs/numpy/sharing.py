@@ -1,4 +1,4 @@
-"""Find the NumPy arrays that share a byte."""
+"""Find the NumPy arrays that share memory."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ import numpy as np
 
 from archiver.codecs.arrays.strided import Interval, StridedView
 
-_MOST_TO_COMPARE = 256
-"""Past this many tangled views, they are kept together: larger on disk, but as exact."""
+_MAX_VIEWS_TO_COMPARE = 256
+"""More overlapping views than this go in one store uncompared: larger on disk, but still exact."""
 _MAX_WORK: Any = 10_000
 
 
 def groups(views: Sequence[StridedView]) -> Iterator[list[StridedView]]:
     for cluster in _overlapping(views, [view.bounds() for view in views]):
-        for tangle in _by_phase(cluster) if len(cluster) > 1 else [cluster]:
-            if 1 < len(tangle) <= _MOST_TO_COMPARE:
-                yield from _compare(tangle)
+        for candidates in _split_interleaved(cluster) if len(cluster) > 1 else [cluster]:
+            if 1 < len(candidates) <= _MAX_VIEWS_TO_COMPARE:
+                yield from _compare(candidates)
             else:
-                yield tangle
+                yield candidates
 
 
 def _overlapping(views: Sequence[StridedView], spans: list[Interval]) -> list[list[StridedView]]:
-    """Group views whose spans chain together, keeping the order of the walk."""
+    """Group views whose spans overlap, directly or through others. Keep the order of the walk."""
     clusters: list[list[int]] = []
     reach = -1
     for index in sorted(range(len(views)), key=spans.__getitem__):
@@ -36,8 +36,8 @@ def _overlapping(views: Sequence[StridedView], spans: list[Interval]) -> list[li
     return [[views[index] for index in cluster] for cluster in sorted(map(sorted, clusters))]
 
 
-def _by_phase(views: list[StridedView]) -> list[list[StridedView]]:
-    """Part views that interleave, like a matrix's columns, by their place within a row."""
+def _split_interleaved(views: list[StridedView]) -> list[list[StridedView]]:
+    """Separate views that interleave, like a matrix's columns, by their offset within a row."""
     live = [[(n, abs(s)) for n, s in zip(view.shape, view.strides) if n > 1] for view in views]
     period = math.gcd(*(max((stride for _, stride in axes), default=0) for axes in live))
     if not period:

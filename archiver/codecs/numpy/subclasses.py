@@ -46,7 +46,7 @@ def reduce_subclass(array: Any) -> Any:
         state = {**attributes, **slots}
         return kinds.numpy_subclass, (cls, plain), state or None, None, None, kinds.numpy_attributes
 
-    # The class has its own state, but most likely starts from NumPy's private builder.
+    # The class pickles its own state, but probably still calls NumPy's private `_reconstruct`.
     reduced = array.__reduce_ex__(4)
     if isinstance(reduced, tuple) and reduced[0] is _RECONSTRUCT:
         return (kinds.numpy_blank, reduced[1][:1], *reduced[2:])

@@ -50,7 +50,7 @@ class Unloaded:
 
     @classmethod
     def of(cls, loaded: Any) -> Unloaded | None:
-        """Return a NumPy array or a dense tensor in this form, and None for anything else."""
+        """Wrap a NumPy array or a dense tensor. Return None for anything else."""
         if isinstance(loaded, np.ndarray | np.generic):
             if loaded.dtype.hasobject or np.ma.isMaskedArray(loaded):
                 return None
@@ -104,7 +104,7 @@ class Unloaded:
     def blocks(self) -> Iterator[Any]:
         """Yield the items in C order, in flat arrays whose lengths depend on the item size alone.
 
-        An array that does not lie in that order is read whole first.
+        An array that is stored in another order is first read into memory in full.
         """
         if not self.nbytes:
             return
@@ -153,7 +153,7 @@ def _c_strides(shape: Sequence[int], itemsize: int) -> list[int]:
 
 
 class _SourceMemory(strided.HostMemory):
-    """A source's offsets as addresses. It is read on the dumping thread, from front to back."""
+    """Treats offsets in a source as addresses. Reads run in order, on the thread that dumps."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

@@ -1,1 +1,1 @@
-"""Codecs for pandas. Streams hold none of its internals, so they outlive its versions."""
+"""Codecs for pandas. Streams hold none of its internals, so other versions can load them."""

@@ -32,7 +32,7 @@ class _Columns:
         self.held = expect(held, dict)
         self.count = len(self.loaded.columns) + len(held)
         self.positions = [position for position in range(self.count) if position not in held]
-        """Of each of the store's columns."""
+        """The position in the object of each of the store's columns."""
         self._values = {**held, **dict(zip(self.positions, self.loaded.columns, strict=True))}
         # Each object that is still to be put in takes at least a byte of the stream.
         unfilled = sum(values is None for values in held.values())

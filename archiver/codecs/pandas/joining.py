@@ -142,7 +142,7 @@ def _flat(values: Any, kinds: str = "") -> Any:
 
 
 def checked_codes(codes: Any, count: int) -> Any:
-    """pandas takes by codes unchecked."""
+    """Check that codes are in range: pandas indexes by them with no bounds check."""
     lowest, highest = _flat(codes, "i").min(initial=-1), codes.max(initial=-1)
     require(lowest >= -1 and highest < count, "a code has no category")
     return codes

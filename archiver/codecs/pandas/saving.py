@@ -2,8 +2,8 @@
 
 Each has one frame store, whose columns are the object's own and then the levels of its index. The
 stream has, by position among those: `dtypes`, for values that do not load as they are, and `held`,
-for values that the store cannot take. A frame's Python objects are put in after it is memoized,
-so that a cycle through them holds.
+for values that the store cannot take. A frame's Python objects are filled in after it is memoized,
+so that reference cycles through them are kept.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class _Columns:
         if parts.dtype is not None:
             self._dtypes[position] = parts.dtype
         if parts.stored is None:
-            # An array of objects is filled after it is made, which a cycle would let pandas see.
+            # Save objects as a list: in a cycle, pandas could see an array before it is filled.
             has_objects = type(parts.held) is np.ndarray and parts.held.dtype.kind == "O"
             self._held[position] = parts.held.tolist() if has_objects else parts.held
         else:
@@ -131,7 +131,7 @@ def _reduce_frame(frame: pd.DataFrame, saver: Saver) -> Any:
         columns.add_data(name, array, in_block=True)
         if type(array) is not np.ndarray:
             shown.append((name, str(array.dtype)))
-        else:  # NumPy is slow to spell a dtype.
+        else:  # `str` of a NumPy dtype is slow, so cache it.
             known = type_names.get(array.dtype) or type_names.setdefault(
                 array.dtype, str(array.dtype)
             )

@@ -121,7 +121,7 @@ def _times(array: Any, name: str) -> Split:
 
 
 def _zone_name(zone: Any) -> str:
-    """Return a zone's name for a scan. The values are instants, so any zone shows them truly."""
+    """Return a zone's name for a scan. The values are instants, so they are right in any zone."""
     try:
         if (offset := zone.utcoffset(None)) and not hasattr(zone, "key"):
             zone = datetime.timezone(offset)  # A fixed offset's own name is only a label.

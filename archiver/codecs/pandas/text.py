@@ -63,7 +63,7 @@ def _only_nan(items: list[Any]) -> bool:
 
 
 def _is_unicode(texts: list[str]) -> bool:
-    """Whether no text has a lone surrogate, which UTF-8 cannot spell."""
+    """Whether no text has a lone surrogate, which UTF-8 cannot encode."""
     try:
         for text in filterfalse(str.isascii, texts):
             text.encode()
@@ -73,7 +73,7 @@ def _is_unicode(texts: list[str]) -> bool:
 
 
 def fill(out: Any, missing: Any, array: pa.Array) -> None:
-    """Make one object for each distinct value, so that repeated ones take no more than they did."""
+    """Make one object for each distinct value, so that repeated values take no extra memory."""
     if array.type not in _TYPES.values():
         raise ValueError("a column of text has another type")
     coded = array.dictionary_encode()

@@ -66,7 +66,7 @@ def _reduce_offset(offset: Any, saver: Saver) -> Any:
     if (calendar := options.get("calendar")) is not None:
         options["calendar"] = calendar.weekmask.tolist(), calendar.holidays.view("i8").tolist()
     if name == "Easter" and options.get("method") == _WESTERN_EASTER:
-        del options["method"]  # Older versions know no other, and take no such option.
+        del options["method"]  # Older pandas has only this method, and no such option.
     return kinds.pandas_offset, (name, offset.n, offset.normalize, options)
 
 

@@ -35,7 +35,8 @@ class _Loaded(NamedTuple):
 
 def _column(series: pl.Series) -> tuple[pa.Field, Column]:
     dtype = dtypes.storable(series.dtype)
-    # The oldest level has no views, which few readers take. A store lays both out alike.
+    # Few readers accept Arrow's view types, so take the schema from the oldest level, which has
+    # none. A store has the same layout for both.
     empty = pl.Series(series.name, [], dtype).to_frame()
     field = empty.to_arrow(compat_level=pl.CompatLevel.oldest()).schema.field(0)
     # Otherwise a slice's dictionary would have the values of all of its parent's lists.

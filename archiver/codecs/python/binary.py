@@ -19,7 +19,7 @@ def save(kind: str, data: memoryview, saver: Saver) -> int:
 
 
 def _open_bytes(store: Store, views: list[View], loader: Loader) -> Incoming:
-    # BytesIO lets a bytes object be filled in place, and gives it up without a copy.
+    # BytesIO lets a bytes object be filled in place, and then returns it without a copy.
     buffer = io.BytesIO(bytes(store.nbytes))
     reads = reads_into(store.chunks, buffer.getbuffer())
     return Incoming(buffer, reads, finish=io.BytesIO.getvalue)

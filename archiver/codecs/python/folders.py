@@ -78,7 +78,7 @@ def _read(path: str, start: int, size: int) -> bytes:
 
 
 class _Unpacked:
-    """A temporary folder that goes when nothing refers to it."""
+    """A temporary folder that is deleted when nothing refers to it."""
 
     def __init__(self) -> None:
         self.path = tempfile.mkdtemp(prefix="archiver-")
@@ -143,7 +143,9 @@ def _build(loader: Loader, number: Any, cls: Any) -> Any:
             f"registered for {cls.__name__} returned a {_type_name(obj)}.",
             stacklevel=2,
         )
-    with suppress(TypeError):  # The object may open its files later, so they live as long as it.
+    # The object may open its files later, so keep the folder while the object is alive. If the
+    # object takes no weak reference, keep the folder until the process ends.
+    with suppress(TypeError):
         weakref.finalize(obj, id, folder)
         return obj
     atexit.register(id, folder)

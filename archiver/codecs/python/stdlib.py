@@ -48,7 +48,7 @@ def _reduce_zone(zone: zoneinfo.ZoneInfo, saver: Saver) -> Any:
 
 
 def _reduce_tuple(value: tuple[Any, ...], saver: Saver) -> Any:
-    """Say that a named tuple is one, so that it can be listed and selected without its class."""
+    """Mark a named tuple as such, so that it can be listed and selected without its class."""
     fields = getattr(type(value), "_fields", None)
     if type(fields) is not tuple or type(value) in copyreg.dispatch_table:
         return NotImplemented
@@ -72,7 +72,7 @@ def _named_tuple(loader: Loader, cls: Any, fields: Any, *items: Any) -> Any:
 
 
 def _method(loader: Loader, function: Any, owner: Any) -> types.MethodType:
-    """No function is on the allow-list, so one that gets here has been trusted."""
+    """No function is on the allow-list, so the caller has trusted any function that gets here."""
     require(not loader.restricted or type(function) is types.FunctionType, "not a function")
     return types.MethodType(function, owner)
 

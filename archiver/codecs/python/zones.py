@@ -1,7 +1,7 @@
 """The time zones of pytz and dateutil, saved by name.
 
-pandas 2 gives its zones to pytz, which pandas 3 does not install. So where pytz is missing, its
-zones load as the standard library's.
+pandas 2 uses pytz for its zones, but pandas 3 does not install pytz. If pytz is missing, its zones
+load as zones of the standard library.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _pytz, _dateutil = _optional("pytz"), _optional("dateutil.tz")
 
 
 def whole(zone: Any) -> Any:
-    """Return a zone for all dates. pytz gives each datetime one that is fixed at its offset."""
+    """Return the full zone. pytz gives each datetime a variant that is fixed at one offset."""
     is_part = _pytz and isinstance(zone, _pytz.tzinfo.DstTzInfo)
     return _pytz.timezone(zone.zone) if is_part and zone.zone in _pytz.all_timezones_set else zone
 

@@ -111,10 +111,10 @@ def boxes_of(store: Store, view: View, dtype: torch.dtype) -> list[Box]:
 
 
 def _tile(boxes: list[Box], whole: Box) -> bool:
-    """Whether boxes cover each item once, with no look at each pair of them.
+    """Whether boxes cover each item exactly once, without comparing every pair of boxes.
 
-    Only then do their volumes add up, however the axes are stretched. One stretch is tried, at
-    random, which boxes that do not tile pass once in about 2**120 times.
+    Map each coordinate of each axis to a random number. The volumes of boxes that tile still add up
+    to the volume of the whole. For boxes that do not tile, the chance of that is about 2**-120.
     """
     place = cache(lambda axis, edge: secrets.randbelow(_PRIME))
 
@@ -151,14 +151,14 @@ def box_reads(
 
 
 def _row_shift(box: Box, wanted: Box) -> int | None:
-    """If two boxes differ only in their rows, return how many items later the first begins."""
+    """If the boxes differ only on axis 0, return how many items after `wanted` `box` begins."""
     if not box.shape or any([*a[1:]] != [*b[1:]] for a, b in zip(box, wanted)):
         return None
     return (box.corner[0] - wanted.corner[0]) * math.prod(box.shape[1:])
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's items lie in host memory as they are stored."""
+    """Whether a tensor's bytes in host memory are exactly the bytes that are stored."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device == CPU
     return plain and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 

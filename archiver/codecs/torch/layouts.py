@@ -92,7 +92,7 @@ def sparse(loader: Loader, layout: Any, shape: Any, parts: Any, coalesced: Any) 
     A caller who trusts everything gets it as it was saved.
     """
     *indices, values = map(_dense, parts)
-    indices = [each.resolve_neg() for each in indices]  # A kernel may read the memory as it is.
+    indices = [each.resolve_neg() for each in indices]  # A kernel may ignore the neg flag.
     options = {"size": shape, "device": values.device, "dtype": values.dtype}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse .* (beta state|invariant checks)")
@@ -113,7 +113,7 @@ def sparse(loader: Loader, layout: Any, shape: Any, parts: Any, coalesced: Any) 
         except RuntimeError as error:
             if not re.search(r"sorted and distinct|\[\.\.\., :-1\] <= n", str(error)):
                 raise
-        # torch computes with unsorted and repeated indices, and SciPy hands them out.
+        # torch computes with unsorted and repeated indices, and SciPy produces them.
         tensor = torch.sparse_compressed_tensor(*indices, values, **options, check_invariants=False)
     _check_ranges(tensor, *indices)
     return tensor

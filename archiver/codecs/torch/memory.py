@@ -1,4 +1,4 @@
-"""The bytes behind tensors: from storages to stores, and back. Devices are staged in pieces."""
+"""Copy the bytes of tensors to stores and back. A device's data is staged on the host in pieces."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ NUMBER_WIDTHS = {dtype: size if size > 1 else 0 for dtype, size in _SIZES.items(
 _DENSE = {NAMES[dtype]: dtype for dtype in _SIZES if not NAMES[dtype].startswith("q")}
 
 
-class _Held(NamedTuple):
-    """What a tensor was when the walk met it. A later `__getstate__` may give it other data."""
+class _TensorMemory(NamedTuple):
+    """A tensor's memory at the time of the walk. A later `__getstate__` may replace its data."""
 
     storage: torch.UntypedStorage
     end: int
@@ -46,7 +46,7 @@ class Storages:
         start, strides = storage.data_ptr(), [step * width for step in tensor.stride()]
         shape, is_contiguous = record["shape"], tensor.is_contiguous()
         span = tensor.nbytes if is_contiguous else width + sum(map(_reach, shape, strides))
-        held = _Held(storage, address + span, NUMBER_WIDTHS[tensor.dtype], is_contiguous)
+        held = _TensorMemory(storage, address + span, NUMBER_WIDTHS[tensor.dtype], is_contiguous)
         view = StridedView(address, shape, strides, width, width, record, held, None, start)
         if not start or held.end > start + storage.nbytes():
             raise ValueError("its storage has been freed or shrunk")
@@ -153,7 +153,7 @@ def _open_small(store: Store, views: list[View]) -> Incoming | None:
 
 
 def _allocate(views: list[View], size: int) -> torch.Tensor | torch.UntypedStorage:
-    """Return the finished tensor if that is all of the store: a view of one costs more."""
+    """Return the finished tensor if it fills the store, which is faster. Else a storage."""
     dtype = _DENSE.get(views[0]["dtype"])
     if dtype and strided.is_whole(views, dtype.itemsize, size):
         return torch.empty(*views[0]["shape"] or [()], dtype=dtype, device=CPU)  # A list is slower.

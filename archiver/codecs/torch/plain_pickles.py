@@ -128,7 +128,7 @@ def _parameter(loader: Loader, data: Any, requires_grad: Any, hooks: Any, state:
 
 
 def _from_type(loader: Loader, rebuild: Any, cls: Any, args: Any, state: Any) -> torch.Tensor:
-    # No function is on the allow-list, so one that gets here has been trusted.
+    # No function is on the allow-list, so the caller has trusted any function that gets here.
     is_ours = type(expect(rebuild, _Rebuilder, FunctionType)) is _Rebuilder
     tensor = (partial(rebuild.function, loader) if is_ours else rebuild)(*expect(args, tuple))
     requires_grad = tensor.requires_grad

@@ -23,7 +23,7 @@ class Shard(NamedTuple):
 
 
 class ShardedTensor:
-    """Put it in the object that is dumped, and it loads as the whole tensor.
+    """A placeholder for a tensor in the object that is dumped. It loads as the whole tensor.
 
     Raises:
         ValueError: The shards do not cover the tensor exactly once.

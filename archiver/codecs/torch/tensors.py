@@ -31,7 +31,7 @@ def _reduce_tensor(tensor: torch.Tensor, saver: Saver) -> Any:
         cls.__reduce_ex__ is not base.__reduce_ex__
         or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
-        return NotImplemented  # It says how it pickles, or has no memory of its own.
+        return NotImplemented  # It has its own way to pickle, or has no memory of its own.
     with torch._C.DisableTorchFunctionSubclass():
         data = torch.Tensor.detach(tensor)
         if cls is Parameter:

@@ -56,7 +56,7 @@ def _build_array(loader: Loader, variable: Any, name: Any) -> Any:
 
 
 def _reduce_tree(tree: Any, saver: Saver) -> Any:
-    """A tree is saved whole, so a node with a parent is a path from its root."""
+    """A tree is saved whole, so a node with a parent is saved as its root and its path."""
     if type(tree) is not xr.DataTree:
         return NotImplemented
     if tree.parent is not None:
@@ -79,7 +79,11 @@ class _Branch:
 
 
 def _find_node(loader: Loader, root: Any, names: Any) -> Any:
-    """An attribute may name a node of its own tree, which then waits empty for `_fill_tree`."""
+    """Return the node at a path.
+
+    An attribute may refer to a node of its own tree before that node is built. The node is then
+    created as an empty placeholder, which `_fill_tree` fills.
+    """
     node = expect(root, xr.DataTree)
     for name in expect(names, tuple):
         if name not in node.children:
@@ -89,7 +93,11 @@ def _find_node(loader: Loader, root: Any, names: Any) -> Any:
 
 
 def _fill_tree(tree: Any, dataset: Any, children: dict[str, Any]) -> None:
-    """Nodes that are waiting stay, and take over from their branches, which nothing else holds."""
+    """Set a node's data and children.
+
+    A placeholder from `_find_node` stays in the tree, and takes the contents of the child of the
+    same name. Nothing else refers to that child.
+    """
     waiting = dict(tree.children)
     require(waiting.keys() <= children.keys(), "a tree is filled twice, or lacks a node")
     tree.children = {}

@@ -58,7 +58,7 @@ def chunked(variable: Any) -> Any:
 
 
 class _Unread(dict[int, Any]):
-    """So that variables which share their lazy data are read once."""
+    """A cache of dask arrays, so that variables which share their lazy data read it once."""
 
     def plan(self, saver: Saver) -> None:
         """The dask codec plans their stores."""
@@ -79,7 +79,7 @@ def _data_of(variable: Any, saver: Saver) -> Any:
 
 
 def with_state(kind: Any, args: tuple[Any, ...], obj: Any, **state: Any) -> Any:
-    """Attributes come after the object is memoized, so that a cycle through them holds."""
+    """Attributes are set after the object is memoized, so that cycles through them are kept."""
     extras = {"attrs": obj._attrs, "encoding": obj._encoding}
     state |= {name: value for name, value in extras.items() if value}
     return (kind, args, state, None, None, kinds.xarray_state) if state else (kind, args)

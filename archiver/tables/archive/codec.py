@@ -1,7 +1,7 @@
 """Put a Table in an archive, and load one into a session.
 
-Blocks of built-in values go in and come out as they are. All others are an archive of their own
-there, so they are saved as exactly, and loaded with the same trust, as the rest of the object.
+Blocks of built-in values are copied unchanged. Any other block is stored as a nested archive, so
+it is saved as exactly as the rest of the object, and is loaded with the same trust.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from archiver.tables.session import active_catalog
 from archiver.tables.table import Table
 
 _PIECE_BYTES = CHUNK_BYTES // 2
-_AS_THEY_ARE = (store.COLUMNS, store.PLAIN)
+_SHARED_FORMS = (store.COLUMNS, store.PLAIN)
 """Forms of values that a store and a session's own files share."""
 
 
@@ -54,15 +54,17 @@ def _reduce(table: Table, saver: Saver) -> Any:
 
 
 def _storable(run: Run, writer: BlockWriter, saver: Saver, names: set[str]) -> Run:
-    """Return a run in the store's forms. Its new blocks are for `_pieces` alone."""
-    odd = [b for b in run if b.key_form != blocks.ENCODED or b.value_form not in _AS_THEY_ARE]
+    """Return a run in the store's forms. Only `_pieces` may read the converted blocks."""
+    to_convert = [
+        b for b in run if b.key_form != blocks.ENCODED or b.value_form not in _SHARED_FORMS
+    ]
     new = {}
     keys: Buffer
     data: Buffer
-    for block, keys, data in blocks.read_bytes(odd):
+    for block, keys, data in blocks.read_bytes(to_convert):
         if block.key_form != blocks.ENCODED:
             keys = b"".join(encode_each(blocks.load_keys(block, keys)))
-        if (form := block.value_form) not in _AS_THEY_ARE:
+        if (form := block.value_form) not in _SHARED_FORMS:
             data, form = _stored_values(blocks.load_values(block, data), saver, names)
         ends = block.first, block.last
         new[block] = writer.add_bytes(block.rows, ends, keys, blocks.ENCODED, data, form)
@@ -102,7 +104,7 @@ def _joined(run: Run) -> bytes:
     return b"".join(part for _, *parts in blocks.read_bytes(run) for part in parts)
 
 
-class _Arrival:
+class _StagedTable:
     """A store's bytes in a temporary file: all pass their digests before any value is built."""
 
     def __init__(self, catalog: Catalog, partitions: list[store.Partition]) -> None:
@@ -129,33 +131,33 @@ class _Arrival:
 def _open(found: Store, views: list[View], loader: Loader) -> Incoming:
     require(loader.load_nested, "a Table's value holds a Table")
     partitions = store.partitions_of(found, loader.url)
-    arrival, reads, offset = _Arrival(active_catalog(), partitions), [], 0
+    staged, reads, offset = _StagedTable(active_catalog(), partitions), [], 0
     for chunk in found.chunks:
-        reads.append(Read(chunk, then=partial(arrival.write, offset)))
+        reads.append(Read(chunk, then=partial(staged.write, offset)))
         offset += chunk.size
-    return Incoming(arrival, reads)
+    return Incoming(staged, reads)
 
 
 def _build(loader: Loader, number: Any) -> Table:
-    arrival: _Arrival = loader.fetched(loader.view(number), store.KIND)
-    if arrival.table is None:
-        catalog = arrival.catalog
-        with closing(arrival.file), catalog.engine.job() as target:
+    staged: _StagedTable = loader.fetched(loader.view(number), store.KIND)
+    if staged.table is None:
+        catalog = staged.catalog
+        with closing(staged.file), catalog.engine.job() as target:
             with BlockWriter(target) as writer:
                 runs = [
-                    [_add(writer, block, loader) for block in _checked(partition, arrival, loader)]
-                    for partition in arrival.partitions
+                    [_add(writer, block, loader) for block in _checked(partition, staged, loader)]
+                    for partition in staged.partitions
                 ]
             snapshot = catalog.engine.scratch.snapshot(runs)
-        arrival.table = Table(catalog, catalog.temporary(snapshot))
-    return arrival.table
+        staged.table = Table(catalog, catalog.temporary(snapshot))
+    return staged.table
 
 
 def _checked(
-    partition: store.Partition, arrival: _Arrival, loader: Loader
+    partition: store.Partition, staged: _StagedTable, loader: Loader
 ) -> Iterable[store.StoredBlock]:
     with malformed(loader.url, "a table store"):
-        yield from partition.blocks(arrival.read)
+        yield from partition.blocks(staged.read)
 
 
 def _add(writer: BlockWriter, block: store.StoredBlock, loader: Loader) -> Block:

@@ -1,7 +1,7 @@
 """The store of kind "table", as `docs/format.md` specifies it, and every check of one.
 
 Invariant: a block that `Partition.blocks` yields has valid keys, in order and in their partition,
-and as many values. Nothing has been imported or called to learn that.
+and one value for each key. These checks import nothing and call nothing that the store names.
 """
 
 from __future__ import annotations
@@ -53,13 +53,13 @@ class StoredBlock(NamedTuple):
     form: str
     data: bytes
     decoded_values: list[Any] | None
-    """These two are there if checking the block has made them."""
+    """`decoded_keys` and `decoded_values` are None unless checking the block decoded them."""
 
     def keys(self) -> list[Any]:
         return self.decoded_keys or key_bytes.decode_all(self.key_data)
 
     def values(self) -> list[Any] | None:
-        """Return None if they are in an archive."""
+        """Return the values, or None if they are in a nested archive."""
         return columns.decode(self.data, self.rows) if self.form == COLUMNS else self.decoded_values
 
 
@@ -89,7 +89,7 @@ class Partition(NamedTuple):
 
 
 def partitions_of(store: Store, url: str) -> list[Partition]:
-    """Use this under `malformed`."""
+    """Check a store's metadata, and return its partitions. Use this under `malformed`."""
     meta = cast(TableMeta, store.meta)
     require_version(meta["version"], VERSION, url, "a Table's store")
     listed = meta["partitions"]
@@ -118,7 +118,7 @@ def one_for_each(rows: int, values: Any) -> list[Any]:
 
 @gc_paused()
 def _plain(data: bytes) -> Any:
-    """A pickle that passes names nothing, so any unpickler may read it later."""
+    """Parse a pickle, and check that it names nothing, so that any unpickler may read it later."""
     file = io.BytesIO(data)
     with closing(Parser(file)) as parser:
         try:
