@@ -12,13 +12,14 @@ from archiver.errors import (
     UnsupportedVersionError,
     printable,
     storage_errors,
+    translates_errors,
 )
 
 RESTORE = "Restore the archive from a copy, or dump it again."
 UPGRADE = "Upgrade the object-archiver package."
 
 
-@contextmanager
+@translates_errors
 def malformed(url: str, what: str) -> Iterator[None]:
     """Report any failure to read the records of `what` as a `CorruptArchiveError`."""
     try:

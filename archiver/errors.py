@@ -5,8 +5,12 @@ from __future__ import annotations
 import errno
 import pickle
 import reprlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, ParamSpec
+
+_P = ParamSpec("_P")
 
 
 class ArchiveError(Exception):
@@ -143,7 +147,31 @@ _REMEDIES = {
 }
 
 
-@contextmanager
+class _OnError:
+    __slots__ = ("_args", "_manager")
+
+    def __init__(self, manager: Callable[..., AbstractContextManager[None]], *args: Any) -> None:
+        self._manager, self._args = manager, args
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is not None:
+            manager = self._manager(*self._args)
+            manager.__enter__()
+            manager.__exit__(kind, error, traceback)
+
+
+def translates_errors(function: Callable[_P, Iterator[None]]) -> Callable[_P, _OnError]:
+    """Like `contextmanager`, for a generator that only replaces errors. It runs only after one.
+
+    A small load enters a dozen of these, and generators are slow to start.
+    """
+    return partial(_OnError, contextmanager(function))
+
+
+@translates_errors
 def storage_errors(url: str, action: str) -> Iterator[None]:
     """Turn a bare `OSError` into a `StorageError` with the same errno."""
     try:
@@ -162,6 +190,8 @@ def storage_errors(url: str, action: str) -> Iterator[None]:
 def printable(text: object, limit: int = 200) -> str:
     """Return text from an archive in a form that a terminal shows and does not obey."""
     whole = str(text)
+    if len(whole) <= limit and whole.isprintable():
+        return whole
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:limit])
     return shown if len(whole) <= limit else f"{shown}..."
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from archiver.errors import ArchiveError, OutOfMemoryError, RefusedError
+from archiver.errors import ArchiveError, OutOfMemoryError, RefusedError, translates_errors
 
 
 class Limit(NamedTuple):
@@ -48,7 +47,7 @@ INFLATION = Limit(
 """zstd never compresses by more than this ratio, so a dump need not check it."""
 
 
-@contextmanager
+@translates_errors
 def memory_errors(url: str) -> Iterator[None]:
     """Turn a MemoryError into OutOfMemoryError. An archive within the limits can still not fit."""
     try:

@@ -30,8 +30,8 @@ def copy_archive(
     and is writing to the reader's own path.
     """
     manifest = signed or reader.manifest
-    source = _Chunks(reader, keep_compression)
-    with closing(meter), reader.pin([manifest.stream, *manifest.stores]):
+    with closing(meter), reader.pinned([manifest.stream, *manifest.stores]) as reader:
+        source = _Chunks(reader, keep_compression)
         writer = ArchiveWriter(target, manifest.codec._replace(level=level), meter)
         writer.begin()
         if keep_compression and _copy_unread(reader, target, writer, meter, signed):

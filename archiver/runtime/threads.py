@@ -22,7 +22,11 @@ def run_all(jobs: Iterable[Job], threads: int) -> None:
     """
     rest = iter(jobs)
     head = list(islice(rest, 2))
-    pool = _Pool(threads if len(head) > 1 and threads > 1 else 0)
+    if len(head) < 2 or threads < 2:
+        for job in chain(_drain(head), rest):
+            job()
+        return
+    pool = _Pool(threads)
     try:
         for job in chain(_drain(head), rest):
             pool.submit(job)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 
@@ -17,7 +17,13 @@ from archiver.codecs.core import table
 from archiver.container.format.records import Chunk, Store
 from archiver.container.read.reader import DamagedChunksError, Read
 from archiver.container.read.store_source import StoreSource
-from archiver.errors import AlteredError, ArchiveError, CorruptArchiveError, printable
+from archiver.errors import (
+    AlteredError,
+    ArchiveError,
+    CorruptArchiveError,
+    printable,
+    translates_errors,
+)
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.loading import Building
 from archiver.pickling.load.options import LoadOptions
@@ -207,7 +213,8 @@ class Node:
         if (store := self.store()) is None:
             return self.view.get("source") if self.contents.manifest is None else None
         with malformed(self.contents.url, "a store's record"):
-            return StoreSource(strided.chunk_places(store), strided.buffer_size(store), self.read)
+            buffer = strided.buffer_of(store)
+            return StoreSource(buffer.places(), buffer.size, self.read)
 
     def read(self, reads: Sequence[Read]) -> None:
         with naming_damage(self.contents):
@@ -236,7 +243,7 @@ def first_dump(contents: Contents, trusted: Trusted = ()) -> Node:
     raise contents.no_more_dumps(0)
 
 
-@contextmanager
+@translates_errors
 def naming_damage(contents: Contents) -> Iterator[None]:
     """Make an error about damaged chunks say which values they belong to."""
     try:

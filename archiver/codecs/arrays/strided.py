@@ -298,14 +298,6 @@ def buffer_of(store: Store) -> StoredBuffer:
     return StoredBuffer(store.chunks, edges[-1], extents)
 
 
-def buffer_size(store: Store) -> int:
-    return buffer_of(store).size
-
-
-def chunk_places(store: Store) -> Iterator[tuple[int, Chunk]]:
-    return buffer_of(store).places()
-
-
 def is_whole(records: list[View], itemsize: int, size: int) -> bool:
     """Whether a store of `size` bytes has one view, which is all of it in C order."""
     shape, strides = records[0]["shape"], records[0]["strides"]

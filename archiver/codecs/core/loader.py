@@ -7,6 +7,7 @@ All the stores that a load needs are fetched in one parallel batch before anythi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from archiver import limits
@@ -124,7 +125,9 @@ class Loader:
     def _fetch(self, reader: ArchiveReader, wanted: dict[int, list[View]]) -> None:
         stores = [self._stores[number] for number in wanted]
         openers = {kind: self._opener(kind) for kind in {store.kind for store in stores}}
-        with reader.pin(stores):
+        # One chunk takes little memory, and one read cannot straddle an overwrite.
+        is_one_chunk = len(stores) == 1 and len(stores[0].chunks) == 1
+        with nullcontext(reader) if is_one_chunk else reader.pinned(stores) as reader:
             with gc_paused():
                 loadings = [
                     openers[store.kind](store, views, self)
@@ -137,7 +140,8 @@ class Loader:
             self._meter.expect(sum(sizes))
             with transferring(sizes):
                 reader.read(reads, verify=self.verify, meter=self._meter)
-                reader.check_mapped(checks, self._meter)
+                if checks:
+                    reader.check_mapped(checks, self._meter)
         # Release the memoryviews: while one is alive, `BytesIO.getvalue` has to copy.
         del reads, mapped, checks
         for views, (value, _, _, finish) in zip(wanted.values(), loadings):

@@ -5,6 +5,7 @@ Invariant: bytes reach a caller only after they have passed their digest.
 
 from __future__ import annotations
 
+import copy
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,7 +19,7 @@ from archiver.container.format.chunk_codec import ChunkCodec, EncodedChunk
 from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES, Chunk, Store
 from archiver.container.signing import signatures
 from archiver.container.signing.keys import PublicKey
-from archiver.errors import AlteredError, CorruptArchiveError, storage_errors
+from archiver.errors import AlteredError, CorruptArchiveError, storage_errors, translates_errors
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Source, replaced_error
@@ -105,7 +106,7 @@ class ChunkReader:
             if chunk.compression or (chunk.part, chunk.offset) != (first.part, end):
                 return None
             end += chunk.size
-        with self._as_damage(store.chunks), self._open(first.part) as source:
+        with _as_damage(self, store.chunks), self._open(first.part) as source:
             try:
                 return source.map(first.offset, size)
             except io.UnsupportedOperation:
@@ -157,7 +158,7 @@ class ChunkReader:
             buffers.append(buffer)
             end = chunk.offset + chunk.stored_size
         if end > chunks[0].offset:
-            with self._as_damage(chunks), self._open(chunks[0].part) as source:
+            with _as_damage(self, chunks), self._open(chunks[0].part) as source:
                 source.read_into(chunks[0].offset, buffers)
 
     def _decode(self, chunk: Chunk, stored: memoryview, target: memoryview, verify: bool) -> str:
@@ -168,17 +169,13 @@ class ChunkReader:
             return f"the chunk at byte {chunk.offset} of {chunk.part} is damaged: {error}"
         return ""
 
-    @contextmanager
-    def _as_damage(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+    def _damage_of(self, chunks: Sequence[Chunk], error: Exception) -> Exception:
+        """Return the error to raise for a part that is missing or too short."""
+        if self.container.is_replaced():
+            return replaced_error(self.url)
         name = chunks[0].part
-        with storage_errors(self.url, f"read {name}"), signatures.demanded(self.signed_by):
-            try:
-                yield
-            except (FileNotFoundError, EOFError) as error:
-                if self.container.is_replaced():
-                    raise replaced_error(self.url) from None
-                fault = self._too_short(name) if type(error) is EOFError else "missing"
-                raise self._damage(chunks, f"the part {name} is {fault}") from None
+        fault = self._too_short(name) if type(error) is EOFError else "missing"
+        return self._damage(chunks, f"the part {name} is {fault}")
 
     def _too_short(self, name: str) -> str:
         return "cut short"
@@ -211,26 +208,28 @@ class ArchiveReader(ChunkReader):
         self.container.close()
 
     @contextmanager
-    def pin(self, stores: Iterable[Store]) -> Iterator[None]:
-        """Check that the stores' parts are there, at their sizes, before memory is taken for them.
+    def pinned(self, stores: Iterable[Store]) -> Iterator[ArchiveReader]:
+        """Check that the stores' parts exist at their sizes, before memory is allocated for them.
 
-        The first parts stay open meanwhile, so that an overwrite cannot take them away.
+        The reader that this yields keeps the first parts open, so an overwrite cannot remove them.
+        It is a new one, because other threads may be using this reader.
         """
+        reader = copy.copy(self)
+        reader._pinned = {}
         by_part: dict[str, list[Chunk]] = {}
         for store in () if self.container.remote else stores:
             for chunk in store.chunks:
                 by_part.setdefault(chunk.part, []).append(chunk)
         with ExitStack() as held:
             for name, chunks in by_part.items():
-                with self._as_damage(chunks), ExitStack() as opened:
+                with _as_damage(self, chunks), ExitStack() as opened:
                     source = opened.enter_context(self.container.open(name))
                     if source.size() < max(c.offset + c.stored_size for c in chunks):
                         raise EOFError
-                    if len(self._pinned) < _PINNED_PARTS and name not in self._pinned:
+                    if len(reader._pinned) < _PINNED_PARTS:
                         held.push(opened.pop_all())
-                        self._pinned[name] = source
-                        held.callback(self._pinned.pop, name)
-            yield
+                        reader._pinned[name] = source
+            yield reader
 
     def find_damage(self, meter: Meter | None = None) -> dict[Chunk, str]:
         """Read everything, and return each chunk that is damaged or missing, with the cause."""
@@ -254,6 +253,18 @@ class ArchiveReader(ChunkReader):
 
     def _too_short(self, name: str) -> str:
         return f"shorter than its {self.manifest.parts[name]} bytes"
+
+
+@translates_errors
+def _as_damage(reader: ChunkReader, chunks: Sequence[Chunk]) -> Iterator[None]:
+    with (
+        storage_errors(reader.url, f"read {chunks[0].part}"),
+        signatures.demanded(reader.signed_by),
+    ):
+        try:
+            yield
+        except (FileNotFoundError, EOFError) as error:
+            raise reader._damage_of(chunks, error) from None
 
 
 def _new_buffer(size: int) -> memoryview:

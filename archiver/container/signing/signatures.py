@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from archiver.container.format.chunk_codec import DIGESTS, STRONG
@@ -19,6 +18,7 @@ from archiver.errors import (
     CorruptArchiveError,
     SignatureError,
     UnsupportedVersionError,
+    translates_errors,
 )
 
 MOST = 256
@@ -95,7 +95,7 @@ def _some(keys: Sequence[PublicKey]) -> str:
     return shown + (f" or {more} more" if more > 0 else "")
 
 
-@contextmanager
+@translates_errors
 def demanded(keys: Sequence[PublicKey] | None) -> Iterator[None]:
     """If the caller wants a signature, report an unreadable archive as a `SignatureError`."""
     try:

@@ -6,7 +6,6 @@ import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -103,8 +102,7 @@ class Building:
             meter=self._meter,
         )
         if not contents.is_nested:
-            whole = replace(options, select=None, mmap=False, progress=False)
-            self.loader.load_nested = partial(_load_nested, self._url, whole)
+            self.loader.load_nested = partial(_load_nested, self._url, options.for_nested())
         self.begin_memo()
 
     def begin_memo(self) -> None:

@@ -22,3 +22,9 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "trusted", listed(self.trusted))  # It may be an iterator.
+
+    def for_nested(self) -> LoadOptions:
+        """Return the options for an archive inside a store, which is always loaded whole."""
+        return LoadOptions(
+            trusted=self.trusted, verify=self.verify, device=self.device, rename=self.rename
+        )

@@ -96,7 +96,7 @@ class Trust:
     def missing(self, names: Iterable[str]) -> list[str]:
         if self.everything:
             return []
-        needed = {self.renamed(name) for name in names} - table.ALLOWED.keys()
+        needed = {new for new in map(self.renamed, names) if new not in table.ALLOWED}
         return sorted(name for name in needed if name not in self._names or is_by_value(name))
 
     def check(self, names: Iterable[str], url: str) -> None:
