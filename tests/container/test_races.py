@@ -3,12 +3,14 @@
 import gc
 import os
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import archiver
+from archiver.container.format import chunk_codec
 from tests.container.generations import generation, number_of
 
 
@@ -92,3 +94,24 @@ def test_a_mapped_object_can_be_changed_and_dumped_over_its_own_archive(path):
     del state
     gc.collect()
     assert not mappings_under(path)
+
+
+@pytest.mark.parametrize("size", [1000, 3_000_000])
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("has_base", [False, True])
+def test_an_array_that_changes_during_a_dump_matches_its_digests(path, size, compression, has_base):
+    """The change comes at the worst moment: after each digest is taken, and before the write."""
+    array, real = np.zeros(size), chunk_codec.DIGESTS[chunk_codec.FAST]
+    state = {"array": array, "tensor": torch.from_numpy(array), "strided": array[::2]}
+    archiver.dump({**state, "array": array + 0.5}, path, compression=compression, durable=False)
+
+    def digest_and_change(data):
+        digest = real(data)
+        np.add(array, 1, out=array)
+        return digest
+
+    with mock.patch.dict(chunk_codec.DIGESTS, {chunk_codec.FAST: digest_and_change}):
+        base = path if has_base else None
+        archiver.dump(state, path, compression=compression, base=base, durable=False)
+    loaded = archiver.load(path)["array"]
+    assert loaded.shape == array.shape and loaded.min() >= 0 and loaded.max() < array[0]

@@ -101,8 +101,8 @@ class PartWriter:
         return plan
 
     def _copied(self, entry: Entry) -> Entry:
-        packed = self.codec.encode(entry[1].produce(), entry[1].width)
-        return entry[0], entry[1]._replace(data=packed._replace(stored=bytes(packed.stored)))
+        records, piece = entry
+        return records, piece._replace(data=self.codec.encode(piece.frozen(), piece.width))
 
     def _write_changed(self, part_plans: Iterable[PartPlan], base: Base) -> None:
         def reuse(plan: PartPlan) -> None:
@@ -160,7 +160,7 @@ class PartWriter:
         self, part: _Part, batch: _Batch, before: _Step | None, step: _Step, last: bool
     ) -> None:
         try:
-            prepared = [self.codec.encode(piece.produce(), piece.width) for _, piece in batch]
+            prepared = [self.codec.encode(piece.frozen(), piece.width) for _, piece in batch]
             buffers = self.destination.prepare(_aligned(prepared))
             if before:
                 before.appended.wait()

@@ -9,6 +9,8 @@ from archiver.container.format.chunk_codec import EncodedChunk
 from archiver.container.format.records import CHUNK_BYTES
 from archiver.storage.base import Buffer
 
+_UNLOCKED_COPY_BYTES = 256 << 10
+
 
 class Piece(NamedTuple):
     """One chunk that is yet to be written."""
@@ -19,9 +21,28 @@ class Piece(NamedTuple):
     """The bytes, or a function that makes them. It may be called twice, on any thread."""
     width: int = 0
     """The size of each number, if grouping their bytes by significance helps compression."""
+    is_private: bool = False
+    """Whether `data` is memory that only this dump can change."""
 
     def produce(self) -> Buffer | EncodedChunk:
         return self.data() if callable(self.data) else self.data
+
+    def frozen(self) -> Buffer | EncodedChunk:
+        """Return bytes that cannot change between their digest and their write.
+
+        The memory may be an array that another thread is changing, so it is copied. The copy is
+        still in the processor's cache for the digest and the write, which repays most of its cost.
+        """
+        data = self.produce()
+        if self.is_private or isinstance(data, bytes | EncodedChunk):
+            return data
+        if len(data) < _UNLOCKED_COPY_BYTES:
+            return bytes(data)
+        if type(memoryview(data).obj) is bytes:
+            return data
+        import numpy as np
+
+        return np.frombuffer(data, np.uint8).copy().data  # NumPy copies without the GIL.
 
 
 class StorePlan(NamedTuple):
@@ -40,9 +61,9 @@ class StorePlan(NamedTuple):
     """Whether the store is never memory-mapped, and so may be split over several parts."""
 
 
-def cut(data: Buffer, width: int = 0) -> Iterator[Piece]:
+def cut(data: Buffer, width: int = 0, *, is_private: bool = False) -> Iterator[Piece]:
     """Cut a buffer into pieces, without copying."""
     view = memoryview(data)
     for start in range(0, len(view), CHUNK_BYTES):
         piece = view[start : start + CHUNK_BYTES]
-        yield Piece(len(piece), piece, width)
+        yield Piece(len(piece), piece, width, is_private)

@@ -92,7 +92,9 @@ class Base:
         """Hash entries for as long as some part of the base begins with the same chunks."""
         candidates: list[list[Chunk]] = []
         for index, (records, piece) in enumerate(entries):
-            data: Any = self._reader.codec.hashed(piece.produce())
+            # A chunk that is kept with its digest must be a copy. Any other is hashed again later.
+            raw = piece.produce() if keeps_pieces else piece.frozen()
+            data: Any = self._reader.codec.hashed(raw)
             key = data.size, data.digest, piece.width
             candidates = candidates if index else self._by_first.get(key, [])
             candidates = [
@@ -101,7 +103,7 @@ class Base:
             if not keeps_pieces:  # To stay within the budget, drop what the base can give back.
                 candidates = [each for each in candidates if self._is_whole(each)]
                 data = partial(self._read, candidates[0][index]) if candidates else data
-            elif callable(piece.data):
+            else:
                 data = piece.data
             seen.append((records, piece._replace(data=data)))
             if not candidates:

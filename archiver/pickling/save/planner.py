@@ -90,7 +90,8 @@ class Planner:
             dumps=self._dumps,
             views=saver.views,
         )
-        return Snapshot(stores, StorePlan("stream", {}, len(data), cut(data), True), content)
+        stream = StorePlan("stream", {}, len(data), cut(data, is_private=True), True)
+        return Snapshot(stores, stream, content)
 
     def close(self) -> None:
         """Drop every reference to the objects now, without waiting for the garbage collector."""
