@@ -7,13 +7,17 @@ the newer one stays.
 from __future__ import annotations
 
 import dataclasses
-from contextlib import closing
+import os
+import time
+from contextlib import closing, suppress
 from functools import partial
 
 from archiver.container.copying import copy_archive
-from archiver.container.files.base import ContainerReader
-from archiver.container.files.directory import DirectoryReader, DirectoryWriter
+from archiver.container.files.base import ContainerReader, ContainerWriter
+from archiver.container.files.directory import DirectoryWriter
 from archiver.container.files.opening import open_location
+from archiver.container.files.write_ids import write_ids_in
+from archiver.container.files.zip_reader import ZipReader
 from archiver.container.files.zip_writer import ZipFileWriter
 from archiver.container.format import manifest
 from archiver.container.format.chunk_codec import STRONG, ChunkCodec
@@ -23,7 +27,11 @@ from archiver.container.signing import signatures
 from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ConflictError, UsageError, printable, storage_errors
 from archiver.runtime.progress import Meter, Progress
-from archiver.storage.base import Location
+from archiver.storage.base import Location, split
+
+_MARK = "signer.tmp"
+_ATTEMPTS = 8
+_FIRST_PAUSE_SECONDS = 0.01
 
 
 def sign_archive(reader: ArchiveReader, key: PrivateKey, progress: Progress = False) -> bool:
@@ -47,11 +55,17 @@ def sign_archive(reader: ArchiveReader, key: PrivateKey, progress: Progress = Fa
         raise UsageError(f"{reader.url}: it has {len(kept)} signatures, and can take no more.")
     records = [*kept, signatures.record(content, key)]
     signed = dataclasses.replace(source, content_bytes=content, signatures=records)
-    container = DirectoryWriter if isinstance(reader.container, DirectoryReader) else ZipFileWriter
+    target: ContainerWriter
     with storage_errors(reader.url, "sign the archive"):
-        target = container(location, create_only=False)
-    target.before_commit = partial(_check_unchanged, reader, location)
+        if isinstance(reader.container, ZipReader):
+            target = ZipFileWriter(location, False, reader.container.source.revision)
+        else:
+            target = DirectoryWriter(location, False)
+    target.before_commit = partial(_before_commit, reader, location, target)
     copy_archive(reader, target, None, True, Meter(progress, "Signing"), signed)
+    if location.storage.stages:
+        with suppress(OSError):  # Later signers ignore a mark in the archive's own folder.
+            location.storage.delete(f"{target.claim.folder}/{_MARK}")
     return True
 
 
@@ -74,6 +88,34 @@ def _content_with_strong_digests(reader: ArchiveReader, meter: Meter) -> bytes:
         return source.content_bytes
     stream, *stores = map(redigested, (source.stream, *source.stores))
     return manifest.encode_content(source.content, codec, stream, stores)
+
+
+def _before_commit(reader: ArchiveReader, location: Location, target: ContainerWriter) -> None:
+    if location.storage.stages:  # Any other back end commits by a conditional write.
+        own = {target.claim.write_id, reader.manifest.write_id}
+        _wait_for_turn(location, target.claim.folder, own)
+    _check_unchanged(reader, location)
+
+
+def _wait_for_turn(location: Location, folder: str, ignored: set[str]) -> None:
+    """Return once no other signer can be between its check and its commit.
+
+    A rename cannot be made conditional. So each signer puts a mark in its folder, and then looks
+    for the marks of others. Of two signers, at least one sees the other's mark, and steps back.
+    """
+    storage, root, mark = location.storage, split(folder)[0], f"{folder}/{_MARK}"
+    for attempt in range(_ATTEMPTS):
+        storage.create(mark, 1).write_whole(b"\n")
+        others = set(write_ids_in(Location(storage, root))) - ignored
+        if not any(storage.kind(f"{root}/{write_id}/{_MARK}") for write_id in others):
+            return
+        storage.delete(mark)
+        # Not `random`, whose state belongs to the caller.
+        time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * os.urandom(1)[0] / 128)
+    raise ConflictError(
+        f"{location.url}: somebody else is signing the archive. Sign again when they have "
+        "finished. If their process was killed, `archiver gc --older-than 1m` removes its files."
+    )
 
 
 def _check_unchanged(reader: ArchiveReader, location: Location) -> None:

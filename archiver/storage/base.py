@@ -49,6 +49,21 @@ class AbandonedUpload(NamedTuple):
     abort: Job
 
 
+class Access(NamedTuple):
+    """Who may use a file or a folder."""
+
+    mode: int
+    owner: int | str
+    group: int | str
+    acl: bytes | None = None
+    """Its POSIX access control list, as Linux stores it."""
+
+    def without_group(self) -> Access:
+        """Return the rights for a file of another group, under which nobody gains any."""
+        common = 0 if self.acl else (self.mode >> 3) & self.mode & 0o7
+        return self._replace(mode=self.mode & 0o700 | common << 3 | common, acl=None)
+
+
 class DeniedError(AccessError):
     """Access was denied, which may just mean that the file is missing.
 
@@ -197,6 +212,39 @@ class Storage(ABC):
     def create(self, path: str, size: int | None) -> Sink:
         """Begin a new file. `size` is its exact length, if that is known."""
 
+    def create_with(self, path: str, size: int | None, access: Access | None) -> Sink:
+        """Like `create`, but the file has this access before it has any data."""
+        sink = self.create(path, size)
+        try:
+            self.set_access(path, access)
+        except BaseException:
+            sink.abort()
+            raise
+        return sink
+
+    def access(self, path: str) -> Access | None:
+        """Return who may use a path. None if it is missing, or the back end has no owners."""
+        return None
+
+    def set_access(self, path: str, access: Access | None) -> None:
+        """Give a new file or folder the access of the one that it replaces, or else less."""
+        if access is None:
+            return
+        try:
+            self._set_owner(path, access.owner, access.group)
+        except PermissionError:  # Only a superuser may give a file away.
+            try:
+                self._set_owner(path, None, access.group)
+            except PermissionError:
+                access = access.without_group()
+        self._set_mode(path, access)
+
+    def _set_owner(self, path: str, owner: Any, group: Any) -> None:
+        raise NotImplementedError
+
+    def _set_mode(self, path: str, access: Access) -> None:
+        raise NotImplementedError
+
     @abstractmethod
     def replace(
         self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
@@ -205,6 +253,7 @@ class Storage(ABC):
 
         `staging` is an unused path in a folder that exists. `finish` raises ConflictError if
         `create_only` is set and the path is taken, or if the file there is not at `revision`.
+        The new file has the access of the file that it replaces.
         """
 
     @abstractmethod

@@ -11,7 +11,7 @@ from typing import Any
 
 from archiver.errors import ArchiveError, GaveUpError, MissingLibraryError, UsageError, printable
 from archiver.storage import relay, retries
-from archiver.storage.base import Buffer, Location, Sink, check_option_names, shown_url
+from archiver.storage.base import Access, Buffer, Location, Sink, check_option_names, shown_url
 from archiver.storage.buffers import Backlog
 from archiver.storage.hadoop import java_error, split_url
 from archiver.storage.renaming import RenamingStorage, Status
@@ -117,6 +117,7 @@ def _os_errors() -> Iterator[None]:
 
 class HdfsStorage(RenamingStorage):
     threads = 8
+    has_owners = True
 
     def __init__(self, server: str, options: Mapping[str, Any]) -> None:
         self._server, self._options = server, options
@@ -147,7 +148,9 @@ class HdfsStorage(RenamingStorage):
             return relay.call(self._unconnected().status, path)
         with suppress(FileNotFoundError, NotADirectoryError), self._client(path) as client:
             found = client.get_file_info(path)
-            return Status(None if found.isdir else found.length, str(found.modification_time))
+            size = None if found.isdir else found.length
+            access = Access(found.permission & 0o1777, found.owner, found.group)
+            return Status(size, str(found.modification_time), access)
         return None
 
     def entries(self, folder: str) -> dict[str, int | None]:
@@ -188,6 +191,14 @@ class HdfsStorage(RenamingStorage):
             from hdfs_native import WriteOptions
 
             return _Writer(client.create(path, WriteOptions(**self._write_options)))
+
+    def _set_owner(self, path: str, owner: Any, group: Any) -> None:
+        with self._client(path) as client:
+            client.set_owner(path, owner, group)
+
+    def _set_mode(self, path: str, access: Access) -> None:
+        with self._client(path) as client:
+            client.set_permission(path, access.mode)
 
     def rename(self, source: str, target: str, *, overwrite: bool) -> None:
         with self._client(target) as client:

@@ -11,11 +11,13 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from archiver.errors import AccessError, PathInUseError
 from archiver.storage import system
 from archiver.storage.base import (
+    Access,
     Buffer,
     Job,
     Location,
@@ -31,6 +33,7 @@ _MAX_BUFFERS = 1024  # IOV_MAX
 _PREALLOCATE_FROM_BYTES = 1 << 20
 _BACKGROUND_DELETE_BYTES = 16 << 20
 _WINDOWS_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.6)
+_ACL = "system.posix_acl_access"
 _UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EINVAL}
 """The errors that network and bucket mounts return for a system call that they do not support."""
 
@@ -77,19 +80,64 @@ class LocalStorage(Storage):
     def create(self, path: str, size: int | None) -> Sink:
         return _FileSink(path, size, self._durable)
 
+    def create_with(self, path: str, size: int | None, access: Access | None) -> Sink:
+        return self._create(path, size, access) if access else self.create(path, size)
+
+    def _create(self, path: str, size: int | None, access: Access | None) -> _FileSink:
+        # It starts private: whoever opens a file while it is empty can read all that comes later.
+        sink = _FileSink(path, size, self._durable, 0o600 if access else 0o666)
+        try:
+            self.set_access(path, access)
+        except BaseException:
+            sink.abort()
+            raise
+        return sink
+
+    def access(self, path: str) -> Access | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        acl = None
+        with suppress(OSError, AttributeError):  # It has none, or this is not Linux.
+            acl = os.getxattr(path, _ACL)
+        kept_bits = 0o3777 if stat.S_ISDIR(status.st_mode) else 0o777
+        return Access(status.st_mode & kept_bits, status.st_uid, status.st_gid, acl)
+
+    def _set_owner(self, path: str, owner: Any, group: Any) -> None:
+        status = os.stat(path)
+        if owner not in (None, status.st_uid) or group != status.st_gid:
+            try:
+                os.chown(path, -1 if owner is None else owner, group)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                raise PermissionError(error.errno, error.strerror) from None
+
+    def _set_mode(self, path: str, access: Access) -> None:
+        try:
+            if access.acl:
+                os.setxattr(path, _ACL, access.acl)
+            else:
+                with suppress(OSError, AttributeError):  # It may have inherited one.
+                    os.removexattr(path, _ACL)
+            os.chmod(path, access.mode)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+
     def replace(
         self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
     ) -> Sink:
-        sink = _FileSink(
-            staging, None, self._durable, lambda: self._move(staging, path, create_only)
-        )
+        sink = self._create(staging, None, self.access(path))
+        sink.then = lambda: self._move(staging, path, create_only, revision)
         sink.patches = self._renames  # Mounts without rename allow only sequential writes too.
-        with suppress(OSError):  # Copy the permissions now, so a private file is never exposed.
-            os.chmod(staging, stat.S_IMODE(os.stat(path).st_mode))
         return sink
 
-    def _move(self, staging: str, path: str, create_only: bool) -> None:
+    def _move(self, staging: str, path: str, create_only: bool, revision: str | None) -> None:
         self.sync(staging)
+        if revision and not (os.path.exists(path) and _revision(os.stat(path)) == revision):
+            raise conflict_error(path)
         try:
             if not self._renames:
                 self._copy_to_new(staging, path)
@@ -324,10 +372,10 @@ class _FileSource(Source):
 class _FileSink(Sink):
     """Writes sequentially: file systems allow only one buffered write per file at a time anyway."""
 
-    def __init__(self, path: str, size: int | None, durable: bool, then: Job | None = None) -> None:
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+    def __init__(self, path: str, size: int | None, durable: bool, mode: int = 0o666) -> None:
+        self._file = open(path, "xb", 0, opener=partial(os.open, mode=mode))  # noqa: SIM115
         self._durable = durable
-        self._then = then
+        self.then: Job | None = None
         self._length = 0
         if size and size >= _PREALLOCATE_FROM_BYTES:
             system.preallocate(self._file.fileno(), size)
@@ -351,8 +399,8 @@ class _FileSink(Sink):
     def finish(self) -> None:
         self.revision = _revision(os.fstat(self._file.fileno()))
         self._file.close()
-        if self._then:
-            self._then()
+        if self.then:
+            self.then()
 
     def abort(self) -> None:
         with suppress(OSError):

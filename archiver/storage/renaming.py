@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from archiver.errors import ArchiveChangedError, PathInUseError
 from archiver.storage.base import (
+    Access,
     Buffer,
     Job,
     Sink,
@@ -28,9 +29,12 @@ class Status(NamedTuple):
     """None for a folder."""
     revision: str
     """Changes when the file is replaced."""
+    access: Access | None = None
 
 
 class RenamingStorage(Storage):
+    has_owners = False
+
     @abstractmethod
     def status(self, path: str) -> Status | None:
         """Return what is at the path, if anything."""
@@ -50,6 +54,10 @@ class RenamingStorage(Storage):
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         status = self.status(path)
         return None if status is None else "folder" if status.size is None else "file"
+
+    def access(self, path: str) -> Access | None:
+        status = self.status(path) if self.has_owners else None
+        return status.access if status else None
 
     def make_folder(self, path: str) -> list[str]:
         missing: list[str] = []
@@ -83,7 +91,7 @@ class RenamingStorage(Storage):
             except FileExistsError:
                 raise conflict_error(self.url(path)) from None
 
-        return _StagedSink(self.create(staging, None), move)
+        return _StagedSink(self.create_with(staging, None, self.access(path)), move)
 
 
 def no_overwrite_error(url: str, server: str) -> PathInUseError:
@@ -120,7 +128,7 @@ class _CheckedSource(Source):
         self._check()
 
     def _check(self) -> None:
-        if self._status and self._storage.status(self._path) != self._status:
+        if self._status and (self._storage.status(self._path) or ())[:2] != self._status[:2]:
             raise replaced_error(self._storage.url(self._path)) from None
 
 

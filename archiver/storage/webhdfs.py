@@ -18,7 +18,7 @@ from urllib.parse import quote, urlsplit
 
 from archiver.errors import MissingLibraryError, StorageError, UsageError, printable
 from archiver.storage import retries
-from archiver.storage.base import Buffer, Location, Sink, check_option_names, shown_url
+from archiver.storage.base import Access, Buffer, Location, Sink, check_option_names, shown_url
 from archiver.storage.buffers import Backlog, BuffersFile
 from archiver.storage.hadoop import java_error, split_url
 from archiver.storage.ranges import Body
@@ -76,6 +76,7 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
 
 
 class WebHdfsStorage(RenamingStorage):
+    has_owners = True
     threads = 6
 
     def __init__(self, server: str, client: Any) -> None:
@@ -171,6 +172,17 @@ class WebHdfsStorage(RenamingStorage):
     def create(self, path: str, size: int | None) -> Sink:
         return _Writer(self, path)
 
+    def create_with(self, path: str, size: int | None, access: Access | None) -> Sink:
+        return _Writer(self, path, access)
+
+    def _set_owner(self, path: str, owner: Any, group: Any) -> None:
+        query = {"group": group, **({"owner": owner} if owner else {})}
+        self.retry(lambda: self.send("PUT", "SETOWNER", path, **query).close(), path)
+
+    def _set_mode(self, path: str, access: Access) -> None:
+        mode = f"{access.mode:o}"
+        self.retry(lambda: self.send("PUT", "SETPERMISSION", path, permission=mode).close(), path)
+
     def prepare_replace(self, path: str, folder: str) -> None:
         if self.status(path):
             # Rename a missing file. A NameNode raises; a gateway, which never overwrites, does not.
@@ -237,14 +249,15 @@ def _json(reply: Any) -> Any:
 
 def _status(record: Mapping[str, Any]) -> Status:
     size = None if record["type"] == "DIRECTORY" else record["length"]
-    return Status(size, f"{record.get('fileId')}-{record['modificationTime']}")
+    access = Access(int(record["permission"], 8) & 0o1777, record["owner"], record["group"])
+    return Status(size, f"{record.get('fileId')}-{record['modificationTime']}", access)
 
 
 class _Writer(Sink):
     """The first piece creates the file, and later pieces are appended. Each is safe to retry."""
 
-    def __init__(self, storage: WebHdfsStorage, path: str) -> None:
-        self._storage, self._path = storage, path
+    def __init__(self, storage: WebHdfsStorage, path: str, access: Access | None = None) -> None:
+        self._storage, self._path, self._access = storage, path, access
         self._backlog = Backlog()
         self._length = 0
 
@@ -266,7 +279,8 @@ class _Writer(Sink):
             nonlocal sent
             resent, sent = sent, True
             if not start:
-                storage.send("PUT", "CREATE", path, views, overwrite="true").close()
+                private = {"permission": "600"} if self._access else {}
+                storage.send("PUT", "CREATE", path, views, overwrite="true", **private).close()
                 return
             rest = Backlog()
             rest.add(views)
@@ -286,6 +300,7 @@ class _Writer(Sink):
             self._flush()
         if self._length_on_server() != self._length:
             raise OSError("a file did not arrive whole, or not under its own name")
+        self._storage.set_access(self._path, self._access)
 
     def abort(self) -> None:
         self._backlog.clear()

@@ -1,12 +1,15 @@
 """`sign_with` and `signed_by`: what passes, what is refused, and what a signature outlives."""
 
+import contextlib
 import gzip
 import json
 import os
 import pickle
 import random
 import shutil
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import blake3
 import numpy as np
@@ -15,9 +18,10 @@ import pytest
 
 import archiver
 from archiver import SignatureError
+from archiver.container import add_signer
 from archiver.container.format.manifest import seal
 from tests.helpers import MIB, ROOT, bytes_read, forge_stream, forged_manifest
-from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB, CAROL_PUB, sign
+from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB, CAROL, CAROL_PUB, sign
 
 BIG = np.arange(MIB // 4, dtype="f8")
 STATE = {"big": BIG, "small": np.arange(5), "table": pa.table({"a": [1, 2], "b": ["x", "y"]})}
@@ -336,3 +340,26 @@ def test_a_zip_that_a_user_made_again_stays_signed_and_keeps_their_files(tmp_pat
     with pytest.raises(ValueError, match="would lose a/README"):
         sign(again, BOB)
     assert zipfile.Path(again, "a/README").read_text() == "mine"
+
+
+def test_two_signers_at_once_lose_no_signature(place, monkeypatch):
+    """Each is held after its last check until the other has come as far, or has given up."""
+    place.dump(np.arange(10.0), sign_with=CAROL)
+    check, checked = add_signer._check_unchanged, threading.Barrier(2)
+
+    def check_and_wait(*args):
+        check(*args)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            checked.wait(0.5)
+
+    def try_to_sign(key):
+        with contextlib.suppress(archiver.ConflictError, archiver.ArchiveChangedError):
+            return sign(place.url, key) and key
+
+    monkeypatch.setattr(add_signer, "_check_unchanged", check_and_wait)
+    with ThreadPoolExecutor(2) as threads:
+        signers = list(filter(None, threads.map(try_to_sign, [ALICE, BOB])))
+    assert signers
+    for key in (*signers, CAROL):
+        assert place.load(signed_by=key.public_key()).sum() == 45
+    assert not [name for name in place.backend.files() if name.endswith(".tmp")]

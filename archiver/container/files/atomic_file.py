@@ -18,24 +18,25 @@ class AtomicFile:
 
     def __init__(self, location: Location) -> None:
         self._location, self._root = location, staging_root(location)
-        self._claim = Claim(self._root)
+        self.claim = Claim(self._root)
 
-    def begin(self, *, create_only: bool) -> Sink:
+    def begin(self, *, create_only: bool, revision: str | None = None) -> Sink:
         """Return the sink whose `finish` puts the file in place."""
         storage, path = self._location
         if storage.stages:
-            self._claim.take()
-            storage.prepare_replace(path, self._claim.folder)
+            self.claim.take()
+            storage.prepare_replace(path, self.claim.folder)
             sweep(self._root, lambda _: False)
-        return storage.replace(path, f"{self._claim.folder}/{STAGED}", create_only=create_only)
+        staged = f"{self.claim.folder}/{STAGED}"
+        return storage.replace(path, staged, create_only=create_only, revision=revision)
 
     def sync(self) -> None:
         """Make the file's name survive a power cut, once it is in place."""
-        for folder in {split(self._location.path)[0], *self._claim.new_parents()}:
+        for folder in {split(self._location.path)[0], *self.claim.new_parents()}:
             self._location.storage.sync(folder)
 
     def clear(self) -> None:
         """Remove the staged data, whether or not the write was committed."""
         if self._location.storage.stages:
-            self._claim.discard()
+            self.claim.discard()
             self._location.storage.remove_folder(self._root.path)

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 
-from archiver.storage.base import Buffer, Job, Location, Sink, Source
+from archiver.container.files.write_ids import Claim
+from archiver.storage.base import Access, Buffer, Job, Location, Sink, Source
 
 
 class PartDestination(ABC):
@@ -19,6 +20,8 @@ class PartDestination(ABC):
     """Whether several parts may be open at once."""
     location: Location | None = None
     """Where the archive goes, unless that is a caller's file object."""
+    access: Access | None = None
+    """What new parts get, if they replace an archive's."""
 
     @abstractmethod
     def create(self, name: str, size: int | None) -> Sink:
@@ -46,6 +49,8 @@ class PartDestination(ABC):
 class ContainerWriter(PartDestination):
     """An archive that is being written. Until `commit`, readers see what was there before."""
 
+    claim: Claim
+    """The folder that a writer at a path fills."""
     before_commit: Job | None = None
     """A writer at a path calls this just before it commits. Raise from it to stop the commit."""
 

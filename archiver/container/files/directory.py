@@ -10,7 +10,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 
 from archiver import limits
 from archiver.container.files import old_format
@@ -84,7 +85,7 @@ class DirectoryWriter(ContainerWriter):
     ) -> None:
         self.location: Location = location
         self._storage, self._create_only = location.storage, create_only
-        self._claim, self._remove_old = Claim(location), remove_old
+        self.claim, self._remove_old = Claim(location), remove_old
         self._known: tuple[bytes, str] | None = None
         self._committing = self._in_doubt = False
         self.url, self.threads = location.url, location.storage.threads
@@ -140,19 +141,38 @@ class DirectoryWriter(ContainerWriter):
             return True
 
     def begin(self) -> None:
-        self._claim.take()
-        self.write_id = self._claim.write_id
-        self._storage.prepare_replace(self.location.child(manifest.NAME), self._claim.folder)
+        self.claim.take()
+        self.write_id = self.claim.write_id
+        self._storage.prepare_replace(self.location.child(manifest.NAME), self.claim.folder)
         if self._entries:
+            self._keep_access()
             sweep(self.location, self._is_in_use)
 
+    def _keep_access(self) -> None:
+        """Give the new folder and its parts no more access than the old ones have."""
+        storage = self._storage
+        manifest_path, stream_path = map(self.location.child, (manifest.NAME, old_format.STREAM))
+        self.access = storage.access(manifest_path) or storage.access(stream_path)
+        if not (self.access and self._known):
+            return
+        old = self.location.child(self._known[1])
+        # On a server each file costs a request, so there the stream stands for all parts.
+        names = {manifest.STREAM_NAME, *(() if storage.remote else storage.entries(old))}
+        paths = (f"{old}/{name}" for name in sorted(names) if FILE_NAME.fullmatch(name))
+        if found := list(filter(None, map(storage.access, paths))):
+            self.access = found[-1]._replace(mode=reduce(and_, (each.mode for each in found)))
+        if folder := storage.access(old):
+            storage.set_access(self.claim.folder, folder._replace(mode=folder.mode | 0o700))
+
     def create(self, name: str, size: int | None) -> Sink:
-        return self._storage.create(self.location.child(name), size)
+        return self._storage.create_with(self.location.child(name), size, self.access)
 
     def copies_from(self, source: Location) -> bool:
         return self._storage.copies_from(source.storage)
 
     def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
+        if self.access and source.storage.access(source.path) != self.access:
+            return None  # A hard link has the access of its source.
         return self._storage.copy(source, self.location.child(name), size, revision)
 
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
@@ -160,7 +180,7 @@ class DirectoryWriter(ContainerWriter):
         self._check_parts(parts)
         if not storage.remote:
             run_all((partial(storage.sync, location.child(name)) for name in parts), self.threads)
-        for folder in (self._claim.folder, location.path, *self._claim.new_parents()):
+        for folder in (self.claim.folder, location.path, *self.claim.new_parents()):
             storage.sync(folder)
 
         old = read_manifest(location)
@@ -184,10 +204,10 @@ class DirectoryWriter(ContainerWriter):
         except (OSError, ArchiveError) as error:
             message = f"{self.url} was saved, but tidying up after it failed: {error}"
             warnings.warn(message, stacklevel=2)
-        self._claim.release()
+        self.claim.release()
 
     def _check_parts(self, parts: dict[str, int]) -> None:
-        found = self._storage.entries(self._claim.folder)
+        found = self._storage.entries(self.claim.folder)
         for name, size in parts.items():
             if found.get(name.partition("/")[2]) != size:
                 raise ConflictError(
@@ -197,10 +217,10 @@ class DirectoryWriter(ContainerWriter):
         for name in filter(FILE_NAME.fullmatch, found):
             if f"{self.write_id}/{name}" not in parts and name.endswith(".bin"):
                 with suppress(OSError):  # It is from a worker that died, and was replaced.
-                    self._storage.delete(f"{self._claim.folder}/{name}")
+                    self._storage.delete(f"{self.claim.folder}/{name}")
 
     def _put(self, name: str, data: bytes, create_only: bool, revision: str | None = None) -> None:
-        path, staging = self.location.child(name), f"{self._claim.folder}/{STAGED}"
+        path, staging = self.location.child(name), f"{self.claim.folder}/{STAGED}"
         sink = self._storage.replace(path, staging, create_only=create_only, revision=revision)
         try:
             sink.write_whole(data)
@@ -226,14 +246,14 @@ class DirectoryWriter(ContainerWriter):
                 self._storage.sync(self.location.path)
                 sweep(self.location, self._is_in_use)
             else:
-                self._claim.discard()
+                self.claim.discard()
         finally:
-            self._claim.release()
+            self.claim.release()
 
     def _may_have_committed(self) -> bool:
         """A commit that raised may still have happened, or even be on its way to the server."""
         if self._storage.stages:
-            self._storage.delete(f"{self._claim.folder}/{STAGED}")  # A late rename now fails.
+            self._storage.delete(f"{self.claim.folder}/{STAGED}")  # A late rename now fails.
         elif self._in_doubt:
             return True
         current = read_manifest(self.location)

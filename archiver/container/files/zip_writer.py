@@ -163,17 +163,19 @@ class _Member(Sink):
 class ZipFileWriter(ZipWriter):
     """A zip at a path. It commits by replacing the whole file."""
 
-    def __init__(self, location: Location, create_only: bool) -> None:
+    def __init__(self, location: Location, create_only: bool, revision: str | None = None) -> None:
+        """With `revision`, the commit fails if the file at the path is no longer that one."""
         super().__init__(location.url)
         self.threads = location.storage.threads
         self.location: Location = location
-        self._create_only = create_only
+        self._create_only, self._revision = create_only, revision
         self._file = AtomicFile(location)
+        self.claim = self._file.claim
         if create_only and location.storage.kind(location.path):
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 
     def begin(self) -> None:
-        self._sink = self._file.begin(create_only=self._create_only)
+        self._sink = self._file.begin(create_only=self._create_only, revision=self._revision)
 
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         if self.before_commit:

@@ -39,7 +39,9 @@ VERSION_NAME = "version"
 STREAM_NAME = "pickle_archive"
 KNOWN_FEATURES: frozenset[str] = frozenset()
 WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")
-FILE_NAME = re.compile(r"pickle_archive|([0-9a-f]{12}-)?\d+\.(bin|arrow)|(staged|probe|moved)\.tmp")
+FILE_NAME = re.compile(
+    r"pickle_archive|([0-9a-f]{12}-)?\d+\.(bin|arrow)|(staged|probe|moved|signer)\.tmp"
+)
 """Every name that a writer gives to a file in its folder. Other processes add a random prefix."""
 
 _STORE_KEY = b'"chunks":'

@@ -18,7 +18,7 @@ from archiver.container.write.plans import StorePlan
 from archiver.errors import StorageError, storage_errors
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
-from archiver.storage.base import Location, Sink
+from archiver.storage.base import Access, Location, Sink
 
 
 class RemoteParts(NamedTuple):
@@ -36,6 +36,7 @@ class RemotePartWriter(NamedTuple):
     """None while it travels to a process that has its own path and credentials for the archive."""
     write_id: str
     codec: ChunkCodec
+    access: Access | None
 
     def at(self, location: Location | None) -> RemotePartWriter:
         return self._replace(location=location)
@@ -44,7 +45,7 @@ class RemotePartWriter(NamedTuple):
         """Write and sync stores. Each call uses new names, so a task may safely run twice."""
         location = self.location
         assert location is not None
-        writer = PartWriter(_Folder(location, self.write_id), self.codec, Meter(), unique_prefix())
+        writer = PartWriter(_Folder(location, self), self.codec, Meter(), unique_prefix())
         try:
             with storage_errors(location.url, "write this process's share of the archive"):
                 stores = writer.write(plans, last=True)
@@ -76,9 +77,14 @@ class _Folder(PartDestination):
 
     concurrent = True
 
-    def __init__(self, location: Location, write_id: str) -> None:
+    def __init__(self, location: Location, handle: RemotePartWriter) -> None:
         self.location: Location = location
-        self.url, self.write_id, self.threads = location.url, write_id, location.storage.threads
+        self.url, self.write_id, self.threads = (
+            location.url,
+            handle.write_id,
+            location.storage.threads,
+        )
+        self.access = handle.access
 
     def create(self, name: str, size: int | None) -> Sink:
-        return self.location.storage.create(self.location.child(name), size)
+        return self.location.storage.create_with(self.location.child(name), size, self.access)

@@ -55,7 +55,10 @@ class ArchiveWriter:
 
     def remote(self) -> RemotePartWriter:
         """Return the handle by which other processes write parts. A zip has no use for it."""
-        return RemotePartWriter(self._container.location, self._container.write_id, self._codec)
+        container = self._container
+        return RemotePartWriter(
+            container.location, container.write_id, self._codec, container.access
+        )
 
     def write(self, plans: Iterable[Plan]) -> None:
         """Add stores. On return, their buffers may change."""
