@@ -57,5 +57,5 @@ def memory_errors(url: str) -> Iterator[None]:
             raise
         raise OutOfMemoryError(
             f"{url}: there is not enough memory for what this holds, or claims to hold. Look at "
-            "its outline, and select= the parts that you need."
+            "its outline, and select only the parts that you need."
         ) from error

@@ -20,24 +20,9 @@ ERROR = 2
 _INTERRUPTED, _PIPE_CLOSED, _TERMINATED = 130, 141, 143
 _MAX_NAMES_SHOWN = 8
 
-_IN_THE_SHELL = {
-    "select= still reaches the rest": "`archiver verify` lists the rest",
-    "select= the": "name the key of the",
-    "load and dump, or ": "",
-    "compression=": "--compression ",
-    "Use None, 'zstd'": "Use 'none', 'zstd'",
-    "use format=": "use --format ",
-    "storage_options={'anon': True}": "anon=true to --storage-option or --source-option",
-    "trusted has": "--trust has",
-}
-"""Advice in the library's errors, and the text that the command shows instead.
-
-These replacements can also hit a path or a value. New messages use `arguments.argument`.
-"""
-
 
 def explain(error: BaseException) -> str:
-    if isinstance(error, UntrustedError):
+    if isinstance(error, UntrustedError) and error.names:
         return _explain_trust(error)
     if isinstance(error, MemoryError):
         return "there is not enough memory. Name the key of a smaller part."
@@ -46,10 +31,7 @@ def explain(error: BaseException) -> str:
     if not isinstance(error, ArchiveError):
         cause = printable(f"{type(error).__name__}: {error}", 400)
         return f"{cause}. To see where, run it again with ARCHIVER_TRACEBACK=1."
-    text = str(error)
-    for library, shell in _IN_THE_SHELL.items():
-        text = text.replace(library, shell)
-    return text
+    return str(error)
 
 
 def _explain_trust(error: UntrustedError) -> str:

@@ -47,12 +47,15 @@ TargetSettings = Annotated[
 ]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_RENAMED_FLAGS = {"text_format": "--from"}
-"""The flags that are not named after the library's argument."""
+_RENAMED_FLAGS = {"text_format": "--from", "trusted": "--trust", "select": "name the key of"}
+"""The arguments that have no flag of the same name. Messages use `select=` as a verb."""
 
 
 def as_flag(name: str, value: object) -> str:
     """Spell one of the library's arguments as a flag: `header=0` as `--header 0`."""
+    if name == "storage_options" and isinstance(value, dict):
+        settings = " and ".join(f"{key}={json.dumps(each)}" for key, each in value.items())
+        return f"{settings} to --storage-option or --source-option"
     flag = _RENAMED_FLAGS.get(name, f"--{name.replace('_', '-')}")
     return flag if value is None or value is True else f"{flag} {value!r}"
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from archiver.arguments import whole_number
+from archiver.arguments import argument, whole_number
 from archiver.codecs.arrow.streams import Stream
 from archiver.codecs.frames import encoding
 from archiver.container.files.opening import Format
@@ -83,7 +83,7 @@ def shuffle(
             )
             raise UsageError(
                 f"{contents.url}: there are {len(others) + 1} tables, such as {first} and "
-                f"{second}, so select= the one to shuffle."
+                f"{second}, so {argument('select')} the one to shuffle."
             )
         if objects := Scan(contents, store, where, []).objects:
             raise UsageError(

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 
+from archiver.arguments import argument
 from archiver.checks import RESTORE, malformed
 from archiver.codecs.arrays import strided
 from archiver.codecs.core import table
@@ -265,7 +266,8 @@ def damage_error(
     if contents.signed_by:
         text += " That is not what was signed."
     if places:
-        text += f" That affects {_some(places, ', ')}; select= still reaches the rest."
+        text += f" That affects {_some(places, ', ')}. You can still {argument('select')} the "
+        text += "other parts, which `archiver verify` lists."
     return (AlteredError if contents.signed_by else CorruptArchiveError)(f"{text} {RESTORE}")
 
 

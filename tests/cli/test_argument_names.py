@@ -112,3 +112,42 @@ def test_python_names_arguments_again_after_a_command_has_failed_in_this_process
 
     assert "pass --header 0" in run("import", file, tmp_path / "a", status=2)
     assert "pass header=0" in python_error(file)
+
+
+@pytest.mark.parametrize("name", ["compression=zstd", "select= the", "use format=", "trusted has"])
+def test_a_path_that_looks_like_advice_is_shown_as_it_is(cli, name):
+    assert f"/{name}/missing: " in cli.error("ls", f"{name}/missing")
+
+
+@pytest.mark.parametrize(
+    ("call", "in_python", "command", "in_the_command"),
+    [
+        (
+            lambda: archiver.copy("a", "b", compression="lz"),
+            "compression='lz' is unknown",
+            ["cp", "a", "b", "--compression", "lz"],
+            "--compression 'lz' is unknown",
+        ),
+        (
+            lambda: archiver.dump(1, "a", format="zip"),
+            "or use format='directory'.",
+            ["cp", "a.zip", "a", "--force", "--format", "zip"],
+            "or use --format 'directory'.",
+        ),
+        (
+            lambda: archiver.load("a", trusted=["my.*"]),
+            "trusted= has 'my.*'",
+            ["show", "a", "--trust", "my.*"],
+            "--trust has 'my.*'",
+        ),
+    ],
+)
+def test_advice_about_archives(cli, call, in_python, command, in_the_command):
+    archiver.dump(1, "a")
+    archiver.dump(1, "a.zip")
+
+    with pytest.raises(archiver.ArchiveError) as caught:
+        call()
+
+    assert in_python in str(caught.value)
+    assert in_the_command in cli.error(*command)

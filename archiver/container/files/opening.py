@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
+from archiver.arguments import argument
 from archiver.checks import RESTORE
 from archiver.container.files import old_format
 from archiver.container.files.base import ContainerReader, ContainerWriter
@@ -83,7 +84,8 @@ def open_for_writing(
             if format not in (None, present):
                 raise PathInUseError(
                     f"{location.url}: a {found} is there, and a {format} archive cannot replace "
-                    f"it safely. Remove it first, choose another path, or use format={present!r}."
+                    "it safely. Remove it first, choose another path, or use "
+                    f"{argument('format', present)}."
                 )
             format = present
         elif format is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from archiver.arguments import argument
 from archiver.container.format.records import Chunk
 from archiver.errors import UsageError
 from archiver.storage.base import Buffer
@@ -25,7 +26,8 @@ def parse_level(setting: str | None) -> int | None:
     if match and 1 <= (level := int(match[1] or _DEFAULT_LEVEL)) <= _MAX_LEVEL:
         return level
     raise UsageError(
-        f"compression={setting!r} is unknown. Use None, 'zstd', or 'zstd:1' to 'zstd:{_MAX_LEVEL}'."
+        f"{argument('compression', setting)} is unknown. Use 'zstd', or 'zstd:1' to "
+        f"'zstd:{_MAX_LEVEL}'. For no compression, use None in Python and 'none' in the command."
     )
 
 

@@ -114,7 +114,8 @@ class Contents:
             next(self.dumps())  # If it is not even a pickle, say that instead.
             raise UsageError(
                 f"{self.url}: this is a {self.plain.format}, with no stores or digests, so it "
-                f"cannot {purpose}. Make an archive of it: load and dump, or `archiver import`."
+                f"cannot {purpose}. Make an archive of it with `archiver import`, or load and "
+                "dump it in Python."
             )
         return self.reader
 

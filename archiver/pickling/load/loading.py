@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from archiver import limits
+from archiver.arguments import argument
 from archiver.codecs.core import packages, table
 from archiver.codecs.core.loader import Loader
 from archiver.container.read.reader import DamagedChunksError
@@ -130,8 +131,8 @@ class Building:
         if any(map(python2.is_old_pickler, names)):
             raise UnsupportedVersionError(
                 f"{self._url}: the archive holds a function or a class that GraphLab pickled by "
-                "value, as bytecode of an old Python, which this one cannot run. Use select= to "
-                "reach the data beside it."
+                "value, as bytecode of an old Python, which this one cannot run. You can still "
+                f"{argument('select')} the data beside it."
             )
 
     def _check_python(self, names: Collection[str]) -> None:
@@ -140,7 +141,8 @@ class Building:
             raise UnsupportedVersionError(
                 f"{self._url}: the archive holds code that was pickled by value, as bytecode of "
                 f"Python {printable(version, 20)}, and this is Python {sys.version.split()[0]}. "
-                "Load it under the writer's version, or select= the data beside the code."
+                f"Load it under the writer's version, or {argument('select')} the data beside the "
+                "code."
             )
 
     @contextmanager
@@ -160,7 +162,7 @@ class Building:
             raise RebuildError(
                 f"{self._url}: an object could not be rebuilt: {printable(repr(error), 400)}."
                 f"{self.loader.version_note()} Load it with the writer's versions of its "
-                "libraries, or select= the parts that you need."
+                f"libraries, or {argument('select')} the parts that you need."
             ) from error
         finally:
             self._meter.close()

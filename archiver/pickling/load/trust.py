@@ -12,6 +12,7 @@ from functools import reduce
 from typing import Any
 
 from archiver import kinds
+from archiver.arguments import argument
 from archiver.checks import UPGRADE
 from archiver.codecs.core import rules, table
 from archiver.codecs.core.rules import Rule
@@ -44,7 +45,7 @@ def _dotted(entry: Any, option: str) -> str:
         return _name_of(entry)
     if "*" in entry or "." not in entry:
         raise UsageError(
-            f"{option} has {entry!r}. Name each class or function in full, as in "
+            f"{argument(option)} has {entry!r}. Name each class or function in full, as in "
             "'package.module.Class'. There are no wildcards."
         )
     return _canonical(entry)

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from botocore import exceptions, xform_name
 
+from archiver.arguments import argument
 from archiver.errors import AccessError, StorageError, UsageError, printable
 from archiver.storage.base import DeniedError
 from archiver.storage.buffers import BuffersFile
@@ -144,7 +145,7 @@ class Client:
             raise AccessError(
                 f"{self.url}: no credentials were found. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, choose a profile, or, for a public bucket, pass "
-                "storage_options={'anon': True}."
+                f"{argument('storage_options', {'anon': True})}."
             ) from None
         except exceptions.SSLError as error:
             if "CERTIFICATE_VERIFY_FAILED" not in str(error):

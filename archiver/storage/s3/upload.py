@@ -14,6 +14,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from archiver.arguments import argument
 from archiver.errors import ConflictError, StorageError
 from archiver.storage.base import Buffer, Job, Sink, conflict_error
 from archiver.storage.buffers import Backlog
@@ -100,7 +101,8 @@ class Upload(Sink):
             raise StorageError(
                 f"{self._client.url}: a file whose size is not known in advance can hold "
                 f"{MOST_PIECES * self._piece_bytes / 2**30:.3g} GiB on S3, and this one is "
-                "larger. Use format='directory', where the limit is for each array or table."
+                f"larger. Use {argument('format', 'directory')}, where the limit is for each array "
+                "or table."
             )
         self._pieces.append({"PartNumber": len(self._pieces) + 1})
         return self._pieces[-1]
