@@ -6,14 +6,17 @@ import multiprocessing.util
 import os
 import threading
 import uuid
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from itertools import count
+from operator import itemgetter
 from typing import Any
 
 from archiver.arguments import whole_number
-from archiver.errors import UsageError
+from archiver.errors import UsageError, shown
 from archiver.names import public
 from archiver.storage.base import shown_url
 from archiver.tables.catalog import Catalog
@@ -71,21 +74,40 @@ class Session:
         Args:
             data: The values, which get the keys 0, 1, 2, ...
             partition: The number of partitions. By default, one for each worker.
-            include_key: If true, `data` is (key, value) pairs or a mapping instead.
+            include_key: If true, `data` is (key, value) pairs or a mapping instead. If a key is
+                repeated, its last value is kept, with a warning.
         """
-        engine = self._catalog.engine
-        count = max(engine.workers.count, 1) if partition is None else partition
-        snapshot = engine.stage(data, checked_partitions(count), has_keys=include_key)
-        return Table(self._catalog, self._catalog.temporary(snapshot))
+        remedy = "Make the keys differ, or leave out include_key= to number the pairs."
+        return self._table_of(data, partition, has_keys=include_key, remedy=remedy)
 
     def from_frame(self, frame: Any, key: Any) -> Table:
         """Return a temporary table of the rows of a pandas or Arrow table.
 
         Args:
             frame: The table to read. Each row's value is a dict of the columns other than `key`.
-            key: The name of the key column, or a list of names for keys that are tuples.
+            key: The name of the key column, or a list of names for keys that are tuples. If a key
+                is repeated, its last row is kept, with a warning.
         """
-        return self.parallelize(frames.pairs_of(frame, key), include_key=True)
+        remedy = f"Add columns to key={shown(key)} until it is unique, or drop the duplicates."
+        return self._table_of(frames.pairs_of(frame, key), None, has_keys=True, remedy=remedy)
+
+    def _table_of(self, data: Any, partition: int | None, *, has_keys: bool, remedy: str) -> Table:
+        engine, numbers = self._catalog.engine, count()
+        partitions = max(engine.workers.count, 1) if partition is None else partition
+        # `stage` needs to see these types as they are. Other rows are counted as they pass.
+        is_sized = type(data) in (list, tuple) or isinstance(data, Mapping)
+        if has_keys and not is_sized and isinstance(data, Iterable):
+            data = map(itemgetter(0), zip(data, numbers))
+        snapshot = engine.stage(data, checked_partitions(partitions), has_keys=has_keys)
+        table = Table(self._catalog, self._catalog.temporary(snapshot))
+        given = len(data) if is_sized else next(numbers)
+        if has_keys and (kept := table.count()) < given:
+            warnings.warn(
+                f"the table has only {kept:,} of the {given:,} rows, because it keeps only the "
+                f"last row of each duplicate key. {remedy}",
+                stacklevel=3,
+            )
+        return table
 
     def create_table(
         self,
