@@ -52,7 +52,21 @@ def _what(entry: Report) -> list[Span]:
         words.append(f" in {counted(entry['partitions'], 'partition')}")
     if "layout" in entry:
         words.append(f" {printable(entry['layout'], 20)}")
+    if shard := entry.get("shard"):
+        held = " and ".join(printable(list(shape)) for shape in shard["shapes"])
+        words.append((f"  shard of {_rank(shard)}{f': {held}' if held else ''}", "red"))
     return words
+
+
+def _rank(shard: Report) -> str:
+    return "one rank" if shard["rank"] is None else f"rank {shard['rank']} of {shard['world_size']}"
+
+
+def _shards(report: Report) -> list[str]:
+    return [
+        f"only the shard of {_rank(each)}, in {counted(each['tensors'], 'tensor')}"
+        for each in report.get("shards", ())
+    ]
 
 
 def _size(entry: Report) -> list[Span]:
@@ -64,7 +78,8 @@ def listing(report: Report) -> list[Line]:
     for number, root in enumerate(report["dumps"]):
         place = root["place"] or ("dump 0" if len(report["dumps"]) > 1 and not number else "")
         rows += _branch(root, [(_place(place), "bold"), "  "] if place else [], "")
-    return aligned([[size, tree] for tree, size in rows], right=[0])
+    lines = aligned([[size, tree] for tree, size in rows], right=[0])
+    return [*lines, *([(f"This holds {text}.", "red")] for text in _shards(report))]
 
 
 def checkpoints(report: Report) -> list[Line]:
@@ -76,7 +91,8 @@ def checkpoints(report: Report) -> list[Line]:
         scores = [f"{step['metrics'][n]:.6g}" if n in step["metrics"] else "" for n in names]
         mark: Line = [("latest", "green")] if step["latest"] else []
         rows.append([[str(step["step"])], [saved], _size(step), *([s] for s in scores), mark])
-    return aligned(rows, right=[0, *range(2, len(head))])
+    lines = aligned(rows, right=[0, *range(2, len(head))])
+    return [*lines, *([(f"The latest step holds {text}.", "red")] for text in _shards(report))]
 
 
 def _branch(entry: Report, label: list[Span], indent: str) -> Iterator[list[Line]]:
@@ -125,6 +141,7 @@ def facts(report: Report) -> list[Line]:
         add("size", format_size(report["nbytes"]))
     if report["dumps"] != 1:
         add("dumps", str(report["dumps"]))
+    add("shards", *_shards(report), style="red")
     if report["needs_full_trust"]:
         add("trust", "everything: it holds code, which a load runs", style="red")
         add("names", *report["untrusted"], style="yellow")

@@ -13,7 +13,7 @@ from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
 from archiver.foreign.arrays import numpy_files, safetensors_files
-from archiver.foreign.in_memory import MAX_DEPTH, node_of
+from archiver.foreign.in_memory import MAX_DEPTH, node_of, shard_error
 from archiver.foreign.notes import counted, note
 from archiver.foreign.output import replacing
 from archiver.inspection import tables
@@ -22,6 +22,7 @@ from archiver.pickling.parse.graph import Call
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 from archiver.tree.arrays import array_of
+from archiver.tree.distributed import distributed_of
 from archiver.tree.frames import needs_pandas, table_of
 from archiver.tree.members import Member, module_members
 from archiver.tree.node import Node
@@ -107,6 +108,10 @@ def _with_range(table: Any, start: int, step: int) -> Any:
 def _flat(item: Node, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str, Unloaded]]:
     if len(path) > MAX_DEPTH:
         raise UsageError(f"{printable(item.where)} holds itself, so it cannot be exported.")
+    if tensor := distributed_of(item):
+        if tensor.shard or len(tensor.pieces) != 1:
+            raise shard_error(item.where)
+        item = tensor.pieces[0]
     if (array := array_of(item) or (_scalar(item) if scalars else None)) is not None:
         yield ".".join(path), array
     elif (members := _exported_members(item)) is not None:

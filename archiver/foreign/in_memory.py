@@ -28,12 +28,27 @@ def node_of(obj: Any, url: str) -> Node:
     return Node(_graph(obj, url, 0), Contents(_NoFile(url), None))
 
 
+def shard_error(where: str) -> UsageError:
+    return UsageError(
+        f"{where} is a shard, which this format would show as a whole tensor. Gather the tensors "
+        "first, as full_tensor() does, or export an archive that all ranks saved together with "
+        "archiver.checkpoints.distributed.Writer."
+    )
+
+
 def _graph(obj: Any, url: str, depth: int) -> Any:
     if type(obj) in ATOMS:
         return obj
     if depth > MAX_DEPTH:
         raise UsageError(f"{url}: the object holds itself, so it cannot be exported.")
     torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
+    if torch and isinstance(obj, torch.Tensor):
+        from archiver.codecs.torch import ranks
+
+        if ranks.is_distributed(obj):
+            if ranks.shard_of(obj) or (whole := ranks.whole_tensor(obj)) is None:
+                raise shard_error(f"{url}: a {type(obj).__name__} in the object")
+            obj = whole
     view: SuppliedView = {"type": type(obj).__name__}
     node = Call(Supplied(Rule(lambda loader: obj), lambda: view), ())
     held = obj.state_dict() if torch and isinstance(obj, torch.nn.Module) else obj

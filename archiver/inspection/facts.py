@@ -15,6 +15,8 @@ from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.trust import Trust, is_by_value
 from archiver.pickling.parse.graph import Call, Symbol, reachable
 from archiver.tree import members
+from archiver.tree.distributed import shards_under
+from archiver.tree.node import Node
 
 _PACKAGE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
 _VERSION = re.compile(r"[0-9][A-Za-z0-9.!]*")
@@ -35,6 +37,7 @@ def facts_of(contents: Contents) -> dict[str, Any]:
         "path": contents.url,
         **(_of_archive(contents) if contents.manifest else _of_file(contents)),
         "dumps": len(roots),
+        "shards": shards_under([Node(root, contents) for root in roots]),
         "requirements": _requirements(contents, names),
         "untrusted": [name for name in missing if not is_by_value(name)],
         "needs_full_trust": any(map(is_by_value, missing)),

@@ -7,6 +7,7 @@ from typing import Any
 
 from archiver.pickling.parse.graph import ATOMS
 from archiver.tree import labelled
+from archiver.tree.distributed import Distributed, distributed_of
 from archiver.tree.members import Member
 from archiver.tree.node import Node
 
@@ -41,7 +42,20 @@ def describe(value: Node) -> dict[str, Any]:
     }
     if type(node) in (set, frozenset):
         found["length"] = len(node)
+    if tensor := distributed_of(value):
+        details |= _of_distributed(tensor)
     return found | {name: each for name, each in details.items() if each is not None}
+
+
+def _of_distributed(tensor: Distributed) -> dict[str, Any]:
+    shapes = [piece.shape for piece in tensor.pieces if piece.shape is not None]
+    return {
+        "type": tensor.type,
+        "dtype": next((piece.dtype for piece in tensor.pieces), None),
+        "shape": tensor.shape,
+        "nbytes": sum(piece.nbytes for piece in tensor.pieces) or None,
+        "shard": tensor.shard and {**tensor.shard._asdict(), "shapes": shapes},
+    }
 
 
 def tree_of(value: Node, depth: int, *, fold: bool) -> dict[str, Any]:

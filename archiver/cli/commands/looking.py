@@ -1,7 +1,7 @@
 """ls, info and show: what an archive holds."""
 
-from contextlib import closing
-from typing import Annotated
+from contextlib import closing, suppress
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -18,8 +18,10 @@ from archiver.cli.options import (
     storage_options_of,
     trusted_of,
 )
-from archiver.errors import ArchiveNotFoundError
+from archiver.errors import ArchiveError, ArchiveNotFoundError
 from archiver.pickling.load.contents import Contents
+from archiver.storage import StorageOptions
+from archiver.tree.distributed import may_hold_shards, shards_under
 from archiver.tree.node import dumps_of
 from archiver.tree.selection import find
 
@@ -44,13 +46,30 @@ def _ls(
 
         if keys or not (steps := describe_steps(path, storage_options_of(storage))):
             raise
-        terminal.report({"steps": steps}, as_json, reports.checkpoints)
+        shards = _shards_of_latest(path, steps, storage_options_of(storage))
+        terminal.report({"steps": steps, **_if_any(shards)}, as_json, reports.checkpoints)
         return
     with opened as contents:
         is_one = keys or dump is not None
-        roots = [find(contents, keys or (), dump or 0)] if is_one else dumps_of(contents)
+        roots = [find(contents, keys or (), dump or 0)] if is_one else [*dumps_of(contents)]
         trees = [tree_of(root, depth, fold=not (everything or as_json)) for root in roots]
-    terminal.report({"dumps": trees}, as_json, reports.listing)
+        shards = shards_under(roots)
+    terminal.report({"dumps": trees, **_if_any(shards)}, as_json, reports.listing)
+
+
+def _if_any(shards: list[Any]) -> dict[str, Any]:
+    return {"shards": shards} if shards else {}
+
+
+def _shards_of_latest(path: str, steps: list[Any], options: StorageOptions) -> list[Any]:
+    """Only the latest step is opened, so that a long run is still quick to list."""
+    from archiver.checkpoints import Checkpoints
+
+    for number in (step["step"] for step in steps if step["latest"]):
+        step = Checkpoints(path, storage_options=options).path(number)
+        with suppress(ArchiveError), closing(Contents(step, options)) as contents:
+            return shards_under([*dumps_of(contents)]) if may_hold_shards(contents) else []
+    return []
 
 
 @command("info", "model.zip", "model.zip --requirements > requirements.txt")

@@ -135,7 +135,10 @@ def _from_type(loader: Loader, rebuild: Any, cls: Any, args: Any, state: Any) ->
     if cls is not type(tensor):
         tensor = tensors.build_subclass(loader, cls, tensor)
     key = "own" if tensors.has_own_state(type(tensor)) else "attributes"
-    tensors.set_state(loader, tensor, {"requires_grad": requires_grad, key: state or {}})
+    has_slots = key == "attributes" and type(state) is tuple  # As a DTensor has.
+    state, slots = state if has_slots else (state, {})
+    whole = {"requires_grad": requires_grad, key: state or {}, "slots": expect(slots, dict)}
+    tensors.set_state(loader, tensor, whole)
     return tensor
 
 

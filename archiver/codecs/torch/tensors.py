@@ -16,7 +16,7 @@ from archiver.codecs.arrays import strided
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import expect, kind_rules, set_attributes
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.torch import layouts
+from archiver.codecs.torch import layouts, ranks
 from archiver.codecs.torch.memory import Storages, as_bytes
 from archiver.codecs.torch.values import NAMES, constant, target_device
 from archiver.container.format.records import View
@@ -26,6 +26,8 @@ def _reduce_tensor(tensor: torch.Tensor, saver: Saver) -> Any:
     cls = type(tensor)
     if cls is torch.Tensor or layouts.is_jagged(tensor):
         return _with_state(tensor, *_reduce_data(tensor, saver))
+    if ranks.is_distributed(tensor):
+        return ranks.reduce_distributed(tensor, saver)
     base = Parameter if isinstance(tensor, Parameter) else torch.Tensor
     if (
         cls.__reduce_ex__ is not base.__reduce_ex__
@@ -161,6 +163,8 @@ def set_state(loader: Loader, tensor: Any, state: Any) -> None:
     require(isinstance(tensor, torch.Tensor), "not a tensor")
     if expect(state, dict).get("requires_grad"):
         tensor.requires_grad = True
+    if "shard" in state:
+        ranks.check_loaded(loader, state["shard"])
     if "grad_dtype" in state:
         tensor.grad_dtype = state["grad_dtype"]
     if "grad" in state:
