@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import re
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ GROUP, ARRAY, ATTRIBUTES, CONSOLIDATED, NODE = (
     *(".zgroup", ".zarray", ".zattrs", ".zmetadata"),
     "zarr.json",
 )
+PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
+"""The name under which `Folder.put` stages a file."""
 
 _MAX_FILE_BYTES = 1 << 40
 

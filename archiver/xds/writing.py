@@ -27,6 +27,7 @@ from archiver.storage.base import split
 from archiver.xds import layout
 from archiver.xds.columns import UNFINISHED, Column, check_text, new_metadata, regions
 from archiver.xds.folders import ARRAY, ATTRIBUTES, CONSOLIDATED, GROUP, Folder
+from archiver.xds.membership import chunk_keys
 from archiver.xds.reading import LAYER_PREFIX, ReadTask, columns_of
 
 MOST_CHUNK_BYTES = 2**31 - 64
@@ -69,6 +70,16 @@ def _check_group(folder: Folder) -> None:
         raise PathInUseError(
             f"{folder.url}: this is not a group of zarr's format 2, so it was left as it is. "
             "Write to a new path, or to a store that dask-ms or xds_to_zarr made."
+        )
+
+
+def _check_unused(folder: Folder, metadata: dict[str, Any]) -> None:
+    """Raise if a chunk of a new column would replace a file that no array's metadata names."""
+    entries, keys = folder.entries(), chunk_keys(metadata)
+    if UNFINISHED not in entries and (taken := [name for name in entries if name in keys]):
+        raise PathInUseError(
+            f"{folder.url}: this folder is not a zarr array, and the column would replace its file "
+            f"{shown(min(taken))}. Nothing was written. Move the folder, or rename the column."
         )
 
 
@@ -194,6 +205,7 @@ class _Group:
                 column = Column(folder, metadata, attributes)
             except CorruptArchiveError:
                 raise _unsupported_data_error(folder.url, variable) from None
+            _check_unused(folder, metadata)
         if column.takes_only_text and not column.is_lazy:
             check_text(variable.data, folder.url)
         return column

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,20 +14,16 @@ import zarr
 
 from archiver.errors import (
     ArchiveError,
-    PathInUseError,
     UsageError,
     printable,
     shown,
-    storage_errors,
 )
-from archiver.storage.base import Location, split
+from archiver.foreign.zarr.replacing import replacing
+from archiver.storage.base import Location
 from archiver.xds import layout, writing
 from archiver.xds.columns import checked_block
-from archiver.xds.folders import ARRAY, GROUP, NODE, Folder, FolderStore
+from archiver.xds.folders import Folder, FolderStore
 
-_ZARR_FILE = re.compile(
-    r"(.*/)?(\.z[a-z]+|zarr\.json|(c\.)?[0-9.]+|c|\.unfinished-v1|\..*\.partial)"
-)
 _STORE_SPECIFIC_ENCODING = {
     *("chunks", "preferred_chunks", "shards", "chunk_key_encoding", "fill_value"),
     *("compressor", "compressors", "filters", "serializer"),
@@ -39,7 +32,7 @@ _STORE_SPECIFIC_ENCODING = {
 
 def write(obj: Any, location: Location, where: str, *, create_only: bool) -> None:
     """Write the object as a zarr store at `location`. `where` names the object in messages."""
-    with _replacing(Folder(location), create_only) as root:
+    with replacing(Folder(location), create_only) as root:
         try:
             _write(obj, root, where)
         except (ArchiveError, MemoryError):
@@ -119,55 +112,3 @@ def _arrays(obj: Any, store: FolderStore, path: str, where: str) -> Iterator[tup
         data,
         zarr.create_array(store, name=path, shape=shape, dtype=dtype, chunks=chunks, zarr_format=2),
     )
-
-
-@contextmanager
-def _replacing(target: Folder, create_only: bool) -> Iterator[Folder]:
-    """Yield an empty folder to write the store in.
-
-    On a disk, it is a temporary folder that is renamed to the target afterwards. A server cannot
-    rename a folder atomically, so there it is the target itself.
-    """
-    storage, path = target.location
-    with storage_errors(target.url, "write the zarr store"):
-        exists = _check_replaceable(target, create_only)
-        parent, name = split(path)
-        hidden = f"{parent}/.{name[:100]}.{os.urandom(6).hex()}"
-        folder = target if storage.remote else Folder(Location(storage, f"{hidden}.writing"))
-        try:
-            folder.make()
-            yield folder
-            if exists:
-                os.rename(path, f"{hidden}.replaced")
-            try:
-                if not storage.remote:
-                    storage.remove_folder(path)
-                    os.rename(folder.location.path, path)
-            except BaseException:
-                if exists:
-                    os.rename(f"{hidden}.replaced", path)
-                raise
-        except BaseException:
-            with suppress(OSError):
-                folder.remove()
-            raise
-        if exists:
-            Folder(Location(storage, f"{hidden}.replaced")).remove()
-
-
-def _check_replaceable(target: Folder, create_only: bool) -> bool:
-    """Return whether there is a store to replace."""
-    storage, path = target.location
-    entries = target.entries()
-    if not entries and storage.kind(path) != "file":
-        return False
-    is_store = entries.keys() & {GROUP, ARRAY, NODE}
-    if not is_store or not all(map(_ZARR_FILE.fullmatch, target.files())):
-        cause = "holds files that are not a zarr store's. Choose another path"
-    elif storage.remote:
-        cause = "exists, and a server cannot replace a zarr store in one step. Remove it first"
-    elif create_only:  # Only the command sets this, so the message names its flag.
-        cause = "exists. Pass --force to replace it"
-    else:
-        return True
-    raise PathInUseError(f"{target.url} {cause}.")
