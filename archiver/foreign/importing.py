@@ -20,10 +20,10 @@ from archiver.container.files.opening import OtherFile, open_file, open_location
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.format import manifest
 from archiver.errors import ArchiveNotFoundError, UsageError, shown, storage_errors
-from archiver.foreign import exporting
+from archiver.foreign import exporting, left_out
 from archiver.foreign.arrays import numpy_files, safetensors_files, unloaded_tensors
 from archiver.foreign.detection import TEXT_SUFFIXES, format_of
-from archiver.foreign.notes import note
+from archiver.foreign.notes import note, note_left_out
 from archiver.foreign.text.text_files import TextOptions, utf8_path
 from archiver.pickler import Pickler
 from archiver.pickling.formats import compressed
@@ -114,6 +114,7 @@ class _Importer:
         self.metadata: dict[str, str] = {}
         self._trusted, self._options, self._cleanup = listed(trusted), options, cleanup
         self._lazy, self._as_numpy = lazy, as_numpy
+        self._opened: set[str] = set()
 
     def open_group(self, stem: str, locations: list[Location]) -> Any:
         shards = [_SHARD.fullmatch(_name(location)) for location in locations]
@@ -134,6 +135,7 @@ class _Importer:
 
     def open(self, location: Location) -> Any:
         url, storage = location.url, location.storage
+        self._opened.add(location.path)
         with storage_errors(url, "read the file"):
             if is_device(location):
                 with open(location.path, "rb") as pipe:
@@ -153,20 +155,34 @@ class _Importer:
     def _open_folder(self, location: Location) -> Any:
         names = location.storage.entries(location.path)
         if manifest.NAME in names:
-            return self._load(Contents(open_location(location), None))
+            obj = self._load(Contents(open_location(location), None))
+            note_left_out(location.url, "the archive", left_out.beside_archive(names))
+            return obj
         if not _ZARR_FILES.isdisjoint(names):
             libraries.require()
             from archiver.foreign.zarr import importing
 
-            return importing.read(location, partial(note, location.url))
+            return importing.read(location)
         if folder := other_folder(location):
-            return self._load(Contents(folder, None))
+            obj = self._load(contents := Contents(folder, None))
+            note_left_out(location.url, "GraphLab's files", left_out.beside_graphlab(contents))
+            return obj
         for suffix in (_INDEX_SUFFIX, ".safetensors"):
             if len(found := [name for name in names if name.endswith(suffix)]) == 1:
-                return self.open(location._replace(path=location.child(found[0])))
+                return self._open_model(location, found[0], names)
         if names:
             raise UsageError(f"{location.url}: this is a folder. Name the files in it.")
         raise ArchiveNotFoundError(f"{location.url}: there is no such file. Check the path.")
+
+    def _open_model(self, folder: Location, name: str, entries: dict[str, int | None]) -> Any:
+        """Open the one safetensors file or index of a folder."""
+        obj = self.open(folder._replace(path=folder.child(name)))
+        if (shard := _SHARD.fullmatch(name)) and int(shard[3]) > 1:
+            missing = "and the folder lacks the others. Copy or download the model again"
+            note(folder.url, f"{shown(name)} is one of {int(shard[3])} shards, {missing}.")
+        unread = {each: n for each, n in entries.items() if folder.child(each) not in self._opened}
+        note_left_out(folder.url, "the tensors", left_out.paths_of(unread))
+        return obj
 
     def _open_index(self, file: SourceFile, location: Location) -> Any:
         folder = location._replace(path=split(location.path)[0])
