@@ -9,6 +9,7 @@ from typing import IO, Any
 from archiver import kinds
 from archiver.codecs.core.loader import Loader
 from archiver.pickling.formats.joblib_files import RAW_READERS
+from archiver.pickling.load.classes import stand_in
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse import python2
 from archiver.pickling.parse.parser import RawDataAhead
@@ -31,7 +32,7 @@ class DirectUnpickler(pickle.Unpickler):
             return rule.value
         if self._trust.renamed(dotted) == dotted:
             try:
-                return super().find_class(module, name)  # It knows Python 2's names too.
+                return stand_in(super().find_class(module, name))  # It knows Python 2's names too.
             except AttributeError:
                 pass  # Below, the same failure gets a better message.
         return self._trust.resolve(module, dotted)

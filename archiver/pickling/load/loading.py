@@ -28,7 +28,7 @@ from archiver.pickling.load.contents import Contents, ParsedDump, open_nested
 from archiver.pickling.load.direct import DirectUnpickler
 from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.order import Order
-from archiver.pickling.load.trust import Trust, is_by_value
+from archiver.pickling.load.trust import NotInScriptError, Trust, is_by_value
 from archiver.pickling.parse import python2
 from archiver.pickling.parse.graph import MAIN_CLASS, Symbol, persistent_id, reachable
 from archiver.pickling.parse.nesting import TooDeepError
@@ -154,6 +154,8 @@ class Building:
             raise
         except TooDeepError:
             raise RefusedError(limits.TUPLE_DEPTH.message(self._url)) from None
+        except NotInScriptError as error:
+            raise error.explained(self._url) from None
         except ImportError as error:
             manifest = self._contents.manifest
             written = manifest.content.packages if manifest else {}

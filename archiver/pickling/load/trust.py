@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import pickle
+import sys
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any
@@ -16,12 +17,34 @@ from archiver.arguments import argument
 from archiver.checks import UPGRADE
 from archiver.codecs.core import rules, table
 from archiver.codecs.core.rules import Rule
-from archiver.errors import UnsupportedVersionError, UntrustedError, UsageError, printable
+from archiver.errors import (
+    MissingLibraryError,
+    UnsupportedVersionError,
+    UntrustedError,
+    UsageError,
+    printable,
+)
 from archiver.names import find_in_main, public_name
+from archiver.pickling.load.classes import stand_in
 
 Trusted = bool | str | type | Iterable[Any]
 
 _MOST_NAMES_SHOWN = 30
+
+
+class NotInScriptError(ImportError):
+    """The running script lacks a name. The caller, who knows the path, raises `explained`."""
+
+    def explained(self, url: str) -> MissingLibraryError:
+        name = printable(self, 120)
+        error = MissingLibraryError(
+            f"{url}: loading needs {name} from the script that wrote this, and __main__ has no "
+            f"{name} here. Only its name was saved, as pickle does. Define or import it in this "
+            f"script, pass rename={{'__main__.{name}': ...}}, or select= a part that does not "
+            "need it."
+        )
+        error.name = f"__main__.{str(self).partition('.')[0]}"
+        return error
 
 
 def _canonical(name: str) -> str:
@@ -82,8 +105,9 @@ class Trust:
     def has_class(self, name: str) -> bool:
         """Whether a class of the writer's `__main__` is known here by name."""
         name = self.renamed(name)
-        in_main = name.startswith("__main__.")
-        return not in_main or name in self._objects or bool(find_in_main(name.partition(".")[2]))
+        if not name.startswith("__main__.") or name in self._objects:
+            return True
+        return find_in_main(name.partition(".")[2]) is not None
 
     def rule(self, name: str) -> Rule | None:
         """Return the rule that stands in for a name, or None if the real thing is meant."""
@@ -131,8 +155,10 @@ class Trust:
 
 def _get(module: Any, path: list[str]) -> Any:
     try:
-        return reduce(getattr, path, module)
+        return stand_in(reduce(getattr, path, module))
     except AttributeError:
+        if module is sys.modules["__main__"]:
+            raise NotInScriptError(".".join(path)) from None
         message = f"{module.__name__} has no {'.'.join(path)}"
         raise ImportError(message, name=f"{module.__name__}.{path[0]}") from None
 
