@@ -80,9 +80,21 @@ def is_private(module: str, qualified_name: str) -> bool:
 
 def find_in_main(qualified_name: str) -> type | None:
     """Return the running script's class of that name. No attribute hook is run to find it."""
-    found = reduce(
+    found = _look_up_in_main(qualified_name)
+    return found if isinstance(found, type) else None
+
+
+def is_in_main(definition: Any) -> bool:
+    """Whether a class or a function is what the running script means by its name."""
+    if getattr(definition, "__module__", None) != "__main__":
+        return False
+    found = _look_up_in_main(definition.__qualname__)
+    return definition is (found.__func__ if type(found) is staticmethod else found)
+
+
+def _look_up_in_main(qualified_name: str) -> Any:
+    return reduce(
         lambda owner, name: vars(owner).get(name) if isinstance(owner, type) else None,
         qualified_name.split(".")[1:],
         vars(sys.modules["__main__"]).get(qualified_name.partition(".")[0]),
     )
-    return found if isinstance(found, type) else None

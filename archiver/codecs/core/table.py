@@ -233,6 +233,7 @@ _OTHER_NAMES: dict[str, dict[str, str]] = {
         "builtins": """bool bytearray bytes complex dict Ellipsis float frozenset int list
             NotImplemented object range set slice str tuple type""",
         "_codecs": "encode",
+        "_ctypes": "_unpickle",
         "collections": """ChainMap Counter OrderedDict UserDict UserList UserString defaultdict
             deque""",
         "datetime": "date datetime time timedelta timezone",

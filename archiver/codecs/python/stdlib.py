@@ -13,6 +13,7 @@ import os
 import pathlib
 import random
 import re
+import sys
 import types
 import uuid
 import zoneinfo
@@ -22,7 +23,7 @@ from typing import Any, NoReturn
 from archiver import kinds
 from archiver.checks import require
 from archiver.codecs.core.loader import Loader
-from archiver.codecs.core.rules import Rule, expect, kind_rules, set_attributes
+from archiver.codecs.core.rules import Rule, check_attributes, expect, kind_rules, set_attributes
 from archiver.codecs.core.saver import Saver
 
 _PATHS: dict[str, type[pathlib.PurePath]] = {
@@ -131,6 +132,20 @@ def _array(loader: Loader, cls: Any, typecode: Any, machine_format: Any, data: A
     return array._array_reconstructor(cls, typecode, machine_format, data)  # type: ignore[attr-defined]
 
 
+def _c_data(loader: Loader, cls: Any, state: Any) -> Any:
+    """No class of ctypes is on the allow-list, so the caller has trusted any that gets here."""
+    module: Any = sys.modules.get("_ctypes")
+    base: Any = module.Structure.__base__ if module else ()
+    require(isinstance(cls, type) and issubclass(cls, base), "not a class of ctypes")
+    attributes, data = expect(state, tuple)
+    value = cls.__new__(cls)
+    base.__reduce__(value)  # It raises for a class whose bytes hold a pointer.
+    require(len(expect(data, bytes)) == module.sizeof(value), "bad size")
+    check_attributes(loader, value, attributes)
+    value.__setstate__(attributes, data)
+    return value
+
+
 def _uuid_state(loader: Loader, blank: uuid.UUID, state: Any) -> uuid.UUID:
     safety = uuid.SafeUUID(expect(state, dict).get("is_safe"))
     return uuid.UUID(int=expect(state["int"], int), is_safe=safety)
@@ -169,6 +184,7 @@ RULES = {
         for name, cls in _PATHS.items()
     },
     "_codecs.encode": Rule(_binary(bytes)),
+    "_ctypes._unpickle": Rule(_c_data),
     "argparse.Namespace": _attribute_holder(argparse.Namespace),
     "array._array_reconstructor": Rule(_array),
     "array.array": _typed(array.array, str, list | bytes),

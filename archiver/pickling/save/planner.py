@@ -115,8 +115,8 @@ class Planner:
             what = f"the {cls.__name__} at {place}" if place else f"this {cls.__name__}"
             if ".__globals__[" in place or place.count(".__class__."):
                 remedy = (
-                    "Code of a script is saved with all that it refers to: move the class or "
-                    "function into a module that can be imported."
+                    "A lambda, or a local class or function, is saved with all that it refers to. "
+                    "Define it at the top level of the script or of a module."
                 )
         cause = printable(error, 400).rstrip(".")
         return UnpicklableError(f"{url}: cannot save {what}: {cause}. {remedy}")

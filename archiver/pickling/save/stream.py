@@ -7,23 +7,18 @@ which makes a dump of small objects about three times slower. Instead a codec's 
 
 from __future__ import annotations
 
-import copyreg
-import io
 import pickle
-import sys
-import types
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn
-
-import cloudpickle
+from typing import Any
 
 from archiver import kinds
-from archiver.codecs.core import registry, table
+from archiver.codecs.core import registry
 from archiver.codecs.core.registered import REGISTERED
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.python import binary
-from archiver.names import find_in_main, is_private, module_of, restore_names, use_public_name
+from archiver.names import is_in_main, restore_names
+from archiver.pickling.save.classes import is_definition
+from archiver.pickling.save.reducers import Reduce, ReducingPickler
+from archiver.pickling.save.trial import Verdicts
 
 _FRAME_HEADER_BYTES = 9
 _SHORTEST_HEADER_BYTES = 5
@@ -81,18 +76,18 @@ class StreamFile:
         self.data += view
 
 
-class StreamPickler(cloudpickle.Pickler):
+class StreamPickler(ReducingPickler):
     def __init__(self, saver: Saver, protocol: int) -> None:
         self.names: set[str] = set()
         """Every dotted name that the stream uses."""
         self.modules: set[str] = set()
         """The modules behind those names, and behind the objects that codecs took."""
         self.file = StreamFile(saver, self.names)
-        super().__init__(self.file, protocol)
+        self._verdicts = Verdicts(protocol)
+        super().__init__(self.file, protocol, self._verdicts.reductions)
         self._saver = saver
         self._in_codec: Any = None
         self._failed: Any = None
-        self._reducers: dict[type, Callable[[Any], Any]] = {}
 
     def dump(self, obj: Any) -> None:
         self.file.begin_dump()
@@ -100,6 +95,7 @@ class StreamPickler(cloudpickle.Pickler):
             pickle.Pickler.dump(self, obj)  # Not cloudpickle's, which hides a RecursionError.
         finally:
             self._failed = self._in_codec
+            self._reductions.clear()
             restore_names(self)
 
     def forget(self) -> None:
@@ -107,14 +103,9 @@ class StreamPickler(cloudpickle.Pickler):
         self.clear_memo()
         restore_names(self)
         self._reducers.clear()
+        self._verdicts.clear()
+        self._reductions.clear()
         self._in_codec = self._failed = None
-
-    def reducer_override(self, obj: Any) -> Any:
-        cls = type(obj)
-        reducer = self._reducers.get(cls)
-        if reducer is None:
-            reducer = self._reducers[cls] = self._choose_reducer(cls)
-        return reducer(obj)
 
     def reduce_again(self, obj: Any) -> Any:
         """Like `reducer_override` after a failure, but no registered `save=` runs again."""
@@ -124,23 +115,7 @@ class StreamPickler(cloudpickle.Pickler):
             raise TypeError
         return tuple, ()
 
-    def _choose_reducer(self, cls: type) -> Callable[[Any], Any]:
-        if issubclass(cls, type) or cls is types.FunctionType:
-            return self._reduce_definition
-        if cls is types.MethodType:
-            return _reduce_method
-        if cls is io.TextIOWrapper:
-            return _reduce_text_file
-        fallback = partial(self._reduce_ordinary, self.dispatch_table.get(cls))
-        package = str(cls.__module__).partition(".")[0]
-        codec = registry.reducer(cls)
-        names_itself = codec is None and cls.__reduce__ is object.__reduce__
-        if names_itself and is_private(module_of(cls), cls.__qualname__):
-            return _refuse_our_own
-        if codec is None or (
-            cls in copyreg.dispatch_table and package not in table.REDUCER_MODULES
-        ):
-            return fallback
+    def _by_codec(self, cls: type, codec: registry.Reducer, fallback: Reduce) -> Reduce:
         self.modules.update(str(base.__module__) for base in cls.__mro__)
         saver = self._saver
 
@@ -152,62 +127,18 @@ class StreamPickler(cloudpickle.Pickler):
 
         return by_codec
 
-    def _reduce_ordinary(self, registered: Callable[[Any], Any] | None, obj: Any) -> Any:
-        reduced = registered(obj) if registered else obj.__reduce_ex__(self.proto)
-        if isinstance(reduced, str):
-            self._record(obj, reduced)
-        return reduced
+    def _can_define(self, definition: Any) -> bool:
+        return self._verdicts.can_define(definition)
 
-    def _reduce_definition(self, obj: Any) -> Any:
-        # cloudpickle takes SimpleNamespace for one of the interpreter's types that have no name.
-        reduced = NotImplemented if obj is types.SimpleNamespace else super().reducer_override(obj)
-        if reduced is NotImplemented:
-            use_public_name(obj, self)
-            self._record(obj, obj.__qualname__)
-        elif isinstance(obj, type):
-            self.modules.add(str(obj.__module__))
-            _drop_private_slots(obj, reduced)
-            if obj.__module__ == "__main__" and find_in_main(obj.__qualname__) is obj:
-                self.names.add(f"__main__.{obj.__qualname__}")
-                return (kinds.main_class, (obj.__qualname__, *reduced[:2]), *reduced[2:])
-        return reduced
-
-    def _record(self, obj: Any, name: str) -> None:
-        module = pickle.whichmodule(obj, name)  # type: ignore[attr-defined]
-        if is_private(module, name):
-            _refuse_our_own(obj)
+    def _note_name(self, module: str, name: str) -> None:
         self.modules.add(module)
         self.names.add(f"{module}.{name}")
 
-
-def _drop_private_slots(cls: type, reduced: tuple[Any, ...]) -> None:
-    """cloudpickle leaves out a class's slots by their names, and so misses a mangled `__name`.
-
-    The stream would look that one up in the rebuilt class, which has no slots.
-    """
-    members = reduced[2][0] if len(reduced) > 2 and reduced[2] else {}
-    for name, member in list(members.items()):
-        if type(member) is types.MemberDescriptorType and member.__objclass__ is cls:
-            del members[name]
-
-
-def _reduce_method(method: Any) -> Any:
-    owner, name = method.__self__, getattr(method.__func__, "__name__", "")
-    if isinstance(owner, type) and getattr(owner, name, None) == method:
-        by_name = cloudpickle.cloudpickle._should_pickle_by_reference(owner)
-        if by_name:  # The function of a classmethod has no name of its own to go by.
-            return getattr, (owner, name)
-    return kinds.method, (method.__func__, owner)
-
-
-def _refuse_our_own(obj: Any) -> NoReturn:
-    """Such an object may also hold credentials, or a signing key."""
-    raise TypeError("it is a working part of archiver, which a later release may not have")
-
-
-def _reduce_text_file(file: Any) -> Any:
-    for name in ("stdout", "stderr"):
-        if file is getattr(sys, name):
-            return getattr, (sys, name)
-    # cloudpickle would quietly turn it into a StringIO.
-    raise TypeError("an open file cannot be saved")
+    def _reduce_definition(self, obj: Any) -> Any:
+        reduced = super()._reduce_definition(obj)
+        if is_definition(reduced):
+            self.modules.add(str(obj.__module__))
+            if is_in_main(obj):
+                self.names.add(f"__main__.{obj.__qualname__}")
+                return (kinds.main_class, (obj.__qualname__, *reduced[:2]), *reduced[2:])
+        return reduced
