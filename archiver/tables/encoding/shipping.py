@@ -18,19 +18,18 @@ from typing import Any
 import cloudpickle
 
 from archiver import kinds
-from archiver.errors import UnsupportedVersionError, printable
-from archiver.names import find_in_main, restore_names, use_public_name
+from archiver.errors import MissingLibraryError, UnsupportedVersionError, printable
+from archiver.names import find_in_main, is_in_main, restore_names, use_public_name
+from archiver.pickling.load import classes
+from archiver.pickling.save.classes import completed, is_definition
 
-_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
 _IN_SCRIPT = "__main__."
 """Begins the id by which cloudpickle knows a class, if the script has that class by its name."""
-_FILL = "_class_setstate"
 _STOP = ord(pickle.STOP)
 _PYTHON = b"%d.%d" % sys.version_info[:2]
 
-_own: weakref.WeakSet[type] = weakref.WeakSet()
-_rebuilt: weakref.WeakSet[type] = weakref.WeakSet()
-"""The classes that this process has defined and sent, and those that it has only received."""
+_copies: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes that this process knows only from the pickles of tables."""
 
 
 class Pickler(cloudpickle.Pickler):
@@ -56,13 +55,12 @@ class Pickler(cloudpickle.Pickler):
             self._ending = b"\n" + _PYTHON
         elif reduced is not NotImplemented:
             self._ending = self._ending or b"\n"
-        if isinstance(obj, type) and reduced is not NotImplemented and obj not in _rebuilt:
-            _own.add(obj)
-            if reduced[0].__name__ in _MAKERS and find_in_main(obj.__qualname__) is obj:
-                make, (*arguments, tracker, extra), *rest = reduced
-                marked = f"{_IN_SCRIPT}{obj.__qualname__} {tracker}"
-                return make, (*arguments, marked, extra), *rest
-        return reduced
+        if not is_definition(reduced):
+            return reduced
+        make, (*arguments, tracker, extra), *rest = completed(obj, reduced)
+        if find_in_main(name := obj.__qualname__) is obj:
+            tracker = f"{_IN_SCRIPT}{name} {tracker}"
+        return make, (*arguments, tracker, extra), *rest
 
     def _reduce_definition(self, obj: Any) -> Any:
         # In a process that multiprocessing has spawned, the script goes by this name, and
@@ -79,10 +77,21 @@ class ValuePickler(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
-        is_defined = reduced is not NotImplemented and reduced[0].__name__ in _MAKERS
-        if is_defined and (name := _name_in_script(reduced[1])):
-            return kinds.script_class, (name, dumps(obj, self.proto))
+        if is_definition(reduced) and (name := _name_in_script(reduced[1])):
+            return kinds.script_class, (name, _definition(obj, self.proto))
+        if type(obj) is types.FunctionType and is_in_main(obj) and not _definition(obj, self.proto):
+            return NotImplemented
         return reduced
+
+
+def _definition(obj: Any, protocol: int) -> bytes:
+    """Return the pickle of a script's class or function, or nothing if only its name can go."""
+    try:
+        return dumps(obj, protocol)
+    except MemoryError:
+        raise
+    except Exception:
+        return b""
 
 
 def dumps(obj: Any, protocol: int = pickle.HIGHEST_PROTOCOL, how: type[Pickler] = Pickler) -> bytes:
@@ -116,35 +125,51 @@ def loads_each(pickles: list[bytes]) -> list[Any]:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if name in _MAKERS and module.startswith("cloudpickle."):
+        try:
+            found = classes.stand_in(super().find_class(module, name))
+        except AttributeError:
+            if module != "__main__":
+                raise
+            raise _not_in_script(name) from None
+        if name in classes.MAKERS and module.startswith("cloudpickle."):
             return partial(_make, found)
         if found is kinds.script_class:
             return _script_class
-        return (
-            _fill if name == _FILL and found is cloudpickle.cloudpickle._class_setstate else found
-        )
+        return _fill if found is classes.fill else found
 
 
 def _name_in_script(arguments: tuple[Any, ...]) -> str:
-    """Take the arguments of one of `_MAKERS`. Return nothing for a class that has no such name."""
+    """Take the arguments of one of a maker. Return nothing for a class that has no such name."""
     tracker = arguments[-2] or ""
     return tracker[len(_IN_SCRIPT) :].partition(" ")[0] if tracker.startswith(_IN_SCRIPT) else ""
 
 
 def _script_class(name: str, definition: bytes) -> type:
-    return find_in_main(name) or loads(definition)
+    if (cls := find_in_main(name)) is not None:
+        return cls
+    if not definition:
+        raise _not_in_script(name)
+    return loads(definition)
+
+
+def _not_in_script(name: str) -> MissingLibraryError:
+    return MissingLibraryError(
+        f"a table's value or function needs {printable(name, 120)} from the script that wrote it, "
+        "and this process does not have it. Only its name could be saved. Define it in this "
+        "script to read the values. Workers never run the script: for them, move it to a module."
+    )
 
 
 def _make(make: Any, *arguments: Any) -> type:
     """As in an archive, the running script's class takes the place of one of its name."""
-    if (name := _name_in_script(arguments)) and (cls := find_in_main(name)):
-        _own.add(cls)
+    if (name := _name_in_script(arguments)) and (cls := find_in_main(name)) is not None:
         return cls
     return make(*arguments)
 
 
 def _fill(cls: type, state: Any) -> None:
-    if cls not in _own:
-        _rebuilt.add(cls)
-        cloudpickle.cloudpickle._class_setstate(cls, state)
+    if classes.is_empty(cls):
+        _copies.add(cls)
+        classes.fill(cls, state)
+    elif cls in _copies:  # A worker outlives an operator, and must see what the script has changed.
+        classes.overwrite(cls, state)

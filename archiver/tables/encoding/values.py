@@ -158,7 +158,7 @@ def estimate_bytes(items: list[Any]) -> int:
     """Return about how large the pickle of some items is, from a sample."""
     sample, counter = items[::-_SAMPLE_STEP], _ByteCounter()
     with suppress(Exception):  # The error is reported later, when the items are really pickled.
-        shipping.Pickler(counter, PROTOCOL).dump(sample)
+        shipping.ValuePickler(counter, PROTOCOL).dump(sample)
     return 1 + counter.size * len(items) // max(len(sample), 1)
 
 
