@@ -209,6 +209,19 @@ def test_the_values_of_a_table_go_by_name_where_they_must(tmp_path):
     python(writer, tmp_path)
     with Session(root=tmp_path) as session:
         table = session.load("values", "test")
-        assert table.get(1).share == 0.8
+        train = table.get(1)
+        assert train.share == 0.8
+        train.share = 0.5
+        assert table.get(1).share == 0.5
         with pytest.raises(archiver.MissingLibraryError, match="needs Locks from the script"):
             table.get(0)
+
+
+def test_workers_see_what_has_changed_in_a_class_between_operators(tmp_path):
+    class Model:
+        scale = 0
+
+    with Session(root=tmp_path) as session:
+        for Model.scale in range(4):
+            table = session.parallelize([Model()]).mapValues(lambda model: model.scale)
+            assert table.get(0) == Model.scale

@@ -11,6 +11,9 @@ import pickle
 import sys
 import types
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -30,6 +33,17 @@ _PYTHON = b"%d.%d" % sys.version_info[:2]
 
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
 """The classes that this process knows only from the pickles of tables."""
+_in_task = ContextVar("in_task", default=False)
+
+
+@contextmanager
+def in_task() -> Iterator[None]:
+    """Let loads update `_copies`. A worker outlives an operator, and the script may change."""
+    token = _in_task.set(True)
+    try:
+        yield
+    finally:
+        _in_task.reset(token)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -171,5 +185,5 @@ def _fill(cls: type, state: Any) -> None:
     if classes.is_empty(cls):
         _copies.add(cls)
         classes.fill(cls, state)
-    elif cls in _copies:  # A worker outlives an operator, and must see what the script has changed.
+    elif cls in _copies and _in_task.get():
         classes.overwrite(cls, state)

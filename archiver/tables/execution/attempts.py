@@ -46,6 +46,7 @@ def pack(arguments: tuple[Any, ...]) -> bytes:
         ) from error
 
 
+@shipping.in_task()
 def attempt(spec: TaskSpec) -> Outcome:
     task = Task(spec.partition, spec.target)
     try:
