@@ -25,7 +25,7 @@ def seeds():
 def imported(archive):
     """Stream the tables into a new archive, as `archiver import` does."""
     if old := archive._contents.plain:
-        old.leave_tables_unloaded(root for root, _ in archive._contents.graphs())
+        old.leave_tables_unloaded(dump.root for dump in archive._contents.dumps())
     return archiver.dumps(archive.load())
 
 
