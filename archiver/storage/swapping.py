@@ -3,19 +3,8 @@
 from __future__ import annotations
 
 import os
-from ctypes import c_char_p, c_int, c_uint
 
 from archiver.storage import system
-
-_AT_FDCWD = -100
-_RENAME_EXCHANGE = 2
-_renameat2 = system._bind("renameat2", c_int, c_int, c_char_p, c_int, c_char_p, c_uint)
-
-
-def _exchange(one: str, other: str) -> bool:
-    """Exchange two paths in one step, as most file systems of Linux can. Return whether it did."""
-    names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
-    return bool(_renameat2) and _renameat2(*names, _RENAME_EXCHANGE) == 0
 
 
 class FolderSwap:
@@ -29,7 +18,7 @@ class FolderSwap:
         self._old = os.stat(path)
 
     def run(self) -> None:
-        if not _exchange(self._new, self._path):
+        if not system.exchange(self._new, self._path):
             os.rename(self._path, self._spare)
             os.rename(self._new, self._path)
 
@@ -41,7 +30,7 @@ class FolderSwap:
         return self._new if is_old else None
 
     def undo(self) -> None:
-        if self.moved_to() == self._new and not _exchange(self._new, self._path):
+        if self.moved_to() == self._new and not system.exchange(self._new, self._path):
             os.rename(self._new, self._spare)
         if self.moved_to() == self._spare:
             if not os.path.exists(self._new):

@@ -7,12 +7,14 @@ import mmap
 import os
 import sys
 import weakref
-from ctypes import c_int, c_int64, c_size_t, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from typing import Any
 
 _SYNC_FILE_RANGE_WRITE = 2
 _FALLOC_FL_KEEP_SIZE = 1
 _MADV_HUGEPAGE = 14
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 _HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -28,6 +30,7 @@ def _bind(name: str, result: Any, *arguments: Any, linux_only: bool = True) -> A
 _sync_file_range = _bind("sync_file_range", c_int, c_int, c_int64, c_int64, c_uint)
 _fallocate = _bind("fallocate", c_int, c_int, c_int, c_int64, c_int64)
 _madvise = _bind("madvise", c_int, c_void_p, c_size_t, c_int)
+_renameat2 = _bind("renameat2", c_int, c_int, c_char_p, c_int, c_char_p, c_uint)
 _mmap = _bind("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_int64, linux_only=False)
 _munmap = _bind("munmap", c_int, c_void_p, c_size_t, linux_only=False)
 
@@ -79,6 +82,12 @@ def map_private(fd: int, offset: int, size: int) -> memoryview:
     view = memory_at(address + skip, size, None)
     weakref.finalize(view.obj, _munmap, address, length).atexit = False
     return view
+
+
+def exchange(one: str, other: str) -> bool:
+    """Exchange two paths in one step, as most file systems of Linux can. Return whether it did."""
+    names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
+    return bool(_renameat2) and _renameat2(*names, _RENAME_EXCHANGE) == 0
 
 
 def full_sync(fd: int) -> None:

@@ -18,7 +18,7 @@ import zarr
 
 from archiver import foreign
 from archiver.errors import ConversionWarning, PathInUseError, StorageError, UsageError
-from archiver.storage import swapping
+from archiver.storage import swapping, system
 from archiver.xds import xds_to_zarr
 from tests.xds.test_stores import files, partition
 
@@ -34,7 +34,7 @@ def store(tmp_path):
 @pytest.fixture(params=["one step", "two renames"])
 def either_way(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(swapping, "_renameat2", None)
+        monkeypatch.setattr(system, "_renameat2", None)
 
 
 def add(store, name):
@@ -140,7 +140,7 @@ def test_an_old_store_that_cannot_be_put_back_is_kept_and_named(store, monkeypat
         rename(source, target)
 
     before = files(store)
-    monkeypatch.setattr(swapping, "_renameat2", None)
+    monkeypatch.setattr(system, "_renameat2", None)
     monkeypatch.setattr(os, "rename", only_away)
     with pytest.raises(StorageError, match="Move it back") as caught:
         foreign.write(NEW, store)

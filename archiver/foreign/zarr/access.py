@@ -2,55 +2,15 @@
 
 from __future__ import annotations
 
-import errno
 import os
-import stat
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import reduce
 from operator import and_
-from typing import NamedTuple
 
-_ACL, _DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
-_UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EINVAL}
+from archiver.storage.base import Access, Storage
 
-
-class _Access(NamedTuple):
-    mode: int
-    owner: int
-    group: int
-    acl: bytes | None
-
-    def without_group(self) -> _Access:
-        """Return the rights for a file of another group, under which nobody gains any."""
-        common = 0 if self.acl else (self.mode >> 3) & self.mode & 0o7
-        return self._replace(mode=self.mode & 0o700 | common << 3 | common, acl=None)
-
-
-def _access(path: str) -> _Access:
-    status, acl = os.stat(path), None
-    with suppress(OSError, AttributeError):  # It has none, or this is not Linux.
-        acl = os.getxattr(path, _ACL)
-    bits = 0o3777 if stat.S_ISDIR(status.st_mode) else 0o777
-    return _Access(status.st_mode & bits, status.st_uid, status.st_gid, acl)
-
-
-def _set_access(path: str, access: _Access) -> None:
-    for owner in (access.owner, -1):  # Only a superuser may give a file away.
-        with suppress(OSError):
-            os.chown(path, owner, access.group)
-            break
-    if os.stat(path).st_gid != access.group:
-        access = access.without_group()
-    with suppress(OSError, AttributeError):  # It may have inherited one.
-        os.removexattr(path, _ACL)
-    try:
-        if access.acl:
-            os.setxattr(path, _ACL, access.acl)
-        os.chmod(path, access.mode)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
+_DEFAULT_ACL = "system.posix_acl_default"
 
 
 def tree(root: str) -> Iterator[tuple[str, bool]]:
@@ -62,14 +22,13 @@ def tree(root: str) -> Iterator[tuple[str, bool]]:
     yield root, True
 
 
-def copy_access(old: str, new: str) -> None:
+def copy_access(storage: Storage, old: str, new: str) -> None:
     """A path that both stores have keeps its access. Others get what all the old ones allowed."""
     if os.name != "posix":
         return
-    root, known = _access(old), {}
-    for path, is_folder in tree(old):
-        with suppress(FileNotFoundError):  # It is a link to nothing.
-            known[path.removeprefix(old), is_folder] = _access(path)
+    found = ((path, is_folder, storage.access(path)) for path, is_folder in tree(old))
+    known = {(path.removeprefix(old), is_folder): each for path, is_folder, each in found if each}
+    root = known["", True]
     narrowest = {
         is_folder: _narrowest({each for key, each in known.items() if key[1] is is_folder}, root)
         for is_folder in (True, False)
@@ -81,10 +40,12 @@ def copy_access(old: str, new: str) -> None:
             with suppress(OSError, AttributeError):
                 inherited = os.getxattr(old + path.removeprefix(new), _DEFAULT_ACL)
                 os.setxattr(path, _DEFAULT_ACL, inherited)
-        _set_access(path, known.get((path.removeprefix(new), is_folder), narrowest[is_folder]))
+        storage.set_access(
+            path, known.get((path.removeprefix(new), is_folder), narrowest[is_folder])
+        )
 
 
-def _narrowest(found: Collection[_Access], root: _Access) -> _Access:
+def _narrowest(found: Collection[Access], root: Access) -> Access:
     if not found:  # The old folder had no files.
         return root._replace(mode=root.mode & 0o644, acl=None)
     if len({(each.owner, each.group, each.acl) for each in found}) > 1:

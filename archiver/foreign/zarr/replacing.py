@@ -102,7 +102,7 @@ def _staged(target: Folder, create_only: bool) -> Iterator[Folder]:
             os.rename(new, path)
         else:
             _check_replaceable(target, create_only)
-            copy_access(path, new)
+            copy_access(storage, path, new)
             disk = LocalStorage(durable=True)
             for each, _ in tree(new):  # The old store goes only when the new one is on the disk.
                 disk.sync(each)
