@@ -16,6 +16,9 @@ import uuid
 import zoneinfo
 
 import dask.array as da
+import dask.bag as db
+import dask.dataframe as dd
+import datasets
 import joblib
 import numcodecs
 import numpy as np
@@ -41,7 +44,7 @@ def plain():
 
 def by_codec():
     """Return objects that load only from an archive."""
-    libraries = _arrow, _pandas, _polars, _scipy, _torch_layouts, _labelled, _our_own
+    libraries = _arrow, _pandas, _polars, _scipy, _torch_layouts, _labelled, _lazy, _our_own
     return [obj for library in libraries for obj in library()]
 
 
@@ -175,6 +178,26 @@ def _labelled():
         *(array, array.stack(z=["x", "y"]).to_dataset(), tree["b"]),
         xr.Dataset(coords=xr.Coordinates.from_xindex(steps)),
         [numcodecs.Delta("i4"), numcodecs.Zlib(), zarr.codecs.BloscCodec()],
+    ]
+
+
+def _lazy():
+    columns = {"a": [1, 2], "b": pd.Categorical(["x", None]), "c": [0.5, None]}
+    frame = dd.from_pandas(pd.DataFrame(columns, pd.Index([3, 4], name="i")), npartitions=2)
+    features = {
+        "a": datasets.ClassLabel(names=["x", "y"]),
+        "b": datasets.List({"c": datasets.Value("int8")}),
+        "d": datasets.Array2D((1, 1), "int8"),
+        "e": datasets.Image(decode=False),
+    }
+    row = {"a": 1, "b": [{"c": 1}], "d": [[1]], "e": {"bytes": b"a", "path": None}}
+    dataset = datasets.Dataset.from_list(
+        [row], datasets.Features(features), split=datasets.Split.TEST
+    )
+    return [
+        *(frame, frame["b"], frame.index, frame["a"].sum(), db.from_sequence([1, "a"], 1)),
+        pl.LazyFrame({"a": [1, None], "b": [["a"], None]}),
+        *(datasets.DatasetDict(a=dataset.with_format("numpy")), dataset["a"]),
     ]
 
 

@@ -53,7 +53,8 @@ def scan_node(node: Node, columns: Any, rows: slice | None) -> pa.RecordBatchRea
             stored = registry.row_reader(store.kind)(contents, store, node.trusted)
             numbers = _columns(list(stored.names), [], columns, where)
             return stored.batches(numbers, _rows(stored.count, rows, where))
-    if store is None or store.kind != KIND:
+    is_not_rows = node.view.get("library") == "dask" and node.columns is None  # A bag or a scalar.
+    if store is None or store.kind != KIND or is_not_rows:
         return None
     frame = Scan(contents, node.view["store"], where, columns)
     wanted = _rows(frame.frame.rows, rows, where)
@@ -71,12 +72,15 @@ class Scan:
             self.objects = objects = frame.meta.get("objects", [])
             require(all(type(name) is str for name in objects), "bad column names")
             self._numbers = _columns(frame.schema.names, objects, columns, where)
+            if mixed := set(frame.meta.get("mixed", ())):
+                self._numbers = [number for number in self._numbers if number not in mixed]
             fields = [frame.schema.field(number) for number in self._numbers]
             self.schema = pa.schema(fields, frame.schema.metadata)
         if objects and columns is None:
+            what = "Python objects" + ", or whose type differs between partitions" * bool(mixed)
             warnings.warn(
-                f"{where}: the scan leaves out columns of Python objects: {_some(objects)}. Load "
-                "the frame to get them, or name the columns that you want.",
+                f"{where}: the scan leaves out columns of {what}: {_some(objects)}. Load the "
+                "frame to get them, or name the columns that you want.",
                 stacklevel=5,
             )
 
@@ -124,8 +128,8 @@ def _columns(names: list[str], objects: list[str], wanted: Any, where: str) -> l
         name = column_name(label)
         if name in objects:
             raise SelectionError(
-                f"{where}: the column {shown(label)} holds Python objects, which Arrow cannot. "
-                "Load the frame to get it, or leave it out."
+                f"{where}: the column {shown(label)} holds Python objects, or values of several "
+                "types, which Arrow cannot. Load the frame to get it, or leave it out."
             )
         if name not in by_name:
             nearest = selection.nearest(name, [*names, *objects])

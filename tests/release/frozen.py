@@ -10,6 +10,9 @@ from decimal import Decimal
 from fractions import Fraction
 
 import dask.array as da
+import dask.bag as db
+import dask.dataframe as dd
+import datasets
 import dateutil.relativedelta
 import dateutil.tz
 import numcodecs
@@ -152,3 +155,26 @@ def rarer():
 
 
 GROUPS = [standard, numpy, tensors, arrow, pandas, polars, scipy, labelled, rarer]
+
+
+def lazy():
+    """What `samples/1.1/lazy.zip` holds."""
+    columns = {"a": [1, 2, 3], "b": pd.Categorical([5, None, 6]), "c": [0.5, np.nan, 1.5]}
+    frame = dd.from_pandas(pd.DataFrame(columns, pd.Index([3, 4, 7], name="i")), npartitions=2)
+    features = {
+        "label": datasets.ClassLabel(names=["no", "yes"]),
+        "items": datasets.List({"n": datasets.Value("int8")}),
+        "grid": datasets.Array2D((1, 2), "int8"),
+    }
+    rows = [{"label": n % 2, "items": [{"n": n}], "grid": [[n, 1]]} for n in range(3)]
+    dataset = datasets.Dataset.from_list(
+        rows, datasets.Features(features), split=datasets.Split.TEST
+    ).select([2, 1])
+    return {
+        "dask": [frame, frame["a"], frame.index, frame["a"].sum()],
+        "mixed": frame["a"].where(frame["a"] < 3),  # Integers, and then floats.
+        "bag": db.from_sequence([1, "a", None], 2),
+        "polars": pl.LazyFrame({"a": [1, None], "b": [["x"], None]}),
+        "splits": datasets.DatasetDict(test=dataset.with_format("numpy", ["label"])),
+        "column": dataset["label"],
+    }

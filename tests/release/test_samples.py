@@ -6,6 +6,7 @@ import shutil
 import sys
 import zipfile
 
+import dask
 import dask.array as da
 import pytest
 import torch
@@ -131,6 +132,19 @@ def test_what_the_oldest_libraries_wrote():
     assert summer.isoformat() == "2020-07-01T00:00:00+02:00"
     assert fixed.utcoffset(None) == dt.timedelta(minutes=90)
     assert frame.to_dict("list") == {"a": [1, 2], "b": ["x", None]}
+
+
+def test_lazy_frames_and_datasets():
+    loaded, original = archiver.load(SAMPLES.parent / "1.1/lazy.zip"), frozen.lazy()
+
+    for name in ("dask", "mixed", "bag"):
+        same(*(dask.compute(each[name], scheduler="sync") for each in (original, loaded)))
+    assert loaded["dask"][0].divisions == (3, 7, 7)
+    same(original["polars"].collect(), loaded["polars"].collect())
+    before, after = original["splits"]["test"], loaded["splits"]["test"]
+    for name in ("features", "format", "split"):
+        assert getattr(after, name) == getattr(before, name)
+    assert after.to_dict() == before.to_dict() and list(loaded["column"]) == [0, 1]
 
 
 def test_every_kind_has_a_sample():

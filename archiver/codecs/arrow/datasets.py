@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 
 from archiver.codecs.arrow.streams import save_stream
 from archiver.codecs.core.saver import Saver
@@ -36,8 +37,6 @@ def _batches(dataset: ds.Dataset) -> Iterator[pa.RecordBatch]:
 
 
 def _parquet_batches(fragment: Any, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    import pyarrow.parquet as pq
-
     keys = ds.get_partition_keys(fragment.partition_expression)
     if not _is_plain(fragment, schema, keys):
         yield from fragment.to_batches(schema=schema, **_LOW_MEMORY_OPTIONS)
@@ -86,4 +85,14 @@ def _reduce_scanner(scanner: ds.Scanner, saver: Saver) -> Any:
     return save_stream(scanner, scanner.projected_schema, scanner.to_batches, saver)
 
 
-REDUCERS = {ds.Dataset: _reduce_dataset, ds.Scanner: _reduce_scanner}
+def _reduce_parquet(files: pq.ParquetDataset, saver: Saver) -> Any:
+    """It keeps its `filters=` beside its dataset, which has the rows that they leave out."""
+    dataset, condition = files._dataset, files._filter_expression
+    return _reduce_dataset(dataset if condition is None else dataset.filter(condition), saver)
+
+
+REDUCERS = {
+    ds.Dataset: _reduce_dataset,
+    ds.Scanner: _reduce_scanner,
+    pq.ParquetDataset: _reduce_parquet,
+}

@@ -11,9 +11,8 @@ import pyarrow as pa
 from archiver import kinds
 from archiver.codecs.arrow import tables
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.frames import encoding, writing
+from archiver.codecs.frames import encoding, streaming, writing
 from archiver.codecs.frames.writing import Rows
-from archiver.errors import CorruptArchiveError, UnpicklableError, printable
 
 _ARRAY_OVERHEAD_BYTES = 512
 """The memory that an array takes apart from its values. It dominates for very short arrays."""
@@ -42,27 +41,17 @@ def save_stream(
     batches: Callable[[], Iterable[pa.RecordBatch]],
     saver: Saver,
     partition_bytes: int | None = None,
+    name: str = "pyarrow.Table",
 ) -> Any:
     """Reduce a source of batches. Nothing is read from it until the walk has succeeded."""
     view = tables.table_view("Table", schema, 0)
-    view["shape"] = shape = [0, len(schema)]  # The rows are counted as they are written.
+    view["type"] = name
 
     def row_batches() -> Iterator[Rows]:
-        try:
-            for table in _tables(batches(), schema, partition_bytes):
-                shape[0] += table.num_rows
-                yield tables.rows_of(table)
-                del table
-        except (CorruptArchiveError, MemoryError):
-            raise
-        except Exception as error:
-            raise UnpicklableError(
-                f"{saver.url}: cannot save the {type(source).__name__} with the columns "
-                f"{printable(schema.names, 80)}, which failed after {shape[0]} rows: "
-                f"{printable(error, 400).rstrip('.')}. Mend its source, and dump it again."
-            ) from error
+        yield from map(tables.rows_of, _tables(batches(), schema, partition_bytes))
 
-    return kinds.arrow_table, tables.save(saver, view, schema, row_batches())
+    rows = streaming.counted(source, view, row_batches(), saver.url)
+    return kinds.arrow_table, tables.save(saver, view, schema, rows)
 
 
 def _tables(

@@ -98,7 +98,7 @@ def _whole(column: pa.ChunkedArray) -> pa.Array:
     return one_array(column)
 
 
-def _build_table(loader: Loader, number: Any, classes: Any = None) -> pa.Table:
+def build_table(loader: Loader, number: Any, classes: Any = None) -> pa.Table:
     schema, _, cells = _loaded(loader, number)
     if not cells:
         return pa.Table.from_batches([_build_batch(loader, number)])
@@ -117,12 +117,12 @@ def _build_batch(loader: Loader, number: Any, classes: Any = None) -> pa.RecordB
     # In place, so that at most one column is in memory twice.
     for chunks, kind in zip(cells, schema.types):
         chunks[:] = [_whole(pa.chunked_array(chunks, kind))]
-    table = _build_table(loader, number, classes)
+    table = build_table(loader, number, classes)
     return pa.RecordBatch.from_arrays([*map(_whole, table.columns)], schema=table.schema)
 
 
 def _build_chunked(loader: Loader, *args: Any) -> pa.ChunkedArray:
-    return _build_table(loader, *args).column(0)
+    return build_table(loader, *args).column(0)
 
 
 REDUCERS = {
@@ -132,7 +132,7 @@ REDUCERS = {
     pa.ChunkedArray: _reduce_array,
 }
 RULES = kind_rules(
-    arrow_table=_build_table,
+    arrow_table=build_table,
     arrow_batch=_build_batch,
     arrow_chunked=_build_chunked,
     arrow_array=lambda loader, *args: _whole(_build_chunked(loader, *args)),

@@ -10,7 +10,7 @@ from archiver.errors import MissingLibraryError, printable
 
 _DISTRIBUTIONS = {
     **{name: name for name in ("cloudpickle", "numpy", "pandas", "polars", "pyarrow", "scipy")},
-    **{name: name for name in ("dask", "numcodecs", "xarray", "zarr")},
+    **{name: name for name in ("dask", "datasets", "numcodecs", "xarray", "zarr")},
     "sklearn": "scikit-learn",
     "torch": "torch",
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from archiver.codecs.core import plugins, table
+from archiver.codecs.core import handles, plugins, table
 from archiver.codecs.core.registered import REGISTERED
 from archiver.codecs.core.saver import Saver
 from archiver.names import module_of
@@ -50,4 +50,6 @@ def reducer(cls: type) -> Reducer | None:
         for name in own or table.REDUCER_MODULES.get(package, ()):
             if found := module(name).REDUCERS.get(base):
                 return found
+        if found := handles.reducer(cls, base, defined_in):
+            return found
     return None

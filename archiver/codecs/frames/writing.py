@@ -40,6 +40,7 @@ class PartitionMeta(TypedDict):
 class OptionalMeta(TypedDict, total=False):
     marked: list[int]
     objects: list[str]
+    mixed: list[int]
 
 
 class FrameMeta(OptionalMeta):
@@ -124,25 +125,33 @@ def save(
     extra: OptionalMeta,
 ) -> int:
     """Plan a store, and return a persistent id for it. `extra` goes into its metadata."""
-    text = base64.b64encode(schemas.encode(schema)).decode()
-    meta: FrameMeta = {"schema": text, "partitions": [], "dictionaries": [], **extra}
+    meta: FrameMeta = {"schema": schema_text(schema), "partitions": [], "dictionaries": [], **extra}
     size = None
     if isinstance(source, Rows):
-        spans = list(_partitions(source)) or [(0, 0, 0)]  # Even 0 rows can have a dictionary.
+        spans = list(spans_of(source)) or [(0, 0, 0)]  # Even 0 rows can have a dictionary.
         size = sum(weight for _, _, weight in spans)
         batches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]] = [(source, spans)]
     else:
-        batches = ((rows, _partitions(rows)) for rows in source)
-    pieces = _CellWriter(meta, len(schema) > _WIDE_COLUMNS).pieces(batches)
+        batches = ((rows, spans_of(rows)) for rows in source)
+
+    def add_dictionary(cell: list[int]) -> int:
+        meta["dictionaries"].append(cell)
+        return len(meta["dictionaries"]) - 1
+
+    pieces = CellWriter(meta["partitions"], add_dictionary, len(schema)).pieces(batches)
     view["store"] = saver.add_store(StorePlan(KIND, meta, size, pieces, divisible=True))
     return saver.add_view(view)
+
+
+def schema_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schemas.encode(schema)).decode()
 
 
 def partition_bytes(columns: int, wanted: int | None = None) -> int:
     return max(wanted or PARTITION_BYTES, columns * _MIN_CELL_BYTES)
 
 
-def _partitions(rows: Rows) -> Iterator[tuple[int, int, int]]:
+def spans_of(rows: Rows) -> Iterator[tuple[int, int, int]]:
     """Yield each partition's first row, the row after its last, and its estimated size."""
     if rows.whole:
         yield 0, rows.length, sum(_weight(column, rows.length) for column in rows.columns)
@@ -171,11 +180,18 @@ def _weight(column: Column, rows: int) -> int:
     return rows * column.weigh if isinstance(column.weigh, int) else column.weigh(0, rows)
 
 
-class _CellWriter:
+class CellWriter:
     """Lays cells end to end, and records where each begins."""
 
-    def __init__(self, meta: FrameMeta, wide: bool) -> None:
-        self._meta, self._wide = meta, wide
+    def __init__(
+        self,
+        partitions: list[PartitionMeta],
+        add_dictionary: Callable[[list[int]], int],
+        columns: int,
+    ) -> None:
+        """`add_dictionary` records a dictionary's cell, and returns its number."""
+        self._partitions, self._add_dictionary = partitions, add_dictionary
+        self._wide = columns > _WIDE_COLUMNS
         self._position = 0
         self._ready: list[Piece] = []
         self._small: list[memoryview] = []
@@ -192,7 +208,7 @@ class _CellWriter:
                     cells.append(self._cell(number, column.take(start, stop)))
                     if self._ready:
                         yield from self._take_ready()
-                self._meta["partitions"].append({"rows": stop - start, "cells": cells})
+                self._partitions.append({"rows": stop - start, "cells": cells})
             del rows, spans  # Free this batch of a stream before the next one is read.
         self._join_small()
         yield from self._take_ready()
@@ -222,9 +238,7 @@ class _CellWriter:
         for known, number in recent:
             if encoding.same_dictionary(known, values):
                 return number
-        cell = self._cell(column, values)
-        number = len(self._meta["dictionaries"])
-        self._meta["dictionaries"].append(cell)
+        number = self._add_dictionary(self._cell(column, values))
         recent[:] = [(values, number), *recent[: _RECENT_DICTIONARIES - 1]]
         return number
 

@@ -23,20 +23,19 @@ except ImportError:  # Before pandas 3.
         return pd.DataFrame._from_mgr(BlockManager(made, [columns, index]), [columns, index])
 
 
-class _Columns:
+class Columns:
     """A store's columns and the stream's, by position."""
 
-    def __init__(self, loader: Loader, number: Any, dtypes: Any, held: Any) -> None:
-        self.loaded = expect(loader.fetched(loader.view(number), KIND), Loaded)
+    def __init__(self, loaded: Loaded, dtypes: Any, held: Any, most_objects: int) -> None:
+        self.loaded = loaded
         self.rows, self._dtypes = self.loaded.rows, expect(dtypes, dict)
         self.held = expect(held, dict)
         self.count = len(self.loaded.columns) + len(held)
         self.positions = [position for position in range(self.count) if position not in held]
         """The position in the object of each of the store's columns."""
         self._values = {**held, **dict(zip(self.positions, self.loaded.columns, strict=True))}
-        # Each object that is still to be put in takes at least a byte of the stream.
         unfilled = sum(values is None for values in held.values())
-        require(unfilled * self.rows <= loader.stream_size, "a frame is larger than its objects")
+        require(unfilled * self.rows <= most_objects, "a frame is larger than its objects")
 
     def array(self, position: int) -> Any:
         if self.held.get(position, ()) is None:
@@ -52,6 +51,12 @@ class _Columns:
         shape, *args = expect(recipe, tuple)
         require(shape in ("flat", "levels"), "unknown index")
         return _flat_index(arrays, *args) if shape == "flat" else _multi_index(arrays, *args)
+
+
+def _columns(loader: Loader, number: Any, dtypes: Any, held: Any) -> Columns:
+    loaded = expect(loader.fetched(loader.view(number), KIND), Loaded)
+    # Each object that is still to be put in takes at least a byte of the stream.
+    return Columns(loaded, dtypes, held, most_objects=loader.stream_size)
 
 
 def _flat_index(arrays: list[Any], name: Any, freq: Any) -> pd.Index:
@@ -83,7 +88,11 @@ def _as_class(obj: Any, cls: Any) -> Any:
 def _frame(
     loader: Loader, number: Any, dtypes: Any, held: Any, index: Any, labels: Any, cls: Any = None
 ) -> pd.DataFrame:
-    columns, width = _Columns(loader, number, dtypes, held), len(instance(labels, pd.Index))
+    return _as_class(frame_of(_columns(loader, number, dtypes, held), index, labels), cls)
+
+
+def frame_of(columns: Columns, index: Any, labels: Any) -> pd.DataFrame:
+    held, width = columns.held, len(instance(labels, pd.Index))
     require(width <= columns.count, "a frame has more labels than columns")
     blocks = [
         (block, [columns.positions[n] for n in rows]) for block, rows in columns.loaded.blocks
@@ -97,13 +106,16 @@ def _frame(
             array = columns.array(position)
             blocks.append((array[None] if type(array) is np.ndarray else array, [position]))
     made = [(values, np.array(positions, np.intp)) for values, positions in blocks]
-    return _as_class(_from_blocks(made, columns.index(index, width), labels), cls)
+    return _from_blocks(made, columns.index(index, width), labels)
 
 
 def _series(
     loader: Loader, number: Any, dtypes: Any, held: Any, index: Any, name: Any, cls: Any = None
 ) -> pd.Series:
-    columns = _Columns(loader, number, dtypes, held)
+    return series_of(_columns(loader, number, dtypes, held), index, name, cls)
+
+
+def series_of(columns: Columns, index: Any, name: Any, cls: Any = None) -> pd.Series:
     values = columns.array(0)
     series = _as_class(pd.Series(values, columns.index(index, 1), values.dtype, copy=False), cls)
     series.name = name
@@ -111,11 +123,11 @@ def _series(
 
 
 def _index(loader: Loader, number: Any, dtypes: Any, held: Any, recipe: Any) -> pd.Index:
-    return _Columns(loader, number, dtypes, held).index(recipe, 0)
+    return _columns(loader, number, dtypes, held).index(recipe, 0)
 
 
 def _array(loader: Loader, number: Any, dtypes: Any, held: Any) -> Any:
-    array = _Columns(loader, number, dtypes, held).array(0)
+    array = _columns(loader, number, dtypes, held).array(0)
     return pd.array(array, copy=False) if type(array) is np.ndarray else array
 
 

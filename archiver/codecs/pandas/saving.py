@@ -31,33 +31,45 @@ _FLAT_INDEXES = (
     pd.PeriodIndex,
     pd.TimedeltaIndex,
 )
-_UNNAMED = "values"
+UNNAMED = "values"
 
 
-class _Columns:
+class Columns:
     """The columns of one store, as they are added."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
         self.objects: dict[int, list[Any]] = {}
-        self._stored: list[Stored] = []
-        self._stored_names: list[str] = []
-        self._dtypes: dict[int, Any] = {}
-        self._held: dict[int, Any] = {}
+        self.stored: dict[int, Stored] = {}
+        self.dtypes: dict[int, Any] = {}
+        self.held: dict[int, Any] = {}
+        self._arrays: dict[int, Any] = {}
         self._blocks: dict[str, list[int]] = {}
 
-    def add(self, name: str, parts: Split) -> None:
+    def add(self, name: str, parts: Split, array: Any) -> None:
+        """`array` is what `parts` were made from."""
         position = len(self.names)
         self.names.append(name)
+        self._arrays[position] = array
         if parts.dtype is not None:
-            self._dtypes[position] = parts.dtype
+            self.dtypes[position] = parts.dtype
         if parts.stored is None:
-            # Save objects as a list: in a cycle, pandas could see an array before it is filled.
-            has_objects = type(parts.held) is np.ndarray and parts.held.dtype.kind == "O"
-            self._held[position] = parts.held.tolist() if has_objects else parts.held
+            self.held[position] = _listed(parts.held)
         else:
-            self._stored.append(parts.stored)
-            self._stored_names.append(name)
+            self.stored[position] = parts.stored
+
+    def hold(self, position: int) -> None:
+        """Take a column out of the store, and keep its array as it is."""
+        del self.stored[position]
+        self.dtypes.pop(position, None)
+        array = self._arrays[position]
+        self.held[position] = _listed(array.to_numpy() if type(array) is pd.RangeIndex else array)
+
+    def blocks(self) -> list[list[int]]:
+        """Return the groups of stored columns that load into one 2-D array, by their numbers."""
+        numbers = {position: number for number, position in enumerate(self.stored)}
+        groups = ([numbers[p] for p in group if p in numbers] for group in self._blocks.values())
+        return [group for group in groups if group]
 
     def add_data(self, name: str, array: Any, *, in_block: bool) -> None:
         parts = split(array, name)
@@ -67,43 +79,56 @@ class _Columns:
         elif in_block and parts.stored and parts.dtype is None:
             form = parts.stored.form
             key = "text" if form.startswith("text") else form
-            self._blocks.setdefault(key, []).append(len(self._stored))
-        self.add(name, parts)
+            self._blocks.setdefault(key, []).append(len(self.names))
+        self.add(name, parts, array)
 
-    def add_index(self, index: pd.Index) -> Any:
-        """Add an index's levels, and return what the stream needs to make it from them."""
-        is_key = type(index) is pd.RangeIndex and index.name is not None  # As `set_index` makes.
+    def add_index(self, index: pd.Index, unnamed: str | None = None) -> Any:
+        """Add an index's levels, and return what the stream needs to make it from them.
+
+        With `unnamed`, a flat index with no name is a column of that name, even if it is a range.
+        """
+        labels = [unnamed] if index.nlevels == 1 and index.name is None else index.names
+        is_key = type(index) is pd.RangeIndex and labels[0] is not None  # As `set_index` makes.
         if type(index) not in (pd.MultiIndex, *_FLAT_INDEXES) and not is_key:
             return index
         taken, names = set(self.names), []
-        for level, label in enumerate(index.names):
+        for level, label in enumerate(labels):
             name = column_name(label)
             names.append(f"__index_level_{level}__" if label is None or name in taken else name)
             taken.add(name)
         if type(index) is pd.MultiIndex:
             for name, codes, level in zip(names, index.codes, index.levels):
-                self.add(name, splitting.coded(np.asarray(codes), level))
+                self.add(name, splitting.coded(np.asarray(codes), level), np.asarray(codes))
             return "levels", list(index.names), list(index.levels), index.sortorder
         if is_key:  # The column is for a scan.
-            self.add(names[0], splitting.ranged(index))
+            self.add(names[0], splitting.ranged(index), index)
             return index
-        self.add(names[0], split(index._values, names[0]))
+        self.add(names[0], split(index._values, names[0]), index._values)
         has_freq = type(index) in (pd.DatetimeIndex, pd.TimedeltaIndex)
         return "flat", index.name, index.freq if has_freq else None
 
     def save(self, saver: Saver, view: View, rows: int) -> tuple[Any, ...]:
         """Plan the store, and return the first arguments of the kind that loads it."""
-        stored = self._stored
+        stored = list(self.stored.values())
         view["library"], view["forms"] = "pandas", [each.form for each in stored]
-        view["blocks"] = list(self._blocks.values())
-        schema = pa.schema(zip(self._stored_names, [each.kind for each in stored]))
+        view["blocks"] = self.blocks()
+        schema = pa.schema([(self.names[n], each.kind) for n, each in self.stored.items()])
         extra: writing.OptionalMeta = {
             "marked": [column for column, each in enumerate(stored) if each.marked],
-            "objects": [self.names[position] for position in self._held],
+            "objects": [self.names[position] for position in self.held],
         }
         columns = [each.column for each in stored]
         number = writing.save(saver, view, schema, Rows(rows, columns), extra)
-        return number, self._dtypes, self._held
+        return number, self.dtypes, self.held
+
+
+def _listed(values: Any) -> Any:
+    """Save objects as a list: in a cycle, pandas could see an array before it is filled."""
+    return values.tolist() if type(values) is np.ndarray and values.dtype.kind == "O" else values
+
+
+def flat_name(obj: Any) -> str:
+    return UNNAMED if obj.name is None else column_name(obj.name)
 
 
 def _type_name(obj: Any) -> str:
@@ -112,7 +137,7 @@ def _type_name(obj: Any) -> str:
     return f"{'pandas' if is_pandas else cls.__module__}.{cls.__qualname__}"
 
 
-def _with_state(kind: Any, args: tuple[Any, ...], obj: Any, columns: _Columns) -> Any:
+def _with_state(kind: Any, args: tuple[Any, ...], obj: Any, columns: Columns) -> Any:
     extra = {name: getattr(obj, name, None) for name in obj._metadata if name != "_name"}
     subclass = () if type(obj) in (pd.DataFrame, pd.Series) else (type(obj),)
     duplicates = obj.flags.allows_duplicate_labels
@@ -124,7 +149,7 @@ def _with_state(kind: Any, args: tuple[Any, ...], obj: Any, columns: _Columns) -
 def _reduce_frame(frame: pd.DataFrame, saver: Saver) -> Any:
     if not pickles_like(type(frame), pd.DataFrame):
         return NotImplemented
-    columns, shown = _Columns(), []
+    columns, shown = Columns(), []
     type_names: dict[Any, str] = {}
     for position, label in enumerate(frame.columns.tolist()):
         array, name = frame._get_column_array(position), column_name(label)
@@ -151,8 +176,8 @@ def _flat_view(obj: Any, names: list[str]) -> View:
 def _reduce_series(series: pd.Series, saver: Saver) -> Any:
     if not pickles_like(type(series), pd.Series):
         return NotImplemented
-    columns = _Columns()
-    name = _UNNAMED if series.name is None else column_name(series.name)
+    columns = Columns()
+    name = flat_name(series)
     columns.add_data(name, series._values, in_block=False)
     index = columns.add_index(series.index)
     args = *columns.save(saver, _flat_view(series, [name]), len(series)), index, series.name
@@ -162,7 +187,7 @@ def _reduce_series(series: pd.Series, saver: Saver) -> Any:
 def _reduce_index(index: pd.Index, saver: Saver) -> Any:
     if type(index) is pd.RangeIndex:
         return kinds.pandas_range, (index.start, index.stop, index.step, index.name)
-    columns = _Columns()
+    columns = Columns()
     if (recipe := columns.add_index(index)) is index:
         return NotImplemented
     view = _flat_view(index, columns.names)
@@ -172,10 +197,10 @@ def _reduce_index(index: pd.Index, saver: Saver) -> Any:
 def _reduce_array(array: Any, saver: Saver) -> Any:
     if not splitting.is_known(array) or array.ndim != 1:
         return NotImplemented
-    columns = _Columns()
-    parts = split(array, _UNNAMED)
-    columns.add(_UNNAMED, parts._replace(dtype=array.dtype))
-    return kinds.pandas_array, columns.save(saver, _flat_view(array, [_UNNAMED]), len(array))
+    columns = Columns()
+    parts = split(array, UNNAMED)
+    columns.add(UNNAMED, parts._replace(dtype=array.dtype), array)
+    return kinds.pandas_array, columns.save(saver, _flat_view(array, [UNNAMED]), len(array))
 
 
 REDUCERS = {

@@ -110,6 +110,11 @@ def _has_extension(dtype: Any) -> bool:
     return hasattr(dtype, "ext_storage") or any(map(_has_extension, _inner(dtype)))
 
 
+def is_arrow(dtype: Any) -> bool:
+    """Whether a dtype is known in full, and holds no Python objects."""
+    return not isinstance(dtype, pl.Object | pl.Unknown) and all(map(is_arrow, _inner(dtype)))
+
+
 def storable(dtype: Any) -> Any:
     """Return the dtype to store in place of one that has extensions, or parts that Arrow lacks."""
     name, inner = type(dtype).__name__, [storable(each) for each in _inner(dtype)]

@@ -33,12 +33,15 @@ class _Loaded(NamedTuple):
     columns: list[list[pl.Series]]
 
 
-def _column(series: pl.Series) -> tuple[pa.Field, Column]:
-    dtype = dtypes.storable(series.dtype)
+def field_of(name: str, dtype: Any) -> pa.Field:
     # Few readers accept Arrow's view types, so take the schema from the oldest level, which has
     # none. A store has the same layout for both.
-    empty = pl.Series(series.name, [], dtype).to_frame()
-    field = empty.to_arrow(compat_level=pl.CompatLevel.oldest()).schema.field(0)
+    empty = pl.Series(name, [], dtypes.storable(dtype)).to_frame()
+    return empty.to_arrow(compat_level=pl.CompatLevel.oldest()).schema.field(0)
+
+
+def column_of(series: pl.Series) -> tuple[pa.Field, Column]:
+    dtype, field = dtypes.storable(series.dtype), field_of(series.name, series.dtype)
     # Otherwise a slice's dictionary would have the values of all of its parent's lists.
     must_copy = field.type.num_fields and writing.has_dictionary(field.type)
 
@@ -57,7 +60,7 @@ def _column(series: pl.Series) -> tuple[pa.Field, Column]:
     return field, Column(take, lambda start, stop: encoding.weight(take(start, stop)))
 
 
-def _save(view: View, columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]:
+def save(view: View, columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]:
     stored, described, objects = [], [], []
     for series in columns:
         items, flags = None, series.flags
@@ -65,7 +68,7 @@ def _save(view: View, columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]
             items = series.to_list()
             objects.append(series.name)
         else:
-            stored.append(_column(series))
+            stored.append(column_of(series))
         order = (
             "ascending" if flags["SORTED_ASC"] else "descending" if flags["SORTED_DESC"] else None
         )
@@ -81,14 +84,14 @@ def _reduce_frame(frame: pl.DataFrame, saver: Saver) -> Any:
     if not pickles_like(type(frame), pl.DataFrame):
         return NotImplemented
     view: View = {"type": "polars.DataFrame", "shape": frame.shape}
-    return _reduced(kinds.polars_frame, frame, _save(view, frame.get_columns(), saver))
+    return _reduced(kinds.polars_frame, frame, save(view, frame.get_columns(), saver))
 
 
 def _reduce_series(series: pl.Series, saver: Saver) -> Any:
     if not pickles_like(type(series), pl.Series):
         return NotImplemented
     view: View = {"type": "polars.Series", "shape": series.shape, "dtype": str(series.dtype)}
-    return _reduced(kinds.polars_series, series, _save(view, [series], saver))
+    return _reduced(kinds.polars_series, series, save(view, [series], saver))
 
 
 def _reduced(kind: Any, obj: Any, args: tuple[Any, ...]) -> Any:
@@ -138,26 +141,26 @@ def _columns(loader: Loader, number: Any, described: Any) -> tuple[int, list[pl.
     return rows, columns
 
 
-def _as_class(obj: Any, cls: Any) -> Any:
+def as_class(obj: Any, cls: Any) -> Any:
     if cls is not None:
         require(isinstance(cls, type) and issubclass(cls, type(obj)), "not a subclass")
         obj.__class__ = cls
     return obj
 
 
-def _build_frame(loader: Loader, number: Any, described: Any, cls: Any = None) -> pl.DataFrame:
+def build_frame(loader: Loader, number: Any, described: Any, cls: Any = None) -> pl.DataFrame:
     with dtypes.refusals():
         rows, columns = _columns(loader, number, described)
         if not columns:
-            return _as_class(pl.DataFrame(height=rows) if rows else pl.DataFrame(), cls)
-        return _as_class(pl.DataFrame({series.name: series for series in columns}), cls)
+            return as_class(pl.DataFrame(height=rows) if rows else pl.DataFrame(), cls)
+        return as_class(pl.DataFrame({series.name: series for series in columns}), cls)
 
 
 def _build_series(loader: Loader, number: Any, described: Any, cls: Any = None) -> pl.Series:
     with dtypes.refusals():
         _, (series,) = _columns(loader, number, described)
-    return _as_class(series, cls)
+    return as_class(series, cls)
 
 
 REDUCERS = {pl.DataFrame: _reduce_frame, pl.Series: _reduce_series}
-RULES = kind_rules(polars_frame=_build_frame, polars_series=_build_series)
+RULES = kind_rules(polars_frame=build_frame, polars_series=_build_series)

@@ -79,6 +79,8 @@ class View(TypedDict, total=False):
     forms: Sequence[Any]
     blocks: Sequence[Sequence[int]]
     partitions: int
+    rests: str
+    """A digest of what a dask collection's sections hold besides their cells."""
     names: Sequence[str]
     """The names that objects inside the store need trusted."""
 

@@ -1,0 +1,157 @@
+"""Compute the dask frames and bags of one dump in one graph, and write their partitions.
+
+One graph matters for more than speed. Partitions that were computed one by one would each repeat a
+shuffle or a random draw, and might then lose rows or have them twice.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import uuid
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import dask.base
+import dask.local
+import dask.threaded
+import pyarrow as pa
+
+from archiver.codecs.core.saver import Saver
+from archiver.codecs.dask.saving import _run_on_cluster
+from archiver.codecs.frames.sections import SectionWriter, Written
+from archiver.codecs.frames.writing import KIND, Rows
+from archiver.container.format.records import Chunk, View
+from archiver.container.write.unordered import UnorderedPlan, UnorderedWriter
+from archiver.errors import ArchiveError, UnpicklableError, printable
+
+
+class Source:
+    """One collection to compute. As it is here, each partition goes whole in its section's rest."""
+
+    def __init__(self, collection: Any, view: View, saver: Saver) -> None:
+        self.collection, self.view = collection, view
+        self.label = f"the dask {type(collection).__name__}"
+        self._url, self._dump_nested = saver.url, saver.dump_nested
+        self._meta: dict[str, Any] = {}
+        self._sections = SectionWriter()
+        self._written: dict[int, Written] = {}
+        self._digests: dict[int, bytes] = {}
+        self._names: set[str] = set()
+
+    def graph(self) -> tuple[Any, list[Any]]:
+        """Return the optimized graph, and the key of each partition."""
+        keys = self.collection.__dask_keys__()
+        return self.collection.__dask_optimize__(self.collection.__dask_graph__(), keys), keys
+
+    def split(self, number: int, value: Any) -> tuple[Rows | None, Any]:
+        """Return a partition's rows for the store, and its rest."""
+        return None, value
+
+    def summary(self) -> Any:
+        """Return the rest of the last section, which has no rows. A load reads it at once."""
+        return None
+
+    def schema(self) -> tuple[pa.Schema, dict[str, Any]]:
+        """Return the store's schema, and its optional metadata."""
+        return pa.schema([]), {}
+
+    def save(self, saver: Saver) -> int:
+        """Plan the store, and return a persistent id for it."""
+        sources = saver.collector(_Sources)
+        sources.waiting.append(self)
+        plan = UnorderedPlan(KIND, self._meta, partial(self._complete, sources))
+        self.view["library"], self.view["store"] = "dask", saver.add_store(plan)
+        return saver.add_view(self.view)
+
+    def write(self, writer: UnorderedWriter, number: int, value: Any) -> None:
+        self._write(writer, number, *self.split(number, value))
+
+    def _write(self, writer: UnorderedWriter, number: int, rows: Rows | None, rest: Any) -> None:
+        data, names, _ = self._dump_nested(rest, f"{self._url}: in a partition of {self.label}")
+        self._names.update(names)
+        self._digests[number] = _digest(data)
+        self._written[number] = self._sections.write(writer, rows, data)
+
+    def _complete(self, sources: _Sources, writer: UnorderedWriter) -> Sequence[Chunk]:
+        sources.compute(writer)
+        self.view["partitions"] = count = len(self._written)
+        self._write(writer, count, None, self.summary())
+        writer.flush()
+        numbers, (schema, extra) = range(count + 1), self.schema()
+        meta, chunks = self._sections.join([self._written[n] for n in numbers], schema)
+        self._meta.update(meta | extra, nested=True)
+        if "shape" in self.view:
+            rows = sum(partition["rows"] for partition in meta["partitions"])
+            self.view["shape"] = [rows, *self.view["shape"][1:]]
+        if self._names:
+            self.view["names"] = sorted(self._names)
+        self.view["rests"] = hashlib.sha256(b"".join(self._digests[n] for n in numbers)).hexdigest()
+        return chunks
+
+
+def _digest(nested: bytes) -> bytes:
+    """Hash what a nested archive holds. Its bytes will not do, as they include the time."""
+    with zipfile.ZipFile(io.BytesIO(nested)) as archive:
+        content = json.loads(archive.read("manifest.json"))["content"]
+    held = json.dumps([content["stream"], content["stores"], content["views"]])
+    return hashlib.sha256(held.encode()).digest()
+
+
+class _Sources:
+    def __init__(self) -> None:
+        self.waiting: list[Source] = []
+
+    def plan(self, saver: Saver) -> None:
+        """Each source has planned its own store."""
+
+    def compute(self, writer: UnorderedWriter) -> None:
+        """Write the partitions of all sources, if that has not been done."""
+        sources, self.waiting = self.waiting, []
+        if sources:
+            with _failures(writer.url, sources):
+                _compute(sources, writer)
+
+
+@contextmanager
+def _failures(url: str, sources: list[Source]) -> Iterator[None]:
+    try:
+        yield
+    except (ArchiveError, MemoryError):
+        raise
+    except Exception as error:
+        what = sources[0].label if len(sources) == 1 else f"one of {len(sources)} dask collections"
+        raise UnpicklableError(
+            f"{url}: cannot save {what}, because computing it failed: "
+            f"{printable(repr(error), 400)}. Mend its graph, and dump it again."
+        ) from error
+
+
+def _compute(sources: list[Source], writer: UnorderedWriter) -> None:
+    graph: dict[Any, Any] = {}
+    writes: dict[Any, list[Any]] = {}
+    """For the key of a partition, a function for each source that has it."""
+    for source in sources:
+        tasks, keys = source.graph()
+        graph.update(tasks)
+        for number, key in enumerate(keys):
+            writes.setdefault(key, []).append(partial(source.write, writer, number))
+
+    def write(key: Any, value: Any) -> None:
+        for function in writes[key]:
+            function(value)
+
+    get = dask.base.get_scheduler()
+    if hasattr(client := getattr(get, "__self__", None), "gather"):
+        keys = list(writes)
+        with closing(_run_on_cluster(client, graph, keys)) as done:
+            for number, value in done:
+                write(keys[number], value)
+        return
+    name = f"archiver-write-{uuid.uuid4().hex}"
+    last = {(name, number): (partial(write, key), key) for number, key in enumerate(writes)}
+    (get if get is dask.local.get_sync else dask.threaded.get)(graph | last, list(last))

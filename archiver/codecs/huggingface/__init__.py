@@ -1,0 +1,1 @@
+"""Codecs for Hugging Face `datasets`."""
