@@ -15,27 +15,37 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 _SMALL_STORE_BYTES = 64 << 10
 _BRIEF_TRANSFER_BYTES = 512 << 20
 
-_pausing = threading.Lock()
-_pausing_thread: int | None = None
+_pause: dict[None, list[int]] = {}
+"""While the collector is paused: the token of the block that paused it, which holds its thread.
+
+Unlike taking a lock, `setdefault` records the owner in the same step, so Ctrl-C cannot part them.
+"""
 _resumers: set[object] = set()
 """A token for each `gc_resumed` block that is running, on any thread."""
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    global _pausing_thread
-    lock = _pausing
-    if _resumers or not gc.isenabled() or not lock.acquire(blocking=False):
-        yield
-        return
+    token = [threading.get_ident()]
     try:
-        _pausing_thread = threading.get_ident()
-        gc.disable()
-        yield
+        try:
+            if not _resumers and gc.isenabled() and _pause.setdefault(None, token) is token:
+                gc.disable()
+            yield
+        finally:
+            _end_pause(token)
     finally:
-        _pausing_thread = None
+        _end_pause(token)  # Again, in case Ctrl-C came during the first call.
+
+
+def _end_pause(token: list[int]) -> None:
+    if _pause.get(None) is token:
         gc.enable()
-        lock.release()
+        _pause.clear()
+
+
+def _is_pausing_thread() -> bool:
+    return _pause.get(None) == [threading.get_ident()]
 
 
 @contextmanager
@@ -44,12 +54,12 @@ def gc_resumed() -> Iterator[None]:
     token = object()
     try:
         _resumers.add(token)
-        if _pausing.locked():
+        if _pause:
             gc.enable()
         yield
     finally:
         _resumers.discard(token)
-        if _pausing_thread == threading.get_ident() and not _resumers:
+        if _is_pausing_thread() and not _resumers:
             gc.disable()
 
 
@@ -60,15 +70,14 @@ def transferring(sizes: Sequence[int | None]) -> AbstractContextManager[None]:
     """
     limit = min(_SMALL_STORE_BYTES * len(sizes), _BRIEF_TRANSFER_BYTES)
     is_brief = None not in sizes and sum(filter(None, sizes)) <= limit
-    return nullcontext() if is_brief or _pausing_thread != threading.get_ident() else gc_resumed()
+    return nullcontext() if is_brief or not _is_pausing_thread() else gc_resumed()
 
 
 def _resume_in_child() -> None:
     """The threads that would end these blocks do not exist in a forked child."""
-    global _pausing, _pausing_thread
     _resumers.clear()
-    if _pausing.locked():
-        _pausing, _pausing_thread = threading.Lock(), None
+    if _pause:
+        _pause.clear()
         gc.enable()
 
 

@@ -21,12 +21,14 @@ class Meter:
         self._report = progress if callable(progress) else self._bar
         self._lock = threading.Lock()
         self._done = self._total = 0
+        self._expected: list[int] = []
         self.failure: Exception | None = None
         """The exception that the callback raised, so that it is not blamed on the archive."""
 
     def expect(self, size: int) -> None:
-        with self._lock:
-            self._total += size
+        # No lock: the main thread calls this, and Ctrl-C must not leave the workers blocked.
+        if self._report is not None:
+            self._expected.append(size)
 
     def advance(self, size: int, expected: int | None = None) -> None:
         """Count `size` bytes as done.
@@ -36,6 +38,8 @@ class Meter:
         if self._report is None:
             return
         with self._lock:
+            while self._expected:
+                self._total += self._expected.pop()
             self._done += size
             self._total += 0 if expected is None else size - expected
             try:

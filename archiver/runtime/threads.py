@@ -2,16 +2,27 @@
 
 `concurrent.futures` refuses work once the interpreter is exiting, but a dump from `atexit` must
 still succeed. When this pool cannot start any thread, it runs the jobs on the calling thread.
+
+Invariant: the calling thread never holds a lock that the workers need. So neither Ctrl-C nor a
+signal handler can block them.
 """
 
 from __future__ import annotations
 
+import os
 import threading
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import copy_context
 from itertools import chain, islice
+from queue import SimpleQueue
 
-from archiver.storage.base import Job
+from archiver.errors import UsageError
+from archiver.runtime import reentry
+from archiver.runtime.latch import Latch
+
+Job = Callable[[], object]
+
+_WAITING_JOBS = 2
 
 
 def run_all(jobs: Iterable[Job], threads: int) -> None:
@@ -20,40 +31,66 @@ def run_all(jobs: Iterable[Job], threads: int) -> None:
     Jobs start in order, so a job may wait for an earlier job. `jobs` is consumed on the calling
     thread, only just ahead of the workers, which bounds the memory that waiting jobs hold.
     """
-    rest = iter(jobs)
+    process, rest = os.getpid(), iter(jobs)
     head = list(islice(rest, 2))
-    if len(head) < 2 or threads < 2:
-        for job in chain(_drain(head), rest):
+    is_serial = len(head) < 2 or threads < 2 or reentry.depth.get()
+    jobs = chain(_drain(head), rest)
+    if is_serial:
+        for job in jobs:
+            _check_process(process)
             job()
         return
     pool = _Pool(threads)
     try:
-        for job in chain(_drain(head), rest):
+        for job in jobs:
+            _check_process(process)
             pool.submit(job)
-    except BaseException as error:
-        pool.fail(error)
-    pool.join()
+        pool.join()
+    except BaseException as error:  # After Ctrl-C, a second one stops this wait.
+        pool.failures.append(error)
+        if os.getpid() == process:
+            pool.join()
+        if not isinstance(error, Exception):
+            pool.failures.insert(0, error)
+    if pool.failures:
+        try:
+            raise pool.failures[0]
+        finally:
+            pool.failures.clear()  # The error's traceback refers to the pool.
 
 
-def _drain(jobs: list[Job]) -> Iterable[Job]:
+def _drain(jobs: list[Job]) -> Iterator[Job]:
     """Yield the jobs and remove them from the list, so that each is freed after it has run."""
     while jobs:
         yield jobs.pop(0)
 
 
+def _check_process(process: int) -> None:
+    if os.getpid() != process:
+        raise UsageError(
+            "this process was forked in the middle of a dump or a load, which only its parent "
+            "can finish. End the child with os._exit, or use multiprocessing."
+        )
+
+
 class _Pool:
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.failures: list[BaseException] = []
+        """Once there is one, no more jobs start."""
+        self._size, self._process = size, os.getpid()
         self._threads: list[threading.Thread] = []
-        self._waiting: deque[Job] = deque()
-        self._changed = threading.Condition()
-        self._running = 0
-        self._closed = False
-        self._failure: BaseException | None = None
+        self._waiting: SimpleQueue[Job | None] = SimpleQueue()
+        self._room: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_WAITING_JOBS):
+            self._room.put(None)
+        self._taking = threading.Lock()
+        self._busy: set[Latch] = set()
+        self._idle = Latch()
 
     def submit(self, job: Job) -> None:
         if len(self._threads) < self._size:
-            thread = threading.Thread(target=self._work, name="archiver", daemon=True)
+            work = copy_context().run
+            thread = threading.Thread(target=work, args=[self._work], name="archiver", daemon=True)
             try:
                 thread.start()
                 self._threads.append(thread)
@@ -62,56 +99,39 @@ class _Pool:
         if not self._threads:
             job()
             return
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._waiting) < 2)
-            if self._failure:
-                raise self._failure
-            self._waiting.append(job)
-            self._changed.notify_all()
-
-    def fail(self, error: BaseException) -> None:
-        with self._changed:
-            if self._failure is None or isinstance(error, KeyboardInterrupt):
-                self._failure = error
-            self._waiting.clear()
-            self._changed.notify_all()
+        self._room.get()
+        if self.failures:
+            raise self.failures[0]
+        self._waiting.put(job)
 
     def join(self) -> None:
-        try:
-            self._wait_until_idle()
-        # Ctrl-C: drop the queued jobs, and wait for the rest. A second Ctrl-C stops the wait.
-        except BaseException as error:
-            self.fail(error)
-            self._wait_until_idle()
+        self._waiting.put(None)
+        if self._threads:
+            self._idle.wait()  # An interrupted `Thread.join` may take a running thread for ended.
         for thread in self._threads:
             thread.join()
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
-
-    def _wait_until_idle(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._waiting and not self._running)
 
     def _work(self) -> None:
-        while self._run_next():
+        while os.getpid() == self._process and self._run_next():
             pass
 
     def _run_next(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
-            if not self._waiting:
+        with self._taking:  # If one job is dropped, so is every later job, which may wait for it.
+            job = self._waiting.get()
+            if job is None:
+                self._waiting.put(None)
+                for running in list(self._busy):
+                    running.wait()
+                self._idle.set()
                 return False
-            job = self._waiting.popleft()
-            self._running += 1
-            self._changed.notify_all()
+            self._room.put(None)
+            if self.failures:
+                return True
+            self._busy.add(done := Latch())
         try:
             job()
         except BaseException as error:
-            self.fail(error)
-        with self._changed:
-            self._running -= 1
-            self._changed.notify_all()
+            self.failures.append(error)
+        self._busy.remove(done)
+        done.set()
         return True

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from archiver.runtime import reentry
+
 _T = TypeVar("_T")
 _SCRIPT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
@@ -46,13 +48,13 @@ class _Helper:
                 raise
 
 
-_helpers: dict[int, _Helper] = {}
-"""Keyed by process id, since a forked child must not use its parent's pipes."""
+_helpers: dict[tuple[int, int], _Helper] = {}
+"""By process id and depth: neither a forked child nor a signal handler may share the pipes."""
 
 
 def call(function: Callable[..., _T], *args: Any) -> _T:
     """Call the function in the helper, one call at a time. Return its result or raise its error."""
-    helper = _helpers.setdefault(os.getpid(), _Helper())
+    helper = _helpers.setdefault((os.getpid(), reentry.depth.get()), _Helper())
     error, result = helper.exchange(pickle.dumps((function, args)))
     if error is not None:
         raise error

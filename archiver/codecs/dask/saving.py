@@ -22,6 +22,7 @@ from archiver import kinds
 from archiver.codecs.arrays import blocks
 from archiver.codecs.arrays.blocks import Block, Grid
 from archiver.codecs.core.saver import DumpNested, Saver
+from archiver.codecs.dask import threaded
 from archiver.codecs.numpy import arrays, dtypes
 from archiver.container.format.records import Chunk, View
 from archiver.container.write.plans import StorePlan, cut
@@ -197,7 +198,7 @@ def _compute(sources: list[_Source], writer: UnorderedWriter) -> Sequence[_Writt
     remote = writer.remote
 
     if get in (dask.threaded.get, dask.local.get_sync) or not (remote or client):
-        get = get if get is dask.local.get_sync else dask.threaded.get
+        get = get if get is dask.local.get_sync else threaded.get
         return get(*_graph(collections, specs, partial(_write_here, writer)))
     graph, keys = _graph(collections, specs, partial(_write_remotely, remote) if remote else None)
     written: dict[int, _Written] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from archiver.container.write.parts import PartWriter
 from archiver.container.write.plans import StorePlan
 from archiver.container.write.remote import RemoteParts, RemotePartWriter, unique_prefix
 from archiver.errors import UsageError, storage_errors
+from archiver.runtime.latch import Latch
 from archiver.runtime.progress import Meter
 
 
@@ -24,8 +26,9 @@ class UnorderedWriter:
         """The handle for other processes, if they can write to this archive."""
         self._owner, self._destination, self._meter = owner, owner.destination, owner.meter
         self._shared, self._turn = self._part_writer(), threading.Lock()
-        self._changed = threading.Condition()
-        self._writing, self._closed = 0, False
+        self._closed, self._process = False, os.getpid()
+        self._writing: dict[Latch, int] = {}
+        """The end of each write that is under way, with its thread."""
 
     def preallocate(self, size: int) -> None:
         """Announce that about `size` bytes will be written."""
@@ -62,9 +65,12 @@ class UnorderedWriter:
 
     def close(self) -> None:
         """Wait for the writes under way, and refuse more: a failed graph leaves tasks running."""
-        with self._changed:
-            self._closed = True
-            self._changed.wait_for(lambda: not self._writing)
+        if os.getpid() != self._process:
+            return
+        self._closed = True
+        for ended, thread in self._writing.copy().items():
+            if thread != threading.get_ident():  # Ctrl-C can leave this thread's own write listed.
+                ended.wait()
         self._shared.abort()
 
     def _part_writer(self) -> PartWriter:
@@ -78,16 +84,15 @@ class UnorderedWriter:
 
     @contextmanager
     def _while_open(self) -> Iterator[None]:
-        with self._changed:
-            if self._closed:
-                raise UsageError(f"{self.url}: the dump has ended.")
-            self._writing += 1
+        ended = Latch()
+        self._writing[ended] = threading.get_ident()
         try:
+            if self._closed or os.getpid() != self._process:
+                raise UsageError(f"{self.url}: the dump has ended.")
             yield
         finally:
-            with self._changed:
-                self._writing -= 1
-                self._changed.notify_all()
+            ended.set()
+            del self._writing[ended]
 
 
 class UnorderedPlan(NamedTuple):

@@ -27,39 +27,42 @@ class HostCopy:
 
     def capture(self, plans: list[Plan]) -> list[Plan]:
         """Return plans that read from this buffer. They are valid until the next capture."""
-        self._reserve(sum(plan.size + ALIGNMENT for plan in plans if plan.size))
+        memory = self._take(sum(plan.size + ALIGNMENT for plan in plans if plan.size))
         staged: list[list[Piece]] = [[] for _ in plans]
-        run_all(self._jobs(plans, staged), Storage.threads)
+        run_all(_jobs(memory, plans, staged), Storage.threads)
+        self._memory = memory  # Only now: after an interrupt, threads may still be copying into it.
         # A plan's size decides its part, so it stays as it was: `base=` then finds the same parts.
         return [
             plan._replace(pieces=pieces) if isinstance(plan, StorePlan) else plan
             for plan, pieces in zip(plans, staged)
         ]
 
-    def _reserve(self, size: int) -> None:
+    def _take(self, size: int) -> Any:
         import numpy as np
 
-        if self._memory is not None and size <= len(self._memory) <= 2 * size + CHUNK_BYTES:
-            return
-        self._memory = None
+        memory, self._memory = self._memory, None
+        if memory is not None and size <= len(memory) <= 2 * size + CHUNK_BYTES:
+            return memory
+        del memory
         # The headroom lets a state grow a little. Untouched pages take no memory.
         pages = mmap.mmap(-1, size + size // 8 + CHUNK_BYTES // 2, access=mmap.ACCESS_COPY)
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = np.frombuffer(pages, np.uint8)
+        return np.frombuffer(pages, np.uint8)
 
-    def _jobs(self, plans: list[Plan], staged: list[list[Piece]]) -> Iterator[Job]:
-        batch, offset, batch_start = [], 0, 0
-        for plan, pieces in zip(plans, staged):
-            offset += -offset % ALIGNMENT
-            for piece in plan.pieces if isinstance(plan, StorePlan) else ():
-                batch.append((pieces, len(pieces), self._memory[offset : offset + piece.size]))
-                pieces.append(piece)
-                offset += piece.size
-                if offset - batch_start >= CHUNK_BYTES:
-                    yield partial(_copy, batch)
-                    batch, batch_start = [], offset
-        yield partial(_copy, batch)
+
+def _jobs(memory: Any, plans: list[Plan], staged: list[list[Piece]]) -> Iterator[Job]:
+    batch, offset, batch_start = [], 0, 0
+    for plan, pieces in zip(plans, staged):
+        offset += -offset % ALIGNMENT
+        for piece in plan.pieces if isinstance(plan, StorePlan) else ():
+            batch.append((pieces, len(pieces), memory[offset : offset + piece.size]))
+            pieces.append(piece)
+            offset += piece.size
+            if offset - batch_start >= CHUNK_BYTES:
+                yield partial(_copy, batch)
+                batch, batch_start = [], offset
+    yield partial(_copy, batch)
 
 
 def _copy(batch: list[tuple[list[Piece], int, Any]]) -> None:

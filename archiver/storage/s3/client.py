@@ -6,7 +6,6 @@ No message repeats the text of boto3's errors about requests, nor chains them: t
 from __future__ import annotations
 
 import errno
-import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -20,7 +19,7 @@ from archiver.errors import AccessError, StorageError, UsageError, printable
 from archiver.storage.base import DeniedError
 from archiver.storage.buffers import BuffersFile
 from archiver.storage.retries import RETRIED_STATUSES, Retries, TransientError, no_answer
-from archiver.storage.s3.settings import Connection, check_options, connect
+from archiver.storage.s3.settings import Connection, check_options, connect, current_owner
 
 T = TypeVar("T")
 
@@ -122,15 +121,15 @@ class Client:
             if name in accepted and (creates or name in (*_FOR_EVERY_REQUEST, *_CUSTOMER_KEY))
         }
         arguments = {**extras, **arguments, "Bucket": bucket, **({"Key": key} if key else {})}
-        if self._connection.process != os.getpid():
-            self._connection = self._connect()
         connection = self._connection
+        if connection.owner != current_owner():
+            self._connection = connection = self._connect()
         try:
             return self._send(connection, operation, arguments)
         except _BadCredentialsError:
             # boto3 renews a role's credentials, but reads a file or the environment only once.
-            self._connection = self._connect(stale=connection)
-            return self._send(self._connection, operation, arguments)
+            self._connection = connection = self._connect(stale=connection)
+            return self._send(connection, operation, arguments)
 
     def _send(self, connection: Connection, operation: str, arguments: dict[str, Any]) -> Any:
         method = getattr(connection.client, xform_name(operation))

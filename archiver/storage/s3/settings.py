@@ -12,6 +12,7 @@ import botocore
 from botocore.config import Config
 
 from archiver.errors import UsageError
+from archiver.runtime import reentry
 from archiver.storage import retries
 from archiver.storage.base import check_option_names
 
@@ -20,13 +21,13 @@ _TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
 _KEPT_CLIENTS = 8
 
 _clients: dict[str, Connection] = {}
-_building = threading.Lock()
+_building = threading.RLock()  # A signal handler may connect while its thread is connecting.
 
 
 def _forget_clients() -> None:
     """A forked child must not speak on its parent's sockets, nor wait for its parent's lock."""
     global _building
-    _building = threading.Lock()
+    _building = threading.RLock()
     _clients.clear()
 
 
@@ -45,11 +46,15 @@ def check_options(options: Mapping[str, Any], url: str) -> None:
         raise UsageError(f"{url}: storage_options need both 'key' and 'secret', or neither.")
 
 
+def current_owner() -> tuple[int, int]:
+    return os.getpid(), reentry.depth.get()
+
+
 class Connection:
-    """A client, with the process that made it."""
+    """A client, with the process that made it and the depth of the calls that may use it."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.process = os.getpid()
+        self.owner = current_owner()
         config = {
             "connect_timeout": retries.CONNECT_SECONDS,
             "read_timeout": retries.SILENCE_SECONDS,
@@ -85,7 +90,7 @@ def connect(options: Mapping[str, Any], stale: Connection | None = None) -> Conn
         os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
         os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
     )
-    key = repr((options, settings, [_changed_at(file) for file in files]))
+    key = repr((options, settings, [_changed_at(file) for file in files], reentry.depth.get()))
     with _building:
         found = _clients.pop(key, None)
         _clients[key] = Connection(options) if found is None or found is stale else found

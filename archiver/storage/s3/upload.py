@@ -9,13 +9,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
 from archiver.arguments import argument
 from archiver.errors import ConflictError, StorageError
+from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink, conflict_error
 from archiver.storage.buffers import Backlog
 from archiver.storage.ranges import Body
@@ -26,6 +26,7 @@ PIECE_BYTES = 16 << 20
 MOST_PIECES = 10_000
 COPY_PIECE_BYTES = 256 << 20
 
+_COPYING_THREADS = 4
 _LARGEST_PIECE_BYTES = 5 << 30
 _SLACK_BYTES = 2 << 20
 """A file that is this little over one piece still goes in one request."""
@@ -148,8 +149,7 @@ class Upload(Sink):
         def send(span: tuple[dict[str, Any], str]) -> None:
             self._send_piece(span[0], "UploadPartCopy", **source, CopySourceRange=span[1])
 
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(send, spans))
+        run_all((partial(send, span) for span in spans), _COPYING_THREADS)
         self._complete()
 
     def _complete(self) -> None:
