@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -61,7 +60,7 @@ class Pickler:
             progress=progress,
             storage_options=storage_options,
         )
-        self._writer, self._process = options.writer(path, base), os.getpid()
+        self._writer = options.writer(path, base)
         self._planner = Planner(self._writer.url, options.metadata, protocol, min_bytes_to_save)
         self._writer.begin()
         self._open = True
@@ -80,14 +79,22 @@ class Pickler:
             raise
 
     def close(self) -> None:
-        """Commit. Closing again does nothing."""
-        if self._failed:
+        """Commit. Closing again does nothing. A forked child leaves the commit to its parent."""
+        if self._open and self._writer.is_inherited:
+            self._end()
+            warnings.warn(
+                f"{self._writer.url}: this Pickler was opened before the process was forked, so "
+                "only the parent can commit it. To save from the child, open a new Pickler there.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        elif self._failed:
             self._failed = False
             raise UsageError(
                 f"{self._writer.url}: nothing was saved, because a dump failed. Start again "
                 "with a new Pickler."
             )
-        if self._open:
+        elif self._open:
             try:
                 self._planner.snapshot([]).write(self._writer)
             finally:
@@ -111,7 +118,7 @@ class Pickler:
             self._end()
 
     def __del__(self) -> None:
-        if getattr(self, "_open", False) and self._process == os.getpid():
+        if getattr(self, "_open", False) and not self._writer.is_inherited:
             self._end()
             warnings.warn(
                 f"{self._writer.url}: a Pickler was never closed, so nothing was saved. Call "

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from archiver.errors import ArchiveError, GaveUpError, MissingLibraryError, UsageError, printable
+from archiver.runtime.forks import never_free_in_child
 from archiver.storage import relay, retries
 from archiver.storage.base import Access, Buffer, Location, Sink, check_option_names, shown_url
 from archiver.storage.buffers import Backlog
@@ -29,6 +30,7 @@ _JAVA_NAMES: dict[type, str] = {
 
 _clients: dict[str, Any] = {}
 _first_process: int | None = None
+never_free_in_child(_clients.values)
 
 
 def locate(url: str, options: Mapping[str, Any]) -> Location:

@@ -80,7 +80,7 @@ class Writer(StorageWriter):
         self._archive = archive = self._options.writer(self._path)
         archive.begin()
         # torch does not tell a writer that a save has failed.
-        self._abort_if_dropped = weakref.finalize(self, _abort, archive, os.getpid())
+        self._abort_if_dropped = weakref.finalize(self, archive.abort)
         remote = archive.remote().at(None)  # Each rank has its own credentials.
         return [dataclasses.replace(plan, storage_data=remote) for plan in plans]
 
@@ -132,11 +132,6 @@ class Writer(StorageWriter):
                 _place(state, path, value)
             with plan_dump(state, archive.url, self._options.metadata) as snapshot:
                 snapshot.write(archive, metrics=self._metrics, distributed_keys=paths)
-
-
-def _abort(archive: ArchiveWriter, process: int) -> None:
-    if os.getpid() == process:
-        archive.abort()
 
 
 def _whole_tensor(name: str, about: Any, shards: list[Shard], url: str) -> Any:

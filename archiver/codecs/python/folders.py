@@ -33,7 +33,8 @@ _Entries = dict[str, int | None]
 
 def reduce_folder(obj: Any, saver: Saver) -> Any:
     cls = next(base for base in type(obj).__mro__ if base in REGISTERED)
-    root = saver.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="archiver-"))
+    root = tempfile.mkdtemp(prefix="archiver-")
+    saver.cleanup.callback(_remove, root, os.getpid())
     with gc_resumed():
         REGISTERED[cls].save(obj, root)
     entries = dict(_walk(root, ""))

@@ -44,10 +44,13 @@ def _tag(digits: str, lock_scope: str) -> str:
 
 
 class Claim:
-    """A new write id's folder under `root`, locked while this writer lives."""
+    """A new write id's folder under `root`, locked while this writer lives.
+
+    In a forked child, the folder and the lock are still the parent's, and are left alone.
+    """
 
     def __init__(self, root: Location) -> None:
-        self._root = root
+        self._root, self._process = root, os.getpid()
         self._made: list[str] = []
         self._unlock: Job | None = None
         self.write_id = new_write_id(root.storage.lock_scope)
@@ -78,6 +81,8 @@ class Claim:
 
     def discard(self) -> None:
         """Remove this writer's files, and the folders that it made."""
+        if os.getpid() != self._process:
+            return
         try:
             remove_write(self._root, self.write_id)
             for folder in reversed(self._made):
@@ -87,7 +92,7 @@ class Claim:
 
     def release(self) -> None:
         unlock, self._unlock = self._unlock, None
-        if unlock:
+        if unlock and os.getpid() == self._process:
             unlock()
 
 

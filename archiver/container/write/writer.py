@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -16,15 +17,27 @@ from archiver.container.write.parts import PartWriter
 from archiver.container.write.plans import StorePlan
 from archiver.container.write.remote import RemotePartWriter
 from archiver.container.write.unordered import Plan, UnorderedPlan, UnorderedWriter
-from archiver.errors import ArchiveError, UnpicklableError, storage_errors
+from archiver.errors import ArchiveError, UnpicklableError, UsageError, storage_errors
+from archiver.runtime.forks import never_free_in_child
 from archiver.runtime.progress import Meter
 from archiver.storage.base import Location
+
+_open_writers: set[ArchiveWriter] = set()
+never_free_in_child(_open_writers.copy)
+
+
+def forked_error(url: str) -> UsageError:
+    return UsageError(
+        f"{url}: this write began before the process was forked, and only the parent can go on "
+        "with it. Begin a new write in the child, or end the child with os._exit."
+    )
 
 
 class ArchiveWriter:
     """Any failure aborts the write, and leaves what was at the path.
 
-    A `with` block begins the write, and aborts it unless it has been committed.
+    A `with` block begins the write, and aborts it unless it has been committed. Only the
+    process that made the writer can write, commit or abort.
     """
 
     def __init__(
@@ -40,7 +53,12 @@ class ArchiveWriter:
         self._base, self._key = base, key
         self._parts = PartWriter(container, codec, meter)
         self._stores: list[Store] = []
-        self._ended = False
+        self._ended, self._process = False, os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that is writing."""
+        return os.getpid() != self._process
 
     @property
     def nbytes(self) -> int:
@@ -49,6 +67,7 @@ class ArchiveWriter:
 
     def begin(self) -> None:
         with self.aborting():
+            _open_writers.add(self)
             self._container.begin()
             if self._base:
                 self._parts.base = reuse.open_base(self._base, self._container, self._codec)
@@ -84,8 +103,9 @@ class ArchiveWriter:
             write_id = self._container.write_id
             data = manifest.encode(encoded, write_id, parts, written, stores, records)
             manifest.check_limits(data, self.url, UnpicklableError)
+            self._check_process()
             self._container.commit(data, parts)
-            self._ended, self._stores = True, []
+            self._end()
         reuse.remember(write_id, self._parts.revisions)
         self._meter.close()
 
@@ -105,16 +125,25 @@ class ArchiveWriter:
 
     def abort(self) -> None:
         """Remove what was written. After a commit, this does nothing."""
-        if self._ended:
+        if self._ended or self.is_inherited:
             return
-        self._ended, self._stores = True, []
+        self._end()
         self._meter.close()
         self._parts.abort()
         with suppress(OSError, ArchiveError):  # The first failure is the one to report.
             self._container.abort()
 
+    def _end(self) -> None:
+        self._ended, self._stores = True, []
+        _open_writers.discard(self)
+
+    def _check_process(self) -> None:
+        if self.is_inherited:
+            raise forked_error(self.url)
+
     @contextmanager
     def aborting(self) -> Iterator[None]:
+        self._check_process()
         try:
             with storage_errors(self.url, "write the archive"):
                 yield
