@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from archiver.errors import MissingLibraryError, UsageError, storage_errors
 from archiver.pickling.load.trust import Trusted, listed
 from archiver.pickling.save import planner
 from archiver.pickling.save.options import DumpOptions
-from archiver.storage import StorageOptions, locate
+from archiver.storage import StorageOptions, locate, pin
 
 try:
     from lightning.fabric.utilities.data import AttributeDict
@@ -59,6 +60,7 @@ class ArchiverIO(CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: _Path, storage_options: Any = None
     ) -> None:
+        _pin_working_folder()
         storage_options = storage_options or self._options.storage_options
         planner.dump(checkpoint, path, replace(self._options, storage_options=storage_options))
 
@@ -66,6 +68,7 @@ class ArchiverIO(CheckpointIO):
         self, path: _Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Load onto the CPU, as Lightning's own plugin does. Only `trusted` grants trust."""
+        _pin_working_folder()
         device = "cpu" if map_location is None or callable(map_location) else map_location
         # AttributeDict holds hyperparameters, and is a dict with no code of its own to run.
         trusted = self._trusted is True or [*self._trusted, AttributeDict]
@@ -78,9 +81,16 @@ class ArchiverIO(CheckpointIO):
         if os.path.islink(path):  # `save_last="link"` makes one.
             os.unlink(path)
             return
+        _pin_working_folder()
         location = locate(path, self._options.storage_options, durable=self._options.durable)
         with storage_errors(location.url, "remove the checkpoint"):
             remove_archive(location)
+
+
+def _pin_working_folder() -> None:
+    """Lightning makes paths absolute, and a `$` in the part that it adds is not a variable."""
+    with suppress(FileNotFoundError):
+        pin(os.getcwd())
 
 
 def load_module(

@@ -26,6 +26,7 @@ _MODULES = {
     **dict.fromkeys(("webhdfs", "swebhdfs"), "webhdfs"),
     **dict.fromkeys(("http", "https"), "http"),
 }
+_pinned: set[str] = set()
 
 
 def is_file_object(path: object) -> bool:
@@ -76,7 +77,26 @@ def locate(path: Any, options: StorageOptions = None, *, durable: bool = True) -
         )
     if options:
         raise UsageError(f"{text}: storage_options apply to URLs only. Leave them out.")
-    return _local(os.path.expanduser(os.path.expandvars(text)), durable)
+    return _local(_expanded(text), durable)
+
+
+def pin(folder: str) -> str:
+    """Make `locate` take a resolved local folder literally, so that it is not expanded twice.
+
+    This holds in this process for every path that starts with the folder, so it survives joining
+    and `pathlib`. Return the folder. For another process, write the path as a `file://` URL.
+    """
+    if "$" in folder or "%" in folder:  # Windows expands %VAR% too.
+        _pinned.add(folder.replace(os.sep, "/"))
+    return folder
+
+
+def _expanded(text: str) -> str:
+    if _pinned:
+        path = f"{text.replace(os.sep, '/')}/"
+        if found := [len(folder) for folder in _pinned.copy() if path.startswith(f"{folder}/")]:
+            return text[: max(found)] + os.path.expandvars(text[max(found) :])
+    return os.path.expanduser(os.path.expandvars(text))
 
 
 def locate_folder(path: Any, options: StorageOptions = None) -> Location:

@@ -70,7 +70,7 @@ def describe(
     """Yield an archive's tables, and bind the recipe to them."""
     location = locate(path, options)
     is_local = isinstance(location.storage, LocalStorage)  # Then a later chdir must not matter.
-    path = location.path if is_local else path
+    path = f"file://{location.path}" if is_local else path  # In a URL, `$` is not expanded again.
     with closing(Contents(path, options, signed_by)) as contents:
         origin = Origin(path, options, signed_by, _content_digest(contents))
         for store, where in find_tables(contents, select):

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from archiver.errors import UsageError, shown
-from archiver.storage import locate
+from archiver.storage import locate, pin
 from archiver.storage.local import LocalStorage
 
 _LONGEST_NAME = 255
@@ -37,7 +37,8 @@ def user_folder() -> str:
 def resolve(root: Any) -> str:
     """Return a root as an absolute path or a URL, which means the same to every worker."""
     found = locate(root)
-    return found.path if isinstance(found.storage, LocalStorage) else os.fspath(root).rstrip("/")
+    is_local = isinstance(found.storage, LocalStorage)
+    return pin(found.path) if is_local else os.fspath(root).rstrip("/")
 
 
 def is_local_disk(root: str) -> bool:
