@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import operator
+import os
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from functools import partial
 from types import TracebackType
@@ -13,21 +16,24 @@ from typing import Any
 
 from archiver import api
 from archiver.checkpoints import retention
-from archiver.checkpoints.background import Background
 from archiver.checkpoints.retention import Best, Mode, Policy
 from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
+from archiver.checkpoints.turns import Turn, Turns, finished
+from archiver.codecs.core import registry, table
 from archiver.container.files.opening import Format
 from archiver.container.read import detached
 from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignWith, private_key, public_keys
+from archiver.container.write.writer import forked_error
 from archiver.errors import (
     AlteredError,
-    ArchiveChangedError,
     ArchiveError,
     ArchiveNotFoundError,
+    ConflictError,
     CorruptArchiveError,
     RefusedError,
     UsageError,
+    printable,
 )
 from archiver.names import public
 from archiver.pickling.load.trust import listed
@@ -36,9 +42,11 @@ from archiver.pickling.save.metadata import checked_metadata
 from archiver.pickling.save.options import DumpOptions
 from archiver.pickling.save.planner import plan
 from archiver.pickling.save.snapshot import Snapshot
+from archiver.runtime import reentry
+from archiver.runtime.exiting import is_exiting
 from archiver.runtime.progress import Progress
 from archiver.runtime.threads import run_all
-from archiver.storage import PathOrFile, StorageOptions, locate
+from archiver.storage import PathOrFile, StorageOptions, locate, pin
 
 _TICK = timedelta(microseconds=1)
 
@@ -53,7 +61,8 @@ class Checkpoints:
         incremental: Whether a save links, or copies on the server, the parts that have not
             changed since the latest step.
 
-    The other options are those of `archiver.dump`, and apply to every save.
+    The other options are those of `archiver.dump`, and apply to every save. Every method may be
+    called from any thread, and from a signal handler.
     """
 
     def __init__(
@@ -71,7 +80,7 @@ class Checkpoints:
         storage_options: StorageOptions = None,
     ) -> None:
         root = locate(path, storage_options, durable=durable)
-        self._root = str(path).rstrip("/") if root.storage.remote else root.path.rstrip("/")
+        self._root = (str(path) if root.storage.remote else pin(root.path)).rstrip("/")
         self._folder = StepFolder(root)
         self._policies = retention.checked_policies(keep)
         self._incremental = incremental
@@ -84,7 +93,8 @@ class Checkpoints:
             progress=progress,
             storage_options=storage_options,
         )
-        self._background, self._host_copy = Background(), HostCopy()
+        self._turns, self._host_copy = Turns(), HostCopy()
+        _import_codecs()
 
     def path(self, step: int) -> str:
         """Return where a step's archive is, or would be."""
@@ -95,12 +105,25 @@ class Checkpoints:
         return sorted(step.number for step in self._listing())
 
     def best(self, metric: str, mode: Mode = "min") -> int | None:
-        """Return the step with the lowest `metric`, or the highest. None if no step has it."""
-        return min(retention.kept([Best(1, metric, mode)], self._listing()), default=None)
+        """Return the step with the lowest `metric`, or the highest.
+
+        Return None if no step has it, with a warning unless there are no steps at all.
+        """
+        policy, steps = Best(1, metric, mode), self._listing()
+        found = min(retention.kept([policy], steps), default=None)
+        if found is None and steps:
+            names = sorted({name for step in steps for name in step.metrics})
+            cause = "It is NaN" if metric in names else f"They have the metrics {printable(names)}"
+            warnings.warn(
+                f"{self._folder.root.url}: no step has a number for the metric {metric!r}, so "
+                f"best() is None, and load(None) gives the latest step. {cause}. Check what is "
+                "passed to save() as metrics=.",
+                stacklevel=2,
+            )
+        return found
 
     def _listing(self) -> list[Step]:
-        self._background.settle()
-        return self._folder.steps()
+        return self._turns.read(self._folder.steps)
 
     def save(
         self,
@@ -114,59 +137,84 @@ class Checkpoints:
 
         With `background`, this returns once the state has been copied aside. It first waits for
         the save before it; if that one failed, this raises its error and saves nothing.
+
+        In a signal handler that has stopped another save, this waits for the commit even with
+        `background`, and leaves an earlier failure and the policies to the stopped save.
         """
         number, scores = _checked_step(step), retention.checked_metrics(metrics)
-        self._background.wait()
-        with plan(state, self._folder.location(number).url, self._options.metadata) as snapshot:
-            if not background:
-                self._write(number, scores, snapshot)
-                done: Future[None] = Future()
-                done.set_result(None)
-                return done
+        called = Step(datetime.now(timezone.utc), number, scores)
+        return self._turns.take(partial(self._save, called, state, background))
+
+    def _save(self, step: Step, state: Any, background: bool, turn: Turn) -> Future[None]:
+        is_reentered = reentry.depth.get()
+        if not is_reentered:
+            self._turns.raise_failure()
+        url = self._folder.location(step.number).url
+        with plan(state, url, self._options.metadata) as snapshot:
+            if turn.process != os.getpid():
+                raise forked_error(url)
+            if not background or is_reentered or is_exiting():
+                self._write(step, snapshot, turn)
+                return finished()
             snapshot = snapshot.detach(self._host_copy)
-        return self._background.start(partial(self._write, number, scores, snapshot))
+        return turn.start(partial(self._write, step, snapshot, turn), self._turns)
 
-    def _write(self, number: int, metrics: dict[str, float], snapshot: Snapshot) -> None:
+    def _write(self, step: Step, snapshot: Snapshot, turn: Turn) -> None:
         steps = self._folder.steps(cached=True)
-        latest = latest_of(steps)
-        # The times order the steps, so they must rise even if this machine's clock is behind.
-        created = datetime.now(timezone.utc)
-        created = max(created, latest.created + _TICK) if latest else created
+        latest = latest_of([each for each in steps if each.number not in turn.overtaken_by])
+        if latest:  # The times order the steps, so they must rise even if the clock is behind.
+            earliest = latest.created + _TICK * (1 + len(turn.overtakes))
+            step = step._replace(created=max(step.created, earliest))
         base = self.path(latest.number) if latest and self._incremental else None
-
-        self._folder.forget([number])
-        with self._options.writer(self.path(number), base) as writer:
-            snapshot.write(writer, created, metrics=metrics)
-        saved = Step(created, number, metrics, writer.nbytes)
-        self._folder.note(saved)
         try:
-            self._prune([*(step for step in steps if step.number != number), saved], number)
+            step = self._commit(step, snapshot, base, turn)
+        except ArchiveError:
+            if step.number not in turn.overtaken_by:
+                raise
+        for earlier in turn.overtakes:
+            earlier.overtaken_by.add(step.number)
+        try:
+            others = (each for each in steps if each.number != step.number)
+            self._prune(turn, self._folder.steps() if turn.overtaken_by else [*others, step])
         except ArchiveError as error:
-            warnings.warn(f"step {number} was saved, but older ones remain: {error}", stacklevel=3)
+            message = f"step {step.number} was saved, but older ones remain: {error}"
+            warnings.warn(message, stacklevel=6)
+
+    def _commit(self, step: Step, snapshot: Snapshot, base: str | None, turn: Turn) -> Step:
+        def yield_to_later_call() -> None:
+            if step.number in turn.overtaken_by:
+                raise ConflictError(f"{container.url}: a later call has saved this step.")
+
+        options = self._options
+        if reentry.depth.get():  # The stopped save may be inside the callback or the bar.
+            options = replace(options, progress=False)
+        self._folder.make_room(step.number)
+        container = options.container(self.path(step.number))
+        container.before_commit = yield_to_later_call
+        with options.writer(container, base) as writer:
+            snapshot.write(writer, step.created, metrics=step.metrics)
+        return self._folder.note(step._replace(nbytes=writer.nbytes))
 
     def prune(self) -> None:
         """Apply the policies now. `save` does so itself; this is for steps that others wrote."""
-        self._prune(self._listing())
+        self._turns.take(lambda turn: self._prune(turn, self._folder.steps()))
 
-    def _prune(self, steps: list[Step], just_saved: int | None = None) -> None:
+    def _prune(self, turn: Turn, steps: list[Step]) -> None:
+        """Apply the policies. The last readable one of `steps` is never removed."""
+        if reentry.depth.get():  # The stopped save may be using the steps that we would remove.
+            return
         self._folder.sweep()
-        if to_delete := self._to_delete(steps, just_saved):
+        if to_delete := retention.expired(self._policies, steps):
             # Another process may have saved them again, or removed the steps that we rely on.
             best = [policy for policy in self._policies if isinstance(policy, Best)]
             self._folder.forget(to_delete | retention.kept(best, steps))
             retention.warn_of_unknown_metrics(best, steps)
-            for number in sorted(
-                to_delete & self._to_delete(self._folder.steps(cached=True), just_saved)
-            ):
+            overtaken_by = turn.overtaken_by.copy()
+            to_delete &= retention.expired(self._policies, self._folder.steps(cached=True))
+            for number in sorted(to_delete):
                 is_being_read = detached.open_readers(self._folder.location(number).url)
-                if not is_being_read:
+                if not is_being_read and turn.overtaken_by == overtaken_by:
                     self._folder.remove(number)
-
-    def _to_delete(self, steps: list[Step], just_saved: int | None) -> set[int]:
-        """A step whose manifest cannot be read is neither counted nor removed."""
-        readable = [step for step in steps if step.is_readable] if self._policies else []
-        older = {step.number for step in readable[:-1] if step.number != just_saved}
-        return older - retention.kept(self._policies, readable)
 
     def restore(self, **options: Any) -> tuple[int, Any] | None:
         """Return the latest step and its state, or None if nothing was ever saved.
@@ -175,37 +223,33 @@ class Checkpoints:
         """
         options["trusted"] = listed(options.get("trusted"))
         options["signed_by"] = public_keys(options.get("signed_by"))
-        damaged: dict[int, ArchiveError] = {}
-        steps = self._listing()
-        lost = self._folder.lost()
-        steps = sorted([*steps, *lost])
-        while steps:
-            step = steps.pop()
-            number = step.number
+        damaged: dict[Step, ArchiveError] = {}
+        steps = self._turns.read(self._folder.restorable)
+        while step := next((each for each in reversed(steps) if each not in damaged), None):
             try:
-                state = self._load_whole(number, options)
-            except RefusedError:
-                raise
-            except CorruptArchiveError as error:
-                damaged[number] = error
-            except (ArchiveNotFoundError, ArchiveChangedError) as error:
-                if step in lost:
-                    damaged[number] = error
-                    continue
-                # A running job's retention may have taken it, for a newer one.
-                steps = [each for each in self._listing() if each.number not in damaged]
-                if step in steps:
+                state = self._load_whole(step.number, options)
+            except ArchiveError as error:
+                if self._turns.read(partial(self._folder.has_changed, step)):
+                    # A running job has replaced it, or removed it for a newer step.
+                    steps = self._turns.read(self._folder.restorable)
+                elif _is_damage(error, step):
+                    damaged[step] = error
+                else:
                     raise
             else:
                 for bad, cause in damaged.items():
-                    message = f"step {bad} is damaged, so step {number} was loaded instead. {cause}"
-                    warnings.warn(message, stacklevel=2)
-                return number, state
+                    if bad in steps:
+                        warnings.warn(
+                            f"step {bad.number} is damaged, so step {step.number} was loaded "
+                            f"instead. {cause}",
+                            stacklevel=2,
+                        )
+                return step.number, state
         if damaged:
             newest = next(iter(damaged.values()))
             raise (AlteredError if options["signed_by"] else CorruptArchiveError)(
                 f"{self._folder.root.url}: no checkpoint is whole (steps "
-                f"{', '.join(map(str, damaged))}). The latest: {newest}"
+                f"{', '.join(str(bad.number) for bad in damaged)}). The latest: {newest}"
             ) from newest
         return None
 
@@ -218,7 +262,6 @@ class Checkpoints:
                 f"{self._folder.root.url}: no checkpoint has been saved here. Check the path, or "
                 "use restore(), which then returns None."
             )
-        self._background.settle()
         try:
             return self._load(step, options)
         except ArchiveNotFoundError:
@@ -231,9 +274,8 @@ class Checkpoints:
             ) from None
 
     def _load(self, step: int, options: dict[str, Any]) -> Any:
-        return api.load(
-            self.path(step), **{"storage_options": self._options.storage_options, **options}
-        )
+        options = {"storage_options": self._options.storage_options, **options}
+        return self._turns.read(partial(api.load, self.path(step), **options))
 
     def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
         """Verify what dask arrays will read later, while an older step can still take its place."""
@@ -248,7 +290,7 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its error if it failed."""
-        self._background.wait()
+        self._turns.wait()
 
     def close(self) -> None:
         """Wait, and free the memory that background saves use."""
@@ -267,6 +309,19 @@ class Checkpoints:
 
     def __repr__(self) -> str:
         return f"Checkpoints({self._folder.root.url!r}, keep={self._policies})"
+
+
+def _import_codecs() -> None:
+    """Import now what the usual state needs, since a signal handler cannot finish an import."""
+    for package in ("numpy", "torch"):
+        for name in table.REDUCER_MODULES[package] if package in sys.modules else ():
+            registry.module(name)
+
+
+def _is_damage(error: ArchiveError, step: Step) -> bool:
+    if isinstance(error, ArchiveNotFoundError):
+        return not step.is_readable  # It has lost its manifest.
+    return isinstance(error, CorruptArchiveError) and not isinstance(error, RefusedError)
 
 
 def _checked_step(step: Any) -> int:

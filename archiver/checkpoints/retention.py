@@ -90,6 +90,22 @@ def kept(policies: Iterable[Policy], steps: Sequence[Step]) -> set[int]:
     return {step.number for policy in policies for step in policy._kept(steps)}
 
 
+def expired(policies: Sequence[Policy], steps: Sequence[Step]) -> set[int]:
+    """Return the numbers of the steps to remove. `steps` must be in commit order.
+
+    The latest step stays, and a step whose manifest cannot be read is neither counted nor removed.
+    A link never takes the place of a real step, since its target may go at any time.
+    """
+
+    def among(some: list[Step]) -> set[int]:
+        return {step.number for step in some[:-1]} - kept(policies, some)
+
+    readable = [step for step in steps if step.is_readable] if policies else []
+    real = [step for step in readable if not step.is_link]
+    links = {step.number for step in readable if step.is_link}
+    return among(real) | (links and links & among(readable))
+
+
 def warn_of_unknown_metrics(policies: Iterable[Best], steps: Sequence[Step]) -> None:
     known = {name for step in steps for name in step.metrics}
     for policy in policies:

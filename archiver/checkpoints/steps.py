@@ -5,6 +5,7 @@ There is no index file: a step exists when its archive has committed, whoever wr
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from contextlib import closing, suppress
@@ -16,12 +17,12 @@ from archiver.checks import malformed
 from archiver.container.files.directory import read_manifest
 from archiver.container.files.leftovers import collect_writes
 from archiver.container.files.opening import OtherFile, OtherFolder, open_location
-from archiver.container.files.removal import remove_archive
+from archiver.container.files.removal import is_being_removed, remove_archive
 from archiver.container.files.write_ids import started, sweep, write_ids_in
 from archiver.container.format import manifest
 from archiver.errors import (
+    ArchiveChangedError,
     ArchiveError,
-    ArchiveNotFoundError,
     CorruptArchiveError,
     PathInUseError,
     UnsupportedVersionError,
@@ -32,6 +33,8 @@ from archiver.storage import StorageOptions, locate
 from archiver.storage.base import Location
 
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,18})")
+_LISTINGS = 20
+_MOST_LINKS = 40
 _ABANDONED_SECONDS = 24 * 3600
 _UNKNOWN = datetime.max.replace(tzinfo=timezone.utc)
 
@@ -46,6 +49,10 @@ class Step(NamedTuple):
     metrics: dict[str, float]
     nbytes: int | None = None
     """None if its manifest cannot be read. `created` is then a guess, on the late side."""
+    is_link: bool = False
+
+    def __hash__(self) -> int:
+        return hash((self.created, self.number))
 
     @property
     def is_readable(self) -> bool:
@@ -57,6 +64,12 @@ def latest_of(steps: list[Step]) -> Step | None:
     return next((step for step in reversed(steps) if step.is_readable), None)
 
 
+class _Listing(NamedTuple):
+    steps: dict[str, Step]
+    uncommitted: list[int]
+    """The numbers that have a name in the folder, but no archive."""
+
+
 class StepFolder:
     def __init__(self, root: Location) -> None:
         self.root = root
@@ -66,8 +79,11 @@ class StepFolder:
     def location(self, number: int) -> Location:
         return Location(self.root.storage, self.root.child(step_name(number)))
 
-    def note(self, step: Step) -> None:
+    def note(self, step: Step) -> Step:
+        """Cache a step that this process has just saved, and return it as a listing would."""
+        step = step._replace(is_link=self.root.storage.is_link(self.location(step.number).path))
         self._known = {**self._known, step_name(step.number): step}
+        return step
 
     def forget(self, numbers: Iterable[int]) -> None:
         names = set(map(step_name, numbers))
@@ -76,18 +92,64 @@ class StepFolder:
     def steps(self, *, cached: bool = False) -> list[Step]:
         """Return the committed steps in the order of their commits.
 
-        With `cached`, only steps that are new to this object have their manifests read.
+        With `cached`, which is for the writer, the folder is listed once, and only steps that are
+        new to this object have their manifests read.
         """
         with storage_errors(self.root.url, "list the checkpoints"):
-            names = self.root.storage.entries(self.root.path)
-            self._check_root(names)
-            before = self._known if cached else {}
-            known = {name: before[name] for name in before.keys() & names.keys()}
-            matches = map(_NAME.fullmatch, names.keys() - known.keys())
-            new = [int(match[1]) for match in matches if match]
-            run_all((partial(self._read, n, known) for n in new), self.root.storage.threads)
-        self._known, self._uncommitted = known, [n for n in new if step_name(n) not in known]
-        return sorted(known.values())
+            listing = self._list(self._known) if cached else self._list_beside_writer()
+        return sorted(listing.steps.values())
+
+    def restorable(self) -> list[Step]:
+        """Return the steps, with those that had committed once but have no manifest now."""
+        with storage_errors(self.root.url, "list the checkpoints"):
+            listing = self._list_beside_writer()
+            lost = filter(None, map(self._lost, listing.uncommitted))
+            return sorted([*listing.steps.values(), *lost])
+
+    def has_changed(self, step: Step) -> bool:
+        """Whether a step that `restorable` returned has been replaced or removed since."""
+        with storage_errors(self.root.url, "list the checkpoints"):
+            now = self._read(step.number) or self._lost(step.number)
+        return now is None or (now.created, now.nbytes) != (step.created, step.nbytes)
+
+    def _list(self, before: dict[str, Step]) -> _Listing:
+        def read(number: int) -> None:
+            if step := self._read(number):
+                known[step_name(number)] = step
+
+        names = self.root.storage.entries(self.root.path)
+        self._check_root(names)
+        known = {name: before[name] for name in before.keys() & names.keys()}
+        matches = map(_NAME.fullmatch, names.keys() - known.keys())
+        new = sorted(int(match[1]) for match in matches if match)
+        run_all((partial(read, number) for number in new), self.root.storage.threads)
+        uncommitted = [number for number in new if step_name(number) not in known]
+        self._known, self._uncommitted = known, uncommitted
+        return _Listing(known, uncommitted)
+
+    def _list_beside_writer(self) -> _Listing:
+        """List again until the latest step cannot have been missed.
+
+        A listing is not atomic: it can look at a new step before its commit, and at the old one
+        after its removal. It can be trusted if nothing changes meanwhile, or if its latest step
+        was committed after we began.
+        """
+        first = last = self._list({})
+        unchanged = 0
+        for _ in range(_LISTINGS):
+            before, last = last, self._list(last.steps)
+            latest = latest_of(sorted(last.steps.values()))
+            unchanged = unchanged + 1 if last == before else 0
+            # Only the next listing of names shows that a step was uncommitted, and not removed.
+            is_settled = unchanged >= (1 if latest and not last.uncommitted else 2)
+            if is_settled or (latest and step_name(latest.number) not in first.steps):
+                return last
+        if not last.steps:
+            raise ArchiveChangedError(
+                f"{self.root.url}: the steps are removed faster than they can be listed. Have the "
+                "job that saves them keep more."
+            )
+        return last
 
     def _check_root(self, names: dict[str, int | None]) -> None:
         is_file = not names and self.root.storage.kind(self.root.path) == "file"
@@ -97,12 +159,15 @@ class StepFolder:
                 "of checkpoints. Name the folder that holds the steps, or use archiver.load."
             )
 
-    def _read(self, number: int, into: dict[str, Step]) -> None:
+    def _read(self, number: int) -> Step | None:
         location = self.location(number)
+        is_link = location.storage.is_link(location.path)
+        if is_link and self._is_alias(location):
+            return None
         try:
             container = open_location(location)
             if isinstance(container, OtherFolder):
-                return
+                return None
             if isinstance(container, OtherFile):
                 container.file.close()
                 raise CorruptArchiveError
@@ -110,20 +175,42 @@ class StepFolder:
                 step = _described(
                     number, manifest.decode(container.manifest, location.url), location
                 )
-        except ArchiveNotFoundError:
-            return
+        except FileNotFoundError:
+            return None
         except (CorruptArchiveError, UnsupportedVersionError):
             step = _unreadable(number, location)
-        into[step_name(number)] = step
+        return step._replace(is_link=is_link)
 
-    def lost(self) -> list[Step]:
-        """Return the steps that, at the last listing, had committed once but had no manifest."""
-        with storage_errors(self.root.url, "list the checkpoints"):
-            places = {number: self.location(number) for number in self._uncommitted}
-            marked = (
-                n for n, at in places.items() if at.storage.kind(at.child(manifest.VERSION_NAME))
-            )
-            return [_unreadable(number, places[number]) for number in marked]
+    def _is_alias(self, location: Location) -> bool:
+        """Whether this is a link to another step's name in this folder, and so not a step."""
+        path = location.path
+        for _ in range(_MOST_LINKS):
+            if not location.storage.is_link(path):
+                break
+            target = os.path.join(os.path.dirname(path), os.readlink(path))
+            folder, name = os.path.split(target.rstrip("/" + os.sep).removesuffix("/."))
+            path = os.path.join(os.path.realpath(folder), name)
+            if _NAME.fullmatch(name) and os.path.dirname(path) == os.path.normpath(self.root.path):
+                return True
+        return False
+
+    def _lost(self, number: int) -> Step | None:
+        """Return a step that has no manifest, if it had one and nobody meant to remove it."""
+        location = self.location(number)
+        has_version = partial(location.storage.kind, location.child(manifest.VERSION_NAME))
+        # A removal deletes the version file before its own mark, so look for that file again.
+        if has_version() and not is_being_removed(location) and not self._is_alias(location):
+            step = _unreadable(number, location)
+            return step if has_version() else None
+        return None
+
+    def make_room(self, number: int) -> None:
+        """Get ready to save a step. A save through an alias would overwrite another step."""
+        self.forget([number])
+        location = self.location(number)
+        with storage_errors(location.url, "write the archive"):
+            if self._is_alias(location):
+                location.storage.delete(location.path)
 
     def remove(self, number: int) -> None:
         location = self.location(number)

@@ -51,17 +51,24 @@ def test_retention_keeps_the_union(root, container):
         checkpoints.save(step, step, metrics=metrics)
     assert checkpoints.steps() == [2, 3, 4, 5, 8, 9]
     assert len(list(root.iterdir())) == 6
-    assert [checkpoints.best(*how) for how in [["loss"], ["loss", "max"], ["other"]]] == [
-        3,
-        4,
-        None,
-    ]
+    assert (checkpoints.best("loss"), checkpoints.best("loss", "max")) == (3, 4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_best_warns_of_a_metric_that_no_step_has(root):
+    checkpoints = archiver.Checkpoints(root)
+    assert checkpoints.best("loss") is None
+    checkpoints.save(1, 1, metrics={"eval_loss": 0.1})
+    with pytest.warns(UserWarning, match=r"run: no step .* 'loss'.*\['eval_loss'\]") as caught:
+        assert checkpoints.best("loss") is None
+    assert caught[0].filename == __file__
 
 
 def test_the_step_just_saved_is_never_removed(root):
     checkpoints = archiver.Checkpoints(root, Best(1, "loss"))
     checkpoints.save(1, 1, metrics={"loss": float("nan")})
-    assert (checkpoints.steps(), checkpoints.best("loss")) == ([1], None)
+    with pytest.warns(UserWarning, match="It is NaN"):
+        assert (checkpoints.steps(), checkpoints.best("loss")) == ([1], None)
     checkpoints.save(2, 2, metrics={"loss": 1})
     checkpoints.save(3, 3, metrics={"loss": 2})
     assert checkpoints.steps() == [2, 3]

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from archiver.container.files.directory import read_manifest
-from archiver.container.files.write_ids import remove_write, sweep
+from archiver.container.files.write_ids import remove_write, sweep, write_ids_in
 from archiver.container.format import manifest
 from archiver.storage.base import Location
+
+_MARK = "moved.tmp"
+"""An empty file among the parts. It tells an archive that is being removed from a damaged one.
+
+Every release knows this name, and deletes the file with the parts.
+"""
 
 
 def remove_archive(location: Location) -> None:
@@ -18,6 +26,10 @@ def remove_archive(location: Location) -> None:
     if current is None or not manifest.is_whole(current.data):
         return
     write_id = manifest.write_id_of(current.data, location.url)
+    mark = location.child(f"{write_id}/{_MARK}")
+    if not storage.is_link(location.child(write_id)):
+        with suppress(OSError):  # The disk may be full, or an earlier removal left the mark.
+            storage.create(mark, 0).write_whole(b"")
     # Delete the version file before the parts. If a crash left only that file, the folder would
     # look like someone else's.
     for name in (manifest.NAME, manifest.VERSION_NAME):
@@ -26,3 +38,9 @@ def remove_archive(location: Location) -> None:
     remove_write(location, write_id)
     sweep(location, lambda _: read_manifest(location) is not None)
     storage.remove_folder(path)
+
+
+def is_being_removed(location: Location) -> bool:
+    """Whether `remove_archive` has begun on a directory, and has not yet deleted its parts."""
+    marks = (location.child(f"{write_id}/{_MARK}") for write_id in write_ids_in(location))
+    return any(map(location.storage.kind, marks))
