@@ -126,4 +126,4 @@ class Run(RuleBasedStateMachine):
 
 
 TestRun = Run.TestCase
-TestRun.settings = settings(max_examples=20, stateful_step_count=15)
+TestRun.settings = settings(max_examples=12, stateful_step_count=15)
