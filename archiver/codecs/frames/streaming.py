@@ -11,8 +11,9 @@ from archiver.errors import CorruptArchiveError, UnpicklableError, printable
 
 def counted(source: object, view: View, batches: Iterable[Rows], url: str) -> Iterator[Rows]:
     """Yield the batches, count their rows in the view's shape, and explain a failure."""
-    names = [name for name, _ in view["columns"]]
-    view["shape"] = shape = [0, len(names)]
+    names = [name for name, _ in view.get("columns", ())]
+    # The caller may have described a single column since, whose shape has one axis.
+    view["shape"] = shape = [0, *view["shape"][1:]] if "shape" in view else [0, len(names)]
     try:
         for rows in batches:
             shape[0] += rows.length

@@ -150,7 +150,6 @@ def _reduce(unloaded: UnloadedTable, saver: Saver) -> Any:
     view, table = saver.views[number], unloaded.table
     del view["columns"]
     view.update(table.view())
-    view["shape"][0] = 0  # The rows are counted as they are written.
     return kinds.graphlab_table, (number,) if table.is_array else (number, list(table.columns))
 
 
