@@ -72,10 +72,6 @@ class _Zips(ContainerWriter):
         for each in self._zips:
             each.preallocate(size)
 
-    def release(self) -> None:
-        for each in self._zips:
-            each.release()
-
     def commit(self, first: bytes, parts: dict[str, int]) -> None:
         """`first` is the first slot's manifest. If one delivery fails, the others still happen."""
         failures: dict[int, ArchiveError] = {}

@@ -127,8 +127,8 @@ class Sink(ABC):
         """Add bytes to the end of the file.
 
         Slow work that need not happen in order, such as an upload, may be returned as a job.
-        The caller runs jobs in parallel, and waits for all of them before it calls `release`,
-        `finish` or `abort`. The sink may keep the buffers until one of those three calls.
+        The caller runs jobs in parallel, and waits for all of them before it calls `finish`
+        or `abort`. The sink may keep the buffers until then, so the caller must not change them.
         """
 
     def write(self, *buffers: Buffer) -> None:
@@ -145,9 +145,6 @@ class Sink(ABC):
             with suppress(OSError):
                 self.abort()
             raise
-
-    def release(self) -> None:  # noqa: B027
-        """Stop referring to the caller's buffers, which are about to change."""
 
     def patch(self, offset: int, data: bytes) -> None:
         """Overwrite bytes that were already appended."""

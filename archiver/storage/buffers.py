@@ -36,12 +36,6 @@ class Backlog:
             size -= len(view)
         return taken
 
-    def detach(self) -> None:
-        """Copy the mutable buffers, so that their owner is free to change them."""
-        self._views = deque(
-            view if type(view.obj) is bytes else memoryview(bytes(view)) for view in self._views
-        )
-
     def clear(self) -> None:
         self.take(self.size)
 

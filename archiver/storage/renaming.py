@@ -139,9 +139,6 @@ class _StagedSink(Sink):
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
         return self._sink.append(buffers)
 
-    def release(self) -> None:
-        self._sink.release()
-
     def finish(self) -> None:
         self._sink.finish()
         self._move()

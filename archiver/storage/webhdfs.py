@@ -266,9 +266,6 @@ class _Writer(Sink):
         if self._backlog.size >= PIECE_BYTES:
             self._flush()
 
-    def release(self) -> None:
-        self._backlog.detach()
-
     def _flush(self) -> None:
         storage, path, start = self._storage, self._path, self._length
         self._length += self._backlog.size

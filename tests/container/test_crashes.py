@@ -43,7 +43,7 @@ def failing_call(place, number, error, after):
                     result()
                 raise error
             if isinstance(result, Sink):
-                for name in ("append", "release", "patch", "finish"):
+                for name in ("append", "patch", "finish"):
                     setattr(result, name, guard(getattr(result, name)))
             return result
 

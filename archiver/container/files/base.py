@@ -42,9 +42,6 @@ class PartDestination(ABC):
     def preallocate(self, size: int) -> None:  # noqa: B027
         """Reserve about `size` bytes for the parts that follow. It is only a hint."""
 
-    def release(self) -> None:  # noqa: B027
-        """Stop referring to the buffers of parts that are finished."""
-
 
 class ContainerWriter(PartDestination):
     """An archive that is being written. Until `commit`, readers see what was there before."""

@@ -65,9 +65,6 @@ class ZipWriter(ContainerWriter):
     def prepare(self, buffers: list[Buffer]) -> Sequence[Buffer]:
         return _Summed(buffers)
 
-    def release(self) -> None:
-        self.sink.release()
-
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         # The manifest is last, so the read that fetches the index usually fetches it too.
         version = manifest.FORMAT.encode()

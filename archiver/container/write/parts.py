@@ -6,7 +6,6 @@ compression overlap with I/O, and a file is still written from front to back.
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from archiver.container.format.records import ALIGNMENT, CHUNK_BYTES, Chunk, Sto
 from archiver.container.write.part_plans import Entry, PartPlan, PartPlanner, batches
 from archiver.container.write.plans import StorePlan
 from archiver.container.write.reuse import Base
+from archiver.runtime.latch import Latch
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink
@@ -45,8 +45,8 @@ class _Part:
 class _Step(NamedTuple):
     """How far a job has come. The next job of the same file waits on these."""
 
-    appended: threading.Event
-    ended: threading.Event
+    appended: Latch
+    ended: Latch
 
 
 class PartWriter:
@@ -88,7 +88,6 @@ class PartWriter:
         self._planner.join_shares()
         first = copied if waiting is self._planner.waiting else 0
         self._planner.waiting[first:] = map(self._copied, self._planner.waiting[first:])
-        self.destination.release()
         return [Store(plan.kind, plan.meta, chunks) for plan, chunks in planned]
 
     def abort(self) -> None:
@@ -150,7 +149,7 @@ class PartWriter:
             if plan.size is None:
                 self.meter.expect(sum(piece.size for _, piece in batch))
             following = next(rest, None)
-            step = _Step(threading.Event(), threading.Event())
+            step = _Step(Latch(), Latch())
             if not self.destination.concurrent:
                 before, self._zip_step = self._zip_step, step
             yield partial(self._run, part, batch, before, step, last=not following)

@@ -74,4 +74,4 @@ def _copy(batch: list[tuple[list[Piece], int, Any]]) -> None:
         assert not isinstance(data, EncodedChunk)
         target = room[: len(data)] if len(data) <= len(room) else np.empty(len(data), np.uint8)
         target[:] = np.frombuffer(data, np.uint8)  # NumPy copies without the interpreter's lock.
-        pieces[index] = piece._replace(data=target.data)
+        pieces[index] = piece._replace(data=target.data, is_private=True)

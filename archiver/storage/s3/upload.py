@@ -90,9 +90,6 @@ class Upload(Sink):
             ready.append(self._cut(self._piece_bytes))
         return (lambda: [job() for job in ready]) if ready else None
 
-    def release(self) -> None:
-        self._backlog.detach()
-
     def _cut(self, size: int) -> Job:
         body = self._backlog.take(size)
         return partial(self._send_piece, self._new_piece(), "UploadPart", Body=body)
