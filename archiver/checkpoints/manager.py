@@ -44,6 +44,7 @@ from archiver.pickling.save.planner import plan
 from archiver.pickling.save.snapshot import Snapshot
 from archiver.runtime import reentry
 from archiver.runtime.exiting import is_exiting
+from archiver.runtime.gc_pause import transferring
 from archiver.runtime.progress import Progress
 from archiver.runtime.threads import run_all
 from archiver.storage import PathOrFile, StorageOptions, locate, pin
@@ -154,7 +155,8 @@ class Checkpoints:
             if turn.process != os.getpid():
                 raise forked_error(url)
             if not background or is_reentered or is_exiting():
-                self._write(step, snapshot, turn)
+                with transferring([each.size for each in snapshot.stores]):
+                    self._write(step, snapshot, turn)
                 return finished()
             snapshot = snapshot.detach(self._host_copy)
         return turn.start(partial(self._write, step, snapshot, turn), self._turns)

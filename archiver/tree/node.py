@@ -53,6 +53,9 @@ class Node:
         self.indexes: dict[int, Any] = {}
         """The lookup tables that `selection` has made. All nodes of one tree share them."""
 
+    def __reduce__(self) -> Any:
+        return Node, (self.raw, self.contents, self.trusted, self.place)  # The ids would be stale.
+
     def at(self, raw: Any, label: str = "") -> Node:
         """Return the node for another value of the same graph."""
         node = Node(raw, self.contents, self.trusted, self.place + label)
@@ -239,9 +242,9 @@ def dumps_of(contents: Contents, trusted: Trusted = ()) -> Iterator[Node]:
 
 
 def first_dump(contents: Contents, trusted: Trusted = ()) -> Node:
-    for root in dumps_of(contents, trusted):
-        return root
-    raise contents.no_more_dumps(0)
+    if (dump := contents.first_dump()) is None:
+        raise contents.no_more_dumps(0)
+    return Node(dump.root, contents, trusted)
 
 
 @translates_errors

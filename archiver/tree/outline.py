@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from archiver.errors import ArgumentTypeError, printable
-from archiver.pickling.parse.graph import ATOMS, Symbol
+from archiver.pickling.parse.graph import ATOMS, CONTAINERS, Symbol, is_flat
 from archiver.pickling.save.places import key_label
 from archiver.tree import members, selection
 from archiver.tree.members import Member
@@ -74,7 +74,9 @@ class Outline:
         return Outline(selection.child(self._node, key))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.children if self._node.is_mapping else self.children.values())
+        if self._node.is_mapping:
+            return map(self._key, self._node.items())
+        return iter(self.children.values())
 
     def __reversed__(self) -> Iterator[Any]:
         return reversed(list(self))
@@ -83,19 +85,19 @@ class Outline:
         node = self._node
         if node.is_mapping:
             return selection.entry(node, key) is not None
-        if node.is_sequence:
-            return any(type(item.raw) in ATOMS and item.raw == key for item in node.items())
+        if node.is_sequence or type(node.raw) in (set, frozenset):
+            items = members.items_of(node.raw) if node.is_sequence else node.raw
+            return any(_is_plain(item) and item == key for item in items or ())
         return selection.lookup(node, key) is not None
 
     def __len__(self) -> int:
         node = self._node
-        if node.shape and node.shape[0] is not None:
-            return node.shape[0]
         if node.is_mapping or node.is_sequence:
             return len(node.items())
-        if isinstance(node.raw, str | bytes | bytearray | set | frozenset):
-            return len(node.raw)
-        raise ArgumentTypeError(f"{node.where} is a {printable(node.type)}, which has no len().")
+        raise ArgumentTypeError(
+            f"{node.where} is a {printable(node.type)}, and only the outline of a dict, a list or "
+            "a tuple has a len(). For an array, use its shape."
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -126,6 +128,10 @@ class Outline:
             yield from child._lines(f"{printable(name, 60)}: ", f"{indent}  ", depth - 1)
         if len(rows) > _SHOWN_CHILDREN:
             yield f"{indent}  ... {len(rows) - _SHOWN_CHILDREN} more"
+
+
+def _is_plain(raw: Any) -> bool:
+    return type(raw) in ATOMS or (type(raw) in CONTAINERS and is_flat(raw))
 
 
 def format_size(size: int) -> str:

@@ -11,8 +11,10 @@ from typing import Any
 
 from archiver.errors import ArchiveError, SelectionError, UntrustedError, printable, shown
 from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.loading import Building, needs
+from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.trust import Trusted
-from archiver.pickling.parse.graph import ATOMS, Call, reachable
+from archiver.pickling.parse.graph import ATOMS, Call
 from archiver.pickling.save.places import key_label
 from archiver.tree import labelled, members
 from archiver.tree.members import Member, is_text
@@ -55,14 +57,25 @@ class _Index:
 
     @cached_property
     def object_keys(self) -> tuple[dict[Any, Any], list[tuple[Any, Any]]]:
-        """The entries whose keys are objects: by the built key, or as pairs if it needs trust."""
-        built, unbuilt = {}, []
-        for key, raw in self.entries.items():
-            if type(key) not in ATOMS and any(reachable(key)):
-                try:
-                    built[self._node.at(key).build()] = raw
-                except (ArchiveError, TypeError):
-                    unbuilt.append((key, raw))
+        """The entries whose keys are objects: by the built key, or else as pairs.
+
+        A key is not built here if it needs trust, or has bulk data.
+        """
+        pairs = [pair for pair in self.entries.items() if type(pair[0]) not in ATOMS]
+        building = Building(self._node.contents, LoadOptions())  # Keys may share their parts.
+        built, unbuilt = dict[Any, Any](), []
+        groups = [pairs]
+        while groups:  # All at once is much faster. If that fails, one at a time.
+            group = groups.pop()
+            keys = [key for key, _ in group]
+            with suppress(ArchiveError, TypeError):
+                if not (needed := needs(keys, building.trust))[1]:
+                    built.update(zip(building.build(keys, needed), (raw for _, raw in group)))
+                    continue
+            if len(group) > 1:
+                groups += ([pair] for pair in group)
+            else:
+                unbuilt += group
         return built, unbuilt
 
     @cached_property
@@ -84,8 +97,11 @@ def entry(node: Node, key: Any, build: Build = None) -> Node | None:
         return node.at(key.member.raw, key_label(key)) if key.owner is node.raw else None
     index = _index(node)
     with suppress(TypeError):  # The key cannot be hashed.
-        found = index.entries if key in index.entries else index.object_keys[0]
-        if key in found:
+        if key in index.entries:
+            return node.at(index.entries[key], key_label(key))
+        if build is None and type(key) in (str, bytes):  # A typo must not import a library.
+            return None
+        if key in (found := index.object_keys[0]):
             return node.at(found[key], key_label(key))
         for candidate, raw in index.object_keys[1]:
             with suppress(UntrustedError, TypeError):
@@ -157,16 +173,15 @@ def select(root: Node, keys: Any, build: Build = None) -> Node:
                 f"{root.contents.url}: a tuple is taken as a path of keys. For the key itself, "
                 f"pass select=({shown(path)},)."
             )
+    start = root
     for key in path:
-        root = child(root, key, build)
+        root = child(root, key, build or (lambda raw: start.at(raw).build()))
     return root
 
 
 def typed_child(node: Node, text: str) -> tuple[Any, Node]:
     """Follow a key as a person types it, with no quotes. Also return it as `select=` takes it."""
-    # A listing imports no library, so it does not build the keys that are objects.
-    is_entry = not node.is_mapping or text in _index(node).entries
-    if found := lookup(node, text) if is_entry else _attribute(node, text):
+    if found := lookup(node, text):
         return text, found
     if node.is_sequence and text.removeprefix("-").isdecimal():
         count = len(members.items_of(node.raw) or ())

@@ -1,11 +1,13 @@
 """`ls`, `select=`, outlines and `export` agree on what is at a key."""
 
 import collections
+import copy
 import datetime as dt
 import enum
 import io
 import json
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -22,6 +24,7 @@ from archiver import foreign
 from archiver.pickling.parse.parser import Parser
 from tests.codecs.labelled.commands import run
 from tests.fidelity.corpus import same
+from tests.helpers import python
 from tests.tree.test_select import Batch, Holder, Table
 
 pytestmark = pytest.mark.quick
@@ -106,9 +109,10 @@ def test_other_outlines():
     items, empty, array, holder, _ = outline
     assert [item.value for item in items] == [7, "x", None] and len(items) == 3
     assert 7 in items and 0 not in items
-    assert (len(empty), len(array)) == (0, 4) and "a" in holder and "b" not in holder
+    assert [1] in items and (1, 2) in opened({(1, 2), 3}).outline()
+    assert (len(empty), array.shape) == (0, (4, 2)) and "a" in holder and "b" not in holder
     assert all(outline)
-    with pytest.raises(TypeError, match=r"\[3\] is a .*Holder, which has no len"):
+    with pytest.raises(TypeError, match=r"\[3\] is a .*Holder, and only the outline of a dict"):
         len(holder)
 
 
@@ -175,3 +179,51 @@ def test_export_of_a_module_writes_its_state_dict(tmp_path, source):
     fresh = network()
     fresh.load_state_dict(safetensors.torch.load_file(output))
     assert all(map(torch.equal, fresh.state_dict().values(), net.state_dict().values()))
+
+
+def test_an_outline_of_plain_data_can_be_copied_and_pickled():
+    outline = opened({"a": {"b": [1, 2]}}).outline()["a"]
+    for twin in (copy.deepcopy(outline), pickle.loads(pickle.dumps(outline))):
+        assert (twin["b"][1].value, twin["b"].place) == (2, "['a']['b']")
+
+
+def test_a_mistyped_key_imports_no_library(tmp_path):
+    archiver.dump({np.int64(1): 2}, tmp_path / "a")
+    script = """
+        import sys, archiver
+        outline = archiver.open(sys.argv[1]).outline()
+        assert "x" not in outline and "numpy" not in sys.modules
+        assert outline[1].value == 2
+    """
+    python(script, tmp_path / "a")
+
+
+def test_keys_that_share_a_part_are_built_with_one_copy_of_it():
+    shared = frozenset([dt.date(1, 1, 1), *range(5000)])
+    with opened({(n, shared): n for n in range(200)}) as archive:
+        tracemalloc.start()
+        try:
+            assert archive.load(select=[(7, shared)]) == 7
+            assert tracemalloc.get_traced_memory()[1] < 20 << 20
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_later_dump_does_not_change_what_is_selected_from_the_first():
+    stream = b"\x80\x04}\x94\x8c\x01aK\x01s.\x80\x04h\x00\x8c\x01aK\x02s."
+    with archiver.open(io.BytesIO(stream)) as archive:
+        assert archive.untrusted() == [] and archive.load(select="a") == 1
+
+
+def test_threads_that_select_from_one_torch_file_each_check_its_checksum(tmp_path):
+    torch.save({"w": torch.zeros(6 << 20)}, path := tmp_path / "a.pt")
+    with open(path, "r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"\1")
+
+    def select(_):
+        with pytest.raises(archiver.CorruptArchiveError, match="fails its checksum"):
+            archive.load(select="w")
+
+    with archiver.open(path) as archive, ThreadPoolExecutor(2) as threads:
+        list(threads.map(select, range(20)))

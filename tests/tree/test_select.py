@@ -13,6 +13,8 @@ import archiver
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, bytes_read, python, round_trip
 
+pytestmark = pytest.mark.quick
+
 Batch = collections.namedtuple("Batch", "inputs labels")
 
 

@@ -7,7 +7,6 @@ All the stores that a load needs are fetched in one parallel batch before anythi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from archiver import limits
@@ -119,15 +118,27 @@ class Loader:
                 if number is not None and id(view) not in self._values:
                     require(type(number) is int and number >= 0, "bad store number")
                     wanted.setdefault(number, []).append(view)
-            if self._reader and wanted:
+            if self._reader and wanted and not self._fetch_one_chunk(self._reader, wanted):
                 self._fetch(self._reader, wanted)
+
+    def _fetch_one_chunk(self, reader: ArchiveReader, wanted: dict[int, list[View]]) -> bool:
+        """Fast path for a small selection. One chunk needs no threads, and no pinned parts."""
+        number, views = next(iter(wanted.items()))
+        store = self._stores[number]
+        if len(wanted) > 1 or len(store.chunks) != 1 or self.mmap:
+            return False
+        incoming = self._opener(store.kind)(store, views, self)
+        for read in incoming.reads:
+            self._meter.expect(read.chunk.size)
+            reader.read_one(read, verify=self.verify, meter=self._meter)
+            del read
+        self._keep(views, incoming)
+        return True
 
     def _fetch(self, reader: ArchiveReader, wanted: dict[int, list[View]]) -> None:
         stores = [self._stores[number] for number in wanted]
         openers = {kind: self._opener(kind) for kind in {store.kind for store in stores}}
-        # One chunk takes little memory, and one read cannot straddle an overwrite.
-        is_one_chunk = len(stores) == 1 and len(stores[0].chunks) == 1
-        with nullcontext(reader) if is_one_chunk else reader.pinned(stores) as reader:
+        with reader.pinned(stores) as reader:
             with gc_paused():
                 loadings = [
                     openers[store.kind](store, views, self)
@@ -144,10 +155,13 @@ class Loader:
                     reader.check_mapped(checks, self._meter)
         # Release the memoryviews: while one is alive, `BytesIO.getvalue` has to copy.
         del reads, mapped, checks
-        for views, (value, _, _, finish) in zip(wanted.values(), loadings):
-            value = finish(value) if finish else value
-            for view in views:
-                self._values[id(view)] = value
+        for views, incoming in zip(wanted.values(), loadings):
+            self._keep(views, incoming)
+
+    def _keep(self, views: list[View], incoming: Incoming) -> None:
+        value = incoming.finish(incoming.value) if incoming.finish else incoming.value
+        for view in views:
+            self._values[id(view)] = value
 
     def _opener(self, kind: str) -> Callable[[Store, list[View], Loader], Incoming]:
         if opener := registry.store_opener(kind):

@@ -160,7 +160,9 @@ class DirectoryWriter(ContainerWriter):
         names = {manifest.STREAM_NAME, *(() if storage.remote else storage.entries(old))}
         paths = (f"{old}/{name}" for name in sorted(names) if FILE_NAME.fullmatch(name))
         if found := list(filter(None, map(storage.access, paths))):
-            self.access = found[-1]._replace(mode=reduce(and_, (each.mode for each in found)))
+            self.access = found[-1]._replace(
+                mode=reduce(and_, (each.mode for each in found)) | 0o400
+            )
         if folder := storage.access(old):
             storage.set_access(self.claim.folder, folder._replace(mode=folder.mode | 0o700))
 

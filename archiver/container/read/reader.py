@@ -79,6 +79,9 @@ class ChunkReader:
         jobs = (partial(self._read_batch, batch, verify, meter) for batch in _join(reads))
         run_all(jobs, self.container.threads)
 
+    def read_one(self, read: Read, *, verify: bool, meter: Meter | None) -> None:
+        self._read_batch([read], verify or self.signed_by is not None, meter)
+
     def read_encoded(self, chunks: Sequence[Chunk], keep_compression: bool) -> list[EncodedChunk]:
         """Read and verify chunks on the calling thread, for another archive."""
         reads = [Read(chunk, _new_buffer(chunk.size)) for chunk in chunks]

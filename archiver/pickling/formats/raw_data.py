@@ -46,12 +46,16 @@ class RawData(Source):
 
     def fill(self, buffer: memoryview, *, verify: bool = True) -> None:
         """Read all of it, in pieces that are still in the processor's cache for the checksum."""
+        from zlib_ng.zlib_ng import crc32
+
+        found = 0  # Its own sum, because several threads may each fill a buffer.
         for start in range(0, self._size, CHUNK_BYTES):
             piece = buffer[start : start + CHUNK_BYTES]
             with self._failures():
                 self._source.read_into(start, [piece])
-            if verify:
-                self._check(start, piece)
+            found = crc32(piece, found) if verify and self._crc else 0
+        if verify and self._size and self._crc not in (None, found):
+            raise self._damaged()
 
     def check(self) -> None:
         """Read all of it, for the checksum alone."""
@@ -82,9 +86,12 @@ class RawData(Source):
                 return
             self._sum, self._summed = crc32(data, self._sum if offset else 0), offset + len(data)
             if self._summed == self._size and self._sum != self._crc:
-                raise CorruptArchiveError(
-                    f"{self._url}: {self._name} is damaged: it fails its checksum. {_REMEDY}"
-                )
+                raise self._damaged()
+
+    def _damaged(self) -> CorruptArchiveError:
+        return CorruptArchiveError(
+            f"{self._url}: {self._name} is damaged: it fails its checksum. {_REMEDY}"
+        )
 
     @contextmanager
     def _failures(self) -> Iterator[None]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import io
-import itertools
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
@@ -72,9 +72,14 @@ class Contents:
         self.is_nested = False
         self._closed = False
         self._parsing = threading.RLock()
-        self._parser: Parser | None = None
-        self._parsed: list[ParsedDump] = []
-        self._rest: IO[bytes] | None = None
+        self._first: tuple[ParsedDump | None, bool] | None = None
+        """The first dump, once it is parsed, and whether others follow it."""
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy is closed, and only describes the archive. That is all that an outline needs."""
+        absent = dict.fromkeys(("plain", "reader", "signed_by", "_first"))
+        kept = {name: vars(self)[name] for name in ("url", "manifest", "is_nested")}
+        return {**absent, **kept, "_closed": True}
 
     def nested(self, data: Buffer) -> Contents:
         return open_nested(self.url, data)
@@ -96,8 +101,8 @@ class Contents:
         return self.manifest.content.metadata if self.manifest else {}
 
     def close(self) -> None:
-        self._closed = True
-        self._forget_dumps()
+        self._closed, self._first = True, None
+        vars(self).pop("_stream_bytes", None)
         for held in (self.plain, self.reader):
             if held:
                 held.close()
@@ -111,7 +116,7 @@ class Contents:
         self.check_open()
         if self.reader is None:
             assert self.plain is not None
-            next(self.dumps())  # If it is not even a pickle, say that instead.
+            self.first_dump()  # If it is not even a pickle, say that instead.
             raise UsageError(
                 f"{self.url}: this is a {self.plain.format}, with no stores or digests, so it "
                 f"cannot {purpose}. Make an archive of it with `archiver import`, or load and "
@@ -167,41 +172,40 @@ class Contents:
             return self.plain.unreadable(cause)
         return CorruptArchiveError(f"{self.url}: the stream is malformed ({cause}). {RESTORE}")
 
+    def first_dump(self) -> ParsedDump | None:
+        """Return the first dump. It is parsed only once, so the caller must not change it."""
+        return self._cached()[0]
+
     def dumps(self) -> Iterator[ParsedDump]:
-        """Yield each dump in turn. It is parsed only once, so the caller must not change it."""
-        for number in itertools.count():
-            with self._parsing:
-                self.check_open()
-                while len(self._parsed) <= number:
-                    if not self._parse_next():
-                        return
-                dump = self._parsed[number]
-            yield dump
+        """Yield each dump in turn. Where there are several, they are parsed anew and not kept."""
+        is_long = self.manifest is not None and len(self.manifest.content.dumps) > 1
+        first, is_long = (None, True) if is_long else self._cached()
+        if is_long:  # A later dump can change an earlier one through their shared memo.
+            yield from (dump for dump, _ in self._parse_all())
+        elif first:
+            yield first
 
-    def _parse_next(self) -> bool:
-        count = len(self._parsed)
+    def _cached(self) -> tuple[ParsedDump | None, bool]:
+        self.check_open()
+        with self._parsing:
+            if (found := self._first) is None:
+                with closing(self._parse_all()) as parsed:
+                    found = self._first = next(parsed, (None, False))
+        return found
+
+    def _parse_all(self) -> Generator[tuple[ParsedDump, bool], None, None]:
+        """Yield each dump, and whether another follows."""
+        stream = self.stream()
+        parser, count = self.parser(stream), 0
         try:
-            stream = self._rest = self._rest or self.stream()
-            if not self.has_more(stream, count):
-                return False
-            if self._parser is None or self.has_separate_memos:
-                self._close_parser()
-                self._parser = self.parser(stream)
-            self._parsed.append(self.parse(self._parser))
-        except BaseException:
-            self._forget_dumps()  # The next call starts again, and meets the same error.
-            raise
-        if not self.has_more(stream, count + 1):
-            self._close_parser()
-        return True
-
-    def _close_parser(self) -> None:
-        if self._parser:
-            self._parser.close()
-
-    def _forget_dumps(self) -> None:
-        self._close_parser()
-        self._parsed, self._rest, self._parser = [], None, None
+            while self.has_more(stream, count):
+                if count and self.has_separate_memos:
+                    parser.close()
+                    parser = self.parser(stream)
+                count += 1
+                yield self.parse(parser), self.has_more(stream, count)
+        finally:
+            parser.close()
 
     def no_more_dumps(self, count: int) -> NoMoreDumpsError:
         held = f"all {count} objects have been loaded" if count else "it is empty"
