@@ -21,6 +21,8 @@ from tests.container.generations import generation, number_of
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, forged_manifest, python
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def root(tmp_path):

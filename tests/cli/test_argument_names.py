@@ -11,6 +11,8 @@ from archiver import foreign
 from archiver.errors import ConversionWarning, UsageError
 from tests.codecs.labelled.commands import run
 
+pytestmark = pytest.mark.quick
+
 # Each case has the file's bytes, what Python says, and what the command says.
 ERRORS = {
     "short row": (b"a,b\n1,2\n3\n4,5\n", "pass pad=True to", "pass --pad to"),

@@ -5,10 +5,13 @@ import subprocess
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
 import archiver
 from tests.helpers import forged_manifest
 from tests.keys import BOB
+
+pytestmark = pytest.mark.quick
 
 
 def test_a_key_is_made_and_signs_an_archive(cli, tmp_path):

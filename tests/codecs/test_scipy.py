@@ -6,6 +6,8 @@ import archiver
 from tests.fidelity.exact import same
 from tests.helpers import round_trip
 
+pytestmark = pytest.mark.quick
+
 FORMATS = ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"]
 DENSE = np.array([[0, 1, 0, 2], [3, 0, 0, 0]])
 

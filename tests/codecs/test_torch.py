@@ -9,7 +9,7 @@ from archiver.codecs.torch import memory
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, forged_manifest, round_trip
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)}, key=str)
 QUANTIZED = [dtype for dtype in DTYPES if str(dtype).startswith("torch.q")]

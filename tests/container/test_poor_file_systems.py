@@ -16,6 +16,8 @@ from archiver.storage import system
 from tests.container.generations import generation, number_of
 from tests.fidelity.corpus import same
 
+pytestmark = pytest.mark.quick
+
 
 def refuse(code):
     def call(*args):

@@ -9,6 +9,8 @@ import pytest
 import archiver
 from tests.container.generations import generation, number_of
 
+pytestmark = pytest.mark.quick
+
 
 class Disk:
     """Follows a real folder, and knows which of its bytes and entries are durable.

@@ -11,6 +11,8 @@ import archiver
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, python, records
 
+pytestmark = pytest.mark.quick
+
 
 def make_state():
     random = np.random.default_rng(0).random

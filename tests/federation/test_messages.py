@@ -24,6 +24,8 @@ from tests.federation.parties import ARBITER, GUEST, HOST, PEERS, everyone, join
 from tests.helpers import MIB
 from tests.keys import ALICE_PUB, CAROL, CAROL_PUB
 
+pytestmark = pytest.mark.quick
+
 
 class Counted:
     pickled = 0

@@ -10,6 +10,8 @@ from archiver import foreign
 from archiver.pickling.load.contents import Contents
 from archiver.tree.selection import find
 
+pytestmark = pytest.mark.quick
+
 MONTHS = pd.period_range("2024-01", periods=2, freq="M")
 BINS = pd.cut([5, 99, 1], [0, 2, 9])
 

@@ -10,6 +10,8 @@ import pytest
 import archiver
 from tests.helpers import forged_manifest, python
 
+pytestmark = pytest.mark.quick
+
 SCRIPT = """
     import dataclasses, enum, sys, archiver
 

@@ -18,6 +18,8 @@ from archiver import kinds
 from archiver.codecs.core import rules, table
 from tests.helpers import forge_stream, forged_manifest, round_trip
 
+pytestmark = pytest.mark.quick
+
 CALLS = []
 
 

@@ -13,6 +13,8 @@ from archiver.federation import Party
 from archiver.tables.encoding import shipping
 from tests.release import public_api
 
+pytestmark = pytest.mark.quick
+
 
 def test_names_signatures_and_flags_are_those_that_were_promised():
     promised = Path(__file__).with_name("public_api.txt").read_text().splitlines()

@@ -23,7 +23,7 @@ from tests.release import frozen
 SAMPLES = ROOT / "tests/release/samples/2.0"
 KEY = SAMPLES / "signer.pub"
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore")]
 
 
 def computed(values):

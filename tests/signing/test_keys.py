@@ -10,6 +10,8 @@ import pytest
 import archiver
 from tests.keys import ALICE, ALICE_PUB, BOB, CAROL
 
+pytestmark = pytest.mark.quick
+
 SSH = "ssh-keygen -q -t ed25519 -a 1 -C alice@example -f id -N"
 OPENSSL = "openssl genpkey -algorithm ed25519 -out id"
 OPENSSL_PUBLIC = "openssl pkey -in id -pubout -out id.pub -passin pass:sesame"

@@ -14,6 +14,8 @@ from archiver.errors import MissingLibraryError, PathInUseError, StorageError, U
 from tests.backends import NAMES
 from tests.container.generations import generation, number_of
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def memory():

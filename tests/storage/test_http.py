@@ -13,6 +13,8 @@ from tests.backends import NAMES
 from tests.container.generations import generation, number_of
 from tests.storage.proxy import CUT, RESET, Proxy, Refuse
 
+pytestmark = pytest.mark.quick
+
 
 class Files(SimpleHTTPRequestHandler):
     """The standard library's server, which knows no ranges."""

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 
 from archiver.tables.encoding import keys
 
+pytestmark = pytest.mark.quick
+
 NUMBERS = st.one_of(
     st.integers(-3, 3),
     st.integers(),

@@ -13,6 +13,8 @@ import archiver
 from archiver.training import Batch, BatchReader
 from tests.helpers import round_trip
 
+pytestmark = pytest.mark.quick
+
 TABLE = pa.table(
     {
         "price": [1.0, 2.0],

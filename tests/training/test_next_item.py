@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from archiver.errors import UsageError
 from archiver.training import next_item_pairs, with_negatives
 
+pytestmark = pytest.mark.quick
+
 LISTS = [pa.list_, pa.large_list, pa.list_view, pa.large_list_view]
 ROWS = st.lists(st.none() | st.lists(st.integers(-2, 3), max_size=4), max_size=6)
 

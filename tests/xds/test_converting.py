@@ -13,7 +13,7 @@ from archiver.xds import xds_from_zarr
 from tests.codecs.labelled.commands import run
 from tests.xds.test_stores import DATA, files, partition, same
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:Consolidated metadata")]
 
 
 def weather():

@@ -9,6 +9,8 @@ from dateutil import tz
 
 import archiver
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("dtype", ["Int64", "Float64", "int64[pyarrow]"])
 def test_intervals_of_nullable_numbers(dtype):

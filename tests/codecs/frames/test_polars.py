@@ -9,6 +9,8 @@ from polars.testing import assert_frame_equal
 import archiver
 from tests.helpers import round_trip
 
+pytestmark = pytest.mark.quick
+
 LEVEL = pl.Enum(["low", "unused", "high"])
 TAGGED = pl.Extension("tests.tagged", pl.Int64, "metres")
 SAMPLES = [

@@ -12,6 +12,8 @@ from archiver.errors import UnsupportedVersionError
 from tests.foreign.graphlab import writer
 from tests.foreign.graphlab.samples import imported, tagged
 
+pytestmark = pytest.mark.quick
+
 
 def python2(*objects):
     """Pickle with one memo, with text and bytes both as Python 2's `str`, and NumPy 1's names."""
