@@ -23,7 +23,7 @@ from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, locate
 from archiver.tree.arrays import array_of
 from archiver.tree.distributed import distributed_of
-from archiver.tree.frames import needs_pandas, table_of
+from archiver.tree.frames import needs_pandas, pandas_of, table_of
 from archiver.tree.members import Member, module_members
 from archiver.tree.node import Node
 from archiver.xds import libraries
@@ -69,7 +69,7 @@ def write(
 
 def _table(node: Node, *, as_text: bool) -> Any:
     if needs_pandas(node):
-        return tables.from_pandas(node.build(), as_text=as_text).to_reader()
+        return tables.from_pandas(pandas_of(node), as_text=as_text).to_reader()
     table, raw = table_of(node), node.raw
     if table is None or type(raw) is not Call or raw.name not in _PANDAS:
         return table

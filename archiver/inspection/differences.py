@@ -182,6 +182,8 @@ class _Comparison:
         if _settings(before) != _settings(after):
             return False
         if before.shape is None and before.columns is None:
+            if "rests" in before.view:  # A dask bag or scalar. Its settings have its digest.
+                return True
             return _meta(before) == _meta(after) and _same_bytes(before, after)
         if (array_of(before) or grid_of(before) or keyed_rows(before) or table_of(before)) is None:
             return not any(store and store.chunks for store in (before.store(), after.store()))

@@ -15,7 +15,7 @@ from archiver.pickling.parse.graph import ATOMS
 from archiver.runtime.progress import Meter, Progress
 from archiver.tree import labelled
 from archiver.tree.arrays import array_of, grid_of, inner_archive, unwrapped
-from archiver.tree.frames import needs_pandas, table_of
+from archiver.tree.frames import needs_pandas, pandas_of, table_of
 from archiver.tree.node import Node, dumps_of
 
 _TREE_DEPTH = 2
@@ -28,9 +28,9 @@ def summary_of(value: Node, rows: int, progress: Progress = False) -> dict[str, 
         return summary_of(unwrapped(value), rows, progress) | found
     if needs_pandas(value):
         try:
-            frame = value.build()
+            frame = pandas_of(value, rows)
             head = tables.from_pandas(frame, as_text=True, rows=rows).to_reader()
-            return found | {"shape": frame.shape} | tables.first_rows(head)
+            return found | {"shape": value.shape or frame.shape} | tables.first_rows(head)
         except (MissingLibraryError, UntrustedError) as error:
             if value.store() is None:
                 raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Iterator
+from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
 
 from archiver import kinds
@@ -21,11 +22,24 @@ def needs_pandas(node: Node) -> bool:
     if (store := node.store()) is None:  # As pandas itself pickles it.
         is_frame = re.fullmatch(r"pandas\.([\w.]+\.)?(DataFrame|Series)", node.type)
         return bool(is_frame) and not node.view.keys() - {"type"}
-    if store.kind != "frame" or node.view.get("library") != "pandas":
+    if store.kind != "frame" or node.view.get("library") not in ("pandas", "dask"):
         return False
     calls = (each for each in reachable(node.raw) if type(each) is Call)
     dtypes = [each.args[:1] for each in calls if each.name == f"{kinds.PREFIX}pandas_dtype"]
     return bool(store.meta.get("objects")) or ("period",) in dtypes
+
+
+def pandas_of(node: Node, first: int | None = None) -> Any:
+    """Build a frame that `needs_pandas`. Of a dask frame, read only enough for its `first` rows."""
+    frame = node.build()
+    if node.view.get("library") != "dask":
+        return frame
+    if first is not None and (store := node.store()) is not None:
+        rows = iter(partition["rows"] for partition in store.meta["partitions"])
+        counts = (sum(islice(rows, section[0])) for section in store.meta["sections"])
+        needed = sum(total < first for total in accumulate(counts)) + 1
+        frame = frame.partitions[:needed]
+    return frame.compute(scheduler="sync")
 
 
 def table_of(node: Node, first: int | None = None) -> pa.RecordBatchReader | None:

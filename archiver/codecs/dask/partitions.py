@@ -18,10 +18,10 @@ from typing import Any
 
 import dask.base
 import dask.local
-import dask.threaded
 import pyarrow as pa
 
 from archiver.codecs.core.saver import Saver
+from archiver.codecs.dask import threaded
 from archiver.codecs.dask.saving import _run_on_cluster
 from archiver.codecs.frames.sections import SectionWriter, Written
 from archiver.codecs.frames.writing import KIND, Rows
@@ -154,4 +154,4 @@ def _compute(sources: list[Source], writer: UnorderedWriter) -> None:
         return
     name = f"archiver-write-{uuid.uuid4().hex}"
     last = {(name, number): (partial(write, key), key) for number, key in enumerate(writes)}
-    (get if get is dask.local.get_sync else dask.threaded.get)(graph | last, list(last))
+    (get if get is dask.local.get_sync else threaded.get)(graph | last, list(last))

@@ -147,6 +147,25 @@ def test_diff_sees_what_is_in_no_column(tmp_path):
     run("diff", tmp_path / "a", tmp_path / "c", status=1)
 
 
+def test_diff_compares_the_items_of_bags(tmp_path):
+    for name, number in zip("abc", (1, 1, 2)):
+        archiver.dump(db.from_sequence([number]), tmp_path / name)
+    run("diff", tmp_path / "a", tmp_path / "b")
+    run("diff", tmp_path / "a", tmp_path / "c", status=1)
+
+
+def test_show_and_export_have_the_columns_that_a_scan_lacks(tmp_path):
+    month = pd.Period("2020-01", "M")
+    parts = [pd.DataFrame({"a": [[n]], "b": b, "c": month}) for n, b in enumerate([1, 2.5])]
+    archiver.dump(of_partitions(parts), tmp_path / "a")
+
+    assert all(text in run("show", tmp_path / "a") for text in ("[1]", "2.5", "2020-01"))
+    run("export", tmp_path / "a", "-o", tmp_path / "a.parquet")
+    found = pd.read_parquet(tmp_path / "a.parquet")
+    assert [found["a"].map(list).tolist(), found["b"].tolist()] == [[[0], [1]], [1, 2.5]]
+    assert found["c"].tolist() == [month] * 2
+
+
 def test_shared_work_is_done_once():
     calls = []
 
