@@ -108,6 +108,15 @@ def selections(folder: Path, rounds: int) -> Iterator[Row]:
     what = "`select` each in turn, from an open archive"
     yield Row("2,000 tensors of 256 KiB", what, t["each"], "one whole load", t["whole"], 3)
 
+    def running() -> dict[str, float]:
+        loads = {"each": one_by_one, "whole": partial(archiver.load, folder / "ours")}
+        for load in loads.values():
+            load()
+        return medians({name: partial(timed, load) for name, load in loads.items()}, rounds)
+
+    t, what = fresh(running), "the same, in a process that has loaded before"
+    yield Row("2,000 tensors of 256 KiB", what, t["each"], "one whole load", t["whole"], 3)
+
 
 def small_dicts(folder: Path, rounds: int) -> Iterator[Row]:
     def dumps() -> dict[str, float]:

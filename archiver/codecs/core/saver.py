@@ -33,13 +33,15 @@ _C = TypeVar("_C", bound=ViewCollector)
 
 
 class Saver:
-    def __init__(self, url: str, min_bytes: int, dump_nested: DumpNested) -> None:
+    def __init__(self, url: str, min_bytes: int, dump_nested: DumpNested, is_nested: bool) -> None:
         self.url = url
         """The archive's URL, for the errors of stores that fail while they are written."""
         self.min_bytes = min_bytes
         """Bulk data below this size may stay in the stream."""
         self.dump_nested = dump_nested
         """This function can be pickled, so another process can call it."""
+        self.is_nested = is_nested
+        """Whether this dump is itself one that `dump_nested` makes."""
         self.views: list[View] = []
         self.modules: set[str] = set()
         """The modules that objects inside stores need, for the manifest's list of packages."""

@@ -12,9 +12,10 @@ from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.dask import reading
-from archiver.codecs.dask.partitions import Source
+from archiver.codecs.dask.partitions import Source, unless_nested
 
 
+@unless_nested
 def _reduce(bag: Any, saver: Saver) -> Any:
     if type(bag) is not db.Bag:
         return handles.keep_reference(bag, saver, handles.PLAN, "Dump `.compute()`.")

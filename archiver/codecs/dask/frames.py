@@ -18,7 +18,7 @@ from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.dask import reading
-from archiver.codecs.dask.partitions import Source
+from archiver.codecs.dask.partitions import Source, unless_nested
 from archiver.codecs.frames.writing import Rows
 from archiver.codecs.pandas import sections
 from archiver.container.format.records import View
@@ -82,6 +82,7 @@ def _bounds(index: pd.Index) -> tuple[Any, Any] | None:
         return None
 
 
+@unless_nested
 def _reduce_frame(frame: Any, saver: Saver) -> Any:
     cls, meta = type(frame), frame._meta
     if cls not in (dd.DataFrame, dd.Series, dd.Index) or not isinstance(meta, _PANDAS):
@@ -97,6 +98,7 @@ def _reduce_frame(frame: Any, saver: Saver) -> Any:
     return kinds.dask_frame, (_FrameSource(frame, view, saver).save(saver), meta)
 
 
+@unless_nested
 def _reduce_scalar(scalar: Any, saver: Saver) -> Any:
     return kinds.dask_scalar, (_ExpressionSource(scalar, {}, saver).save(saver), scalar._meta)
 

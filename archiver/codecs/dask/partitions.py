@@ -20,6 +20,8 @@ import dask.base
 import dask.local
 import pyarrow as pa
 
+from archiver.codecs.core import handles
+from archiver.codecs.core.registry import Reducer
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.dask import threaded
 from archiver.codecs.dask.saving import _run_on_cluster
@@ -155,3 +157,15 @@ def _compute(sources: list[Source], writer: UnorderedWriter) -> None:
     name = f"archiver-write-{uuid.uuid4().hex}"
     last = {(name, number): (partial(write, key), key) for number, key in enumerate(writes)}
     (get if get is dask.local.get_sync else threaded.get)(graph | last, list(last))
+
+
+def unless_nested(reduce: Reducer) -> Reducer:
+    """Partitions are archives in a store, so they cannot be in an archive that is in one itself."""
+
+    def reducer(collection: Any, saver: Saver) -> Any:
+        if not saver.is_nested:
+            return reduce(collection, saver)
+        remedy = "Inside a Table or another dask collection, use `.compute()`."
+        return handles.keep_reference(collection, saver, handles.PLAN, remedy)
+
+    return reducer

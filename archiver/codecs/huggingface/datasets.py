@@ -69,7 +69,7 @@ def _reduce_dataset(dataset: Any, saver: Saver) -> Any:
     if list(features) != table.column_names or features.arrow_schema.types != table.schema.types:
         raise ValueError("its features do not match its table. Change them with `cast`")
     indices = dataset._indices.column(0) if features and dataset._indices is not None else None
-    batches = partial(rows.batches, table, indices, features)
+    batches = partial(rows.batches, table, indices, features, saver.url)
     # A load takes the extension types from the features, so they need no trust.
     schema = table.schema.with_metadata(features.arrow_schema.metadata)
     _, (number, *_) = streams.save_stream(dataset, schema, batches, saver, name="datasets.Dataset")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from datasets.features.features import require_storage_embed
 from datasets.table import embed_array_storage
 
 from archiver.codecs.frames import encoding
+from archiver.errors import printable
 
 _STEP_BYTES = 24 << 20
 """Each step of a shuffled dataset visits every batch of its table, so steps should be few."""
@@ -20,24 +22,32 @@ _MOST_ROWS_WITH_FILES = 32
 """The size of a file is not known until it has been read."""
 
 
-def batches(table: Any, indices: Any, features: Any) -> Iterator[pa.RecordBatch]:
+def batches(table: Any, indices: Any, features: Any, url: str) -> Iterator[pa.RecordBatch]:
     """Yield the rows of a table that `indices` selects, or all rows if that is None."""
     stored = [batch for batch in table.to_batches() if len(batch)]
     starts = np.cumsum([0, *map(len, stored)])
     has_files = require_storage_embed(features)
     most = _MOST_ROWS_WITH_FILES if has_files else _MOST_ROWS
+    missing: list[str] = []
     start, count, total = 0, 1, len(table if indices is None else indices)
     while start < total:
         if indices is None:
             rows = table.slice(start, count)
         else:
             rows = _take(stored, starts, indices.slice(start, count).to_numpy().astype(np.int64))
-        rows = _with_files(rows, features) if has_files else rows
+        rows = _with_files(rows, features, missing) if has_files else rows
         start += len(rows)
         size = sum(map(encoding.weight, rows.columns))
         count = max(1, min(most, 4 * count, count * _STEP_BYTES // max(size, 1)))
         yield from rows.to_batches()
         del rows
+    if missing:
+        warnings.warn(
+            f"{url}: a Dataset names files that cannot be read ({len(missing):,}, such as "
+            f"{printable(missing[0])}), so only their paths are saved, and loading it needs "
+            "trusted=True. Restore the files, or filter out their rows.",
+            stacklevel=2,
+        )
 
 
 def _take(stored: list[pa.RecordBatch], starts: Any, indices: Any) -> pa.Table:
@@ -59,9 +69,9 @@ def _take(stored: list[pa.RecordBatch], starts: Any, indices: Any) -> pa.Table:
         return pa.Table.from_batches(rows)
 
 
-def _with_files(rows: pa.Table, features: Any) -> pa.Table:
+def _with_files(rows: pa.Table, features: Any, missing: list[str]) -> pa.Table:
     columns = [
-        embed_array_storage(column, _keeping_paths(features[name]))
+        embed_array_storage(column, _keeping_paths(features[name], missing))
         if require_storage_embed(features[name])
         else column
         for name, column in zip(rows.column_names, rows.columns)
@@ -72,22 +82,29 @@ def _with_files(rows: pa.Table, features: Any) -> pa.Table:
 class _KeepsPath:
     """Reads files as its feature does, which would also cut each path down to the file's name."""
 
-    def __init__(self, feature: Any) -> None:
-        self._feature = feature
+    def __init__(self, feature: Any, missing: list[str]) -> None:
+        self._feature, self._missing = feature, missing
 
     def embed_storage(self, storage: pa.StructArray, **options: Any) -> pa.StructArray:
-        embedded = self._feature.embed_storage(storage, **options)
+        try:
+            embedded = self._feature.embed_storage(storage, **options)
+        except OSError:
+            if len(storage) > 1:
+                rows = (storage.take([row]) for row in range(len(storage)))
+                return pa.concat_arrays([self.embed_storage(row, **options) for row in rows])
+            self._missing += storage.field("path").to_pylist()
+            return storage
         fields = list(embedded.type)
         arrays = [(storage if f.name == "path" else embedded).field(f.name) for f in fields]
         return pa.StructArray.from_arrays(arrays, fields=fields, mask=storage.is_null())
 
 
-def _keeping_paths(feature: Any) -> Any:
+def _keeping_paths(feature: Any, missing: list[str]) -> Any:
     if isinstance(feature, dict):
-        return {name: _keeping_paths(inner) for name, inner in feature.items()}
+        return {name: _keeping_paths(inner, missing) for name, inner in feature.items()}
     if hasattr(feature, "feature"):
-        return dataclasses.replace(feature, feature=_keeping_paths(feature.feature))
-    return _KeepsPath(feature) if hasattr(feature, "embed_storage") else feature
+        return dataclasses.replace(feature, feature=_keeping_paths(feature.feature, missing))
+    return _KeepsPath(feature, missing) if hasattr(feature, "embed_storage") else feature
 
 
 def names_a_file(array: pa.Array, feature: Any) -> bool:

@@ -38,9 +38,10 @@ def dump(obj: Any, path: Any, options: DumpOptions, base: Any = None) -> None:
 
 
 @contextmanager
-def plan(obj: Any, url: str, metadata: Metadata) -> Iterator[Snapshot]:
+def plan(obj: Any, url: str, metadata: Metadata, *, is_nested: bool = False) -> Iterator[Snapshot]:
     """Yield an object's snapshot. Write it or detach it before the block ends."""
-    with gc_paused(), closing(Planner(url, metadata)) as planner, planner.walk(obj) as stores:
+    planner = Planner(url, metadata, is_nested=is_nested)
+    with gc_paused(), closing(planner), planner.walk(obj) as stores:
         yield planner.snapshot(stores)
 
 
@@ -48,9 +49,14 @@ class Planner:
     """Adds objects to one stream, with one memo. `plan` is the short form for one object."""
 
     def __init__(
-        self, url: str, metadata: Metadata, protocol: int = 5, min_bytes: int = MIN_BYTES
+        self,
+        url: str,
+        metadata: Metadata,
+        protocol: int = 5,
+        min_bytes: int = MIN_BYTES,
+        is_nested: bool = False,
     ) -> None:
-        self._saver = Saver(url, min_bytes, _dump_nested)
+        self._saver = Saver(url, min_bytes, _dump_nested, is_nested)
         self._stream = StreamPickler(self._saver, protocol)
         self._metadata = metadata
         self._dumps: list[DumpEnd] = []
@@ -125,7 +131,11 @@ class Planner:
 def _dump_nested(value: Any, where: str) -> NestedArchive:
     file = io.BytesIO()
     try:
-        dump(value, file, DumpOptions())
+        with (
+            DumpOptions().writer(file) as writer,
+            plan(value, writer.url, {}, is_nested=True) as snapshot,
+        ):
+            snapshot.write(writer)
     except UnpicklableError as error:
         raise UnpicklableError(f"{where}, {str(error).partition(': ')[2]}") from error
     with closing(open_nested("", data := file.getvalue())) as contents:

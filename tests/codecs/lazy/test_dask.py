@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import archiver
+from archiver.tables import Session
 from tests.cluster import client  # noqa: F401
 from tests.codecs.frames import pandas_data
 from tests.codecs.labelled.commands import run
@@ -256,3 +257,11 @@ def test_forged_sections_are_refused(sections, tmp_path):
         manifest["content"]["stores"][0]["meta"]["sections"] = sections
     with pytest.raises(archiver.CorruptArchiveError):
         archiver.load(tmp_path)
+
+
+def test_a_collection_among_a_tables_values_stays_a_plan_with_a_warning(tmp_path):
+    with Session(root=tmp_path, max_workers=1) as session:
+        table = session.parallelize([db.from_sequence([1, 2, 3])])
+        with pytest.warns(UserWarning, match="as its plan"):
+            data = archiver.dumps(table)
+        assert archiver.loads(data, trusted=True).get(0).compute(scheduler="sync") == [1, 2, 3]

@@ -141,13 +141,22 @@ def test_the_files_of_images_are_saved(pictures, tmp_path):
     assert [row["one"] and np.array(row["one"]).max() for row in loaded] == [2, 1, None]
     raw = {"bytes": last, "path": str(tmp_path / "2.png")}
     assert loaded[0]["more"] == [{"raw": None}, {"raw": raw}]
-    with pytest.raises(archiver.UnpicklableError, match=r"No such file.*0\.png"):
-        archiver.dumps(pictures)
+
+
+def test_a_missing_file_stays_a_path_with_a_warning(pictures, tmp_path):
+    (tmp_path / "1.png").unlink()
+    with pytest.warns(UserWarning, match=r"cannot be read .*1\.png"):
+        data = archiver.dumps(pictures)
+    with pytest.raises(archiver.UntrustedError, match="names a file"):
+        archiver.loads(data)
+    _, lost, kept = archiver.loads(data, trusted=True).data.column("one").to_pylist()
+    assert lost == {"bytes": None, "path": str(tmp_path / "1.png")}
+    assert kept["bytes"] == (tmp_path / "2.png").read_bytes()
 
 
 @pytest.mark.parametrize("column", ["one", "more"])
 def test_an_archive_cannot_make_its_reader_open_a_file(pictures, column, monkeypatch):
-    monkeypatch.setattr(rows, "_with_files", lambda table, features: table)
+    monkeypatch.setattr(rows, "_with_files", lambda table, *_: table)
     data = archiver.dumps(pictures.select_columns(column))
     with pytest.raises(archiver.UntrustedError, match="names a file"):
         archiver.loads(data)
