@@ -146,6 +146,13 @@ class Sink(ABC):
                 self.abort()
             raise
 
+    def skip(self, size: int) -> Callable[[int, Buffer], None]:
+        """Leave a gap at the end of the file. Only where `Storage.writes_anywhere` is set.
+
+        Return a function that writes bytes at an offset in the gap. It may run beside other calls.
+        """
+        raise NotImplementedError
+
     def patch(self, offset: int, data: bytes) -> None:
         """Overwrite bytes that were already appended."""
         raise NotImplementedError
@@ -170,6 +177,8 @@ class Storage(ABC):
     """Whether `replace` writes to its staging path first."""
     maps = False
     """Whether `Source.map` works."""
+    writes_anywhere = False
+    """Whether sinks can `skip`. It may become true in `prepare_replace`."""
     deletes_at_once = 1
     """How many paths `delete_all` takes."""
     lock_scope: str | None = None

@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal
 
 from archiver.errors import AccessError, PathInUseError
@@ -173,6 +172,7 @@ class LocalStorage(Storage):
                 raise
             self._renames = False
         self.delete(moved if self._renames else probe)
+        self.writes_anywhere = self._renames and hasattr(os, "pwrite")
         if exists and not self._renames:
             raise PathInUseError(
                 f"{path}: this file system cannot rename, so an overwrite could not be made "
@@ -373,7 +373,7 @@ class _FileSink(Sink):
     """Writes sequentially: file systems allow only one buffered write per file at a time anyway."""
 
     def __init__(self, path: str, size: int | None, durable: bool, mode: int = 0o666) -> None:
-        self._file = open(path, "xb", 0, opener=partial(os.open, mode=mode))  # noqa: SIM115
+        self._file = open(path, "xb", 0, opener=lambda at, how: os.open(at, how, mode))  # noqa: SIM115
         self._durable = durable
         self.then: Job | None = None
         self._length = 0
@@ -390,6 +390,19 @@ class _FileSink(Sink):
         if self._durable and size >= _PREALLOCATE_FROM_BYTES:
             return lambda: system.start_writeback(fd, offset, size)
         return None
+
+    def skip(self, size: int) -> Callable[[int, Buffer], None]:
+        start = self._length
+        self._length += size
+        self._file.seek(self._length)
+
+        def write(offset: int, data: Buffer) -> None:
+            fd = self._file.fileno()  # It raises after an abort, when the number may be reused.
+            _transfer(lambda some, done: os.pwrite(fd, some[0], start + offset + done), [data])
+            if self._durable and offset + len(data) == size:
+                system.start_writeback(fd, start, size)
+
+        return write
 
     def patch(self, offset: int, data: bytes) -> None:
         self._file.seek(offset)

@@ -29,7 +29,7 @@ def refuse(code):
 def test_without_the_fast_paths(path, monkeypatch):
     for name in ("_sync_file_range", "_fallocate", "_madvise", "_mmap"):
         monkeypatch.setattr(system, name, None)
-    for name in ("writev", "preadv"):
+    for name in ("writev", "preadv", "pwrite"):
         monkeypatch.delattr(os, name)
     state = [np.arange(3e6), torch.arange(3e6), np.arange(5), np.arange(7)]
     archiver.dump(state, path)
@@ -38,6 +38,8 @@ def test_without_the_fast_paths(path, monkeypatch):
 
 
 def test_when_calls_move_only_some_bytes(path, monkeypatch):
+    pwrite = os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:70_001], at))
     monkeypatch.setattr(os, "writev", lambda fd, buffers: os.write(fd, b"".join(buffers)[:70_001]))
     preadv = os.preadv
     monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: preadv(fd, [buffers[0][:999]], at))

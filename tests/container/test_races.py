@@ -110,7 +110,14 @@ def test_an_array_that_changes_during_a_dump_matches_its_digests(path, size, com
         np.add(array, 1, out=array)
         return digest
 
-    with mock.patch.dict(chunk_codec.DIGESTS, {chunk_codec.FAST: digest_and_change}):
+    def change_and_write(fd, data, offset, write=os.pwrite):
+        array[::1000] += 1
+        return write(fd, data, offset)
+
+    with (
+        mock.patch.dict(chunk_codec.DIGESTS, {chunk_codec.FAST: digest_and_change}),
+        mock.patch("os.pwrite", change_and_write),
+    ):
         base = path if has_base else None
         archiver.dump(state, path, compression=compression, base=base, durable=False)
     loaded = archiver.load(path)["array"]

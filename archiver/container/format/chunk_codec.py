@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -15,13 +15,21 @@ FAST, STRONG = "xxh3-128", "blake3"
 """Both detect damage. Only the second also resists a forger, so signed archives use it."""
 
 
-def _blake3(data: Buffer) -> str:
+_BLOCK_BYTES = 1 << 20
+"""It fits in the cache of one core."""
+
+
+def _blake3(data: Buffer = b"") -> Any:
     import blake3
 
-    return blake3.blake3(memoryview(data).cast("B")).hexdigest()
+    return blake3.blake3(memoryview(data).cast("B"))
 
 
-DIGESTS: dict[str, Callable[[Buffer], str]] = {FAST: xxhash.xxh3_128_hexdigest, STRONG: _blake3}
+_HASHERS: dict[str, Callable[[], Any]] = {FAST: xxhash.xxh3_128, STRONG: _blake3}
+DIGESTS: dict[str, Callable[[Buffer], str]] = {
+    FAST: xxhash.xxh3_128_hexdigest,
+    STRONG: lambda data: _blake3(data).hexdigest(),
+}
 
 
 class EncodedChunk(NamedTuple):
@@ -57,6 +65,23 @@ class ChunkCodec(NamedTuple):
         if self.level is None or chunk.compression:
             return chunk
         return EncodedChunk(*chunk[:2], *compression.compress(chunk.stored, width, self.level))
+
+    def encode_through(self, data: Buffer, write: Callable[[int, Buffer], None]) -> str:
+        """Write an uncompressed chunk whose memory may be changing, and return its digest.
+
+        Each block is copied, hashed and written while it is in the processor's cache, where the
+        copy costs next to nothing. Copying the whole chunk first makes a dump a third slower.
+        """
+        import numpy as np
+
+        hasher, block = _HASHERS[self.algorithm](), np.empty(_BLOCK_BYTES, np.uint8)
+        source = np.frombuffer(data, np.uint8)
+        for start in range(0, len(source), _BLOCK_BYTES):
+            copy = block[: len(source) - start]
+            copy[:] = source[start : start + _BLOCK_BYTES]
+            hasher.update(copy.data)
+            write(start, copy.data)
+        return hasher.hexdigest()
 
     def decode(self, stored: Buffer, chunk: Chunk, into: memoryview, verify: bool = True) -> None:
         """Put a chunk's original bytes in `into`, or raise ValueError with what is wrong.

@@ -7,7 +7,7 @@ compression overlap with I/O, and a file is still written from front to back.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, count
@@ -15,7 +15,14 @@ from typing import NamedTuple
 
 from archiver.container.files.base import PartDestination
 from archiver.container.format.chunk_codec import ChunkCodec, EncodedChunk
-from archiver.container.format.records import ALIGNMENT, CHUNK_BYTES, Chunk, Store
+from archiver.container.format.records import (
+    ALIGNMENT,
+    CHUNK_BYTES,
+    MAX_CHUNK_BYTES,
+    OWN_PART_BYTES,
+    Chunk,
+    Store,
+)
 from archiver.container.write.part_plans import Entry, PartPlan, PartPlanner, batches
 from archiver.container.write.plans import StorePlan
 from archiver.container.write.reuse import Base
@@ -64,6 +71,7 @@ class PartWriter:
         self.destination, self.codec, self.meter = destination, codec, meter
         self._names = (f"{prefix}{number}.bin" for number in count())
         self._is_remote = destination.location is not None and destination.location.storage.remote
+        self._storage = destination.location.storage if destination.location else None
         self._planner = PartPlanner(divides=destination.concurrent and not self._is_remote)
         self._open: set[Sink] = set()
         self._failed = False
@@ -159,13 +167,17 @@ class PartWriter:
         self, part: _Part, batch: _Batch, before: _Step | None, step: _Step, last: bool
     ) -> None:
         try:
-            prepared = [self.codec.encode(piece.frozen(), piece.width) for _, piece in batch]
+            if (live := self._writable_in_place(batch)) is not None:
+                prepared = [EncodedChunk(len(live), "", live, None)]
+            else:
+                prepared = [self.codec.encode(piece.frozen(), piece.width) for _, piece in batch]
             buffers = self.destination.prepare(_aligned(prepared))
             if before:
                 before.appended.wait()
             if self._failed:
                 return
-            job = self._append(part, batch, prepared, buffers)
+            sink = self._place(part, batch, prepared)
+            job = sink.append(buffers) if live is None else self._fill_later(sink, batch, live)
             if last and not self.destination.concurrent:  # The zip's next member may now begin.
                 self._finish(part)
             step.appended.set()
@@ -184,9 +196,29 @@ class PartWriter:
             step.appended.set()
             step.ended.set()
 
-    def _append(
-        self, part: _Part, batch: _Batch, prepared: list[EncodedChunk], buffers: Sequence[Buffer]
-    ) -> Job | None:
+    def _writable_in_place(self, batch: _Batch) -> memoryview | None:
+        """Return the batch's memory, if it is one large chunk that can go straight to a disk."""
+        (_, piece), *others = batch
+        can_skip = self.destination.concurrent and self._storage and self._storage.writes_anywhere
+        if others or not can_skip or self.codec.level is not None or piece.is_private:
+            return None
+        data = piece.data
+        if not isinstance(data, memoryview) or type(data.obj) is bytes:
+            return None
+        return data if OWN_PART_BYTES <= len(data) <= MAX_CHUNK_BYTES else None
+
+    def _fill_later(self, sink: Sink, batch: _Batch, data: memoryview) -> Job:
+        """Leave room for a chunk. The job writes it, and puts its digest in its record."""
+        chunks, write = batch[0][0], sink.skip(len(data))
+        index = len(chunks) - 1
+
+        def fill() -> None:
+            chunks[index] = chunks[index]._replace(digest=self.codec.encode_through(data, write))
+
+        return fill
+
+    def _place(self, part: _Part, batch: _Batch, prepared: list[EncodedChunk]) -> Sink:
+        """Record where the chunks go. Return the part's sink, which is ready for them."""
         if part.sink is None:
             part.sink = self.destination.create(part.name, part.expected_size)
             part.sink.preallocate(part.estimate)
@@ -197,7 +229,7 @@ class PartWriter:
             offset = part.length + -part.length % ALIGNMENT
             chunks.append(Chunk(size, digest, piece.width, part.name, offset, len(stored), method))
             part.length = offset + len(stored)
-        return part.sink.append(buffers)
+        return part.sink
 
     def _finish(self, part: _Part) -> None:
         assert part.sink is not None

@@ -30,8 +30,7 @@ class Piece(NamedTuple):
     def frozen(self) -> Buffer | EncodedChunk:
         """Return bytes that cannot change between their digest and their write.
 
-        The memory may be an array that another thread is changing, so it is copied. The copy is
-        still in the processor's cache for the digest and the write, which repays most of its cost.
+        The memory may be an array that another thread is changing, so it is copied.
         """
         data = self.produce()
         if self.is_private or isinstance(data, bytes | EncodedChunk):
