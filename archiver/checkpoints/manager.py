@@ -250,7 +250,7 @@ class Checkpoints:
         if damaged:
             newest = next(iter(damaged.values()))
             raise (AlteredError if options["signed_by"] else CorruptArchiveError)(
-                f"{self._folder.root.url}: no checkpoint is whole (steps "
+                f"{self._folder.root.url}: every checkpoint is damaged (steps "
                 f"{', '.join(str(bad.number) for bad in damaged)}). The latest: {newest}"
             ) from newest
         return None

@@ -138,7 +138,7 @@ def test_restore_goes_back_past_damage(root, pattern):
     with pytest.raises(archiver.CorruptArchiveError):
         checkpoints.load(2)
     damage(checkpoints, 1, pattern)
-    with pytest.raises(archiver.CorruptArchiveError, match="no checkpoint is whole"):
+    with pytest.raises(archiver.CorruptArchiveError, match="every checkpoint is damaged"):
         checkpoints.restore()
 
     checkpoints.save(2, generation(2))
@@ -334,7 +334,7 @@ def test_a_step_that_lost_its_manifest_is_damaged_and_can_be_saved_again(root):
     checkpoints = archiver.Checkpoints(root)
     checkpoints.save(2, 2)
     (root / "step-00000002/manifest.json").unlink()
-    with pytest.raises(archiver.CorruptArchiveError, match="no checkpoint is whole"):
+    with pytest.raises(archiver.CorruptArchiveError, match="every checkpoint is damaged"):
         checkpoints.restore()
     for step in (1, 2):
         checkpoints.save(step, step)

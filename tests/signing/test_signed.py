@@ -112,7 +112,7 @@ def test_restore_passes_over_a_damaged_step_but_not_an_unsigned_one(tmp_path):
     with pytest.warns(UserWarning, match="step 2 is damaged"):
         assert steps.restore(signed_by=iter([ALICE_PUB]))[0] == 1
     flip(big_part(first), 100)
-    with pytest.raises(SignatureError, match="no checkpoint is whole"):
+    with pytest.raises(SignatureError, match="every checkpoint is damaged"):
         steps.restore(signed_by=ALICE_PUB)
     archiver.Checkpoints(tmp_path).save(3, BIG)
     with pytest.raises(SignatureError, match="is not signed"):
