@@ -269,7 +269,7 @@ def damage_error(
     if contents.signed_by:
         text += " That is not what was signed."
     if places:
-        text += f" That affects {_some(places, ', ')}. You can still {argument('select')} the "
+        text += f" That affects {_some(places, ', ')}; you can still {argument('select')} the "
         text += "other parts, which `archiver verify` lists."
     return (AlteredError if contents.signed_by else CorruptArchiveError)(f"{text} {RESTORE}")
 

@@ -50,8 +50,12 @@ def failing_call(place, number, error, after):
         return call
 
     cls = type(locate(place.url, place.options).storage)
+    # `create` is reached only through `create_with`. The other two do nothing without owners.
+    left_out = {"url", "create"}
+    if not getattr(cls, "has_owners", cls.access is not Storage.access):
+        left_out |= {"access", "set_access"}
     with pytest.MonkeyPatch.context() as patch:
-        for name in set(public_methods(Storage)) - {"url"}:
+        for name in set(public_methods(Storage)) - left_out:
             patch.setattr(cls, name, guard(getattr(cls, name)))
         yield failed
 

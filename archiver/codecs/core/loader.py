@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from archiver import limits
 from archiver.checks import UPGRADE, malformed, require
 from archiver.codecs.core import packages, registry
-from archiver.container.format.records import Chunk, Store, View
+from archiver.container.format.records import OWN_PART_BYTES, Chunk, Store, View
 from archiver.container.read.reader import ArchiveReader, ChunkReader, Read
 from archiver.errors import UnsupportedVersionError, printable
 from archiver.runtime.gc_pause import gc_paused, transferring
@@ -122,10 +122,10 @@ class Loader:
                 self._fetch(self._reader, wanted)
 
     def _fetch_one_chunk(self, reader: ArchiveReader, wanted: dict[int, list[View]]) -> bool:
-        """Fast path for a small selection. One chunk needs no threads, and no pinned parts."""
+        """Fast path for a small selection. One small chunk needs no threads or pinned parts."""
         number, views = next(iter(wanted.items()))
         store = self._stores[number]
-        if len(wanted) > 1 or len(store.chunks) != 1 or self.mmap:
+        if len(wanted) > 1 or len(store.chunks) != 1 or store.chunks[0].size >= OWN_PART_BYTES:
             return False
         incoming = self._opener(store.kind)(store, views, self)
         for read in incoming.reads:
