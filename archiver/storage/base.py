@@ -221,12 +221,15 @@ class Storage(ABC):
     def create_with(self, path: str, size: int | None, access: Access | None) -> Sink:
         """Like `create`, but the file has this access before it has any data."""
         sink = self.create(path, size)
+        self._set_access_or_abort(sink, path, access)
+        return sink
+
+    def _set_access_or_abort(self, sink: Sink, path: str, access: Access | None) -> None:
         try:
             self.set_access(path, access)
         except BaseException:
             sink.abort()
             raise
-        return sink
 
     def access(self, path: str) -> Access | None:
         """Return who may use a path. None if it is missing, or the back end has no owners."""

@@ -85,11 +85,7 @@ class LocalStorage(Storage):
     def _create(self, path: str, size: int | None, access: Access | None) -> _FileSink:
         # It starts private: whoever opens a file while it is empty can read all that comes later.
         sink = _FileSink(path, size, self._durable, 0o600 if access else 0o666)
-        try:
-            self.set_access(path, access)
-        except BaseException:
-            sink.abort()
-            raise
+        self._set_access_or_abort(sink, path, access)
         return sink
 
     def access(self, path: str) -> Access | None:
