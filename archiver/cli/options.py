@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Annotated, Any
+import sys
+from typing import IO, Annotated, Any, TextIO
 
 from typer import Argument, Option
 
@@ -10,14 +11,22 @@ from archiver.errors import UsageError
 from archiver.pickling.load.trust import Trust
 from archiver.storage import StorageOptions
 
-Path = Annotated[str, Argument(metavar="PATH", help="An archive, or a pickle: a path or a URL.")]
+STANDARD_STREAM = "-"
+
+Path = Annotated[
+    str, Argument(metavar="PATH", help="An archive, or a pickle: a path, a URL, or - for stdin.")
+]
 ArchivePath = Annotated[str, Argument(metavar="PATH", help="An archive: a path or a URL.")]
-Source = Annotated[str, Argument(metavar="SOURCE", help="An archive: a path or a URL.")]
+Source = Annotated[
+    str, Argument(metavar="SOURCE", help="An archive: a path, a URL, or - for stdin.")
+]
 Keys = Annotated[
     list[str] | None,
     Argument(metavar="KEY", help="Keys, indices or attributes that lead to a part."),
 ]
-Target = Annotated[str, Argument(metavar="TARGET", help="The new archive: a path or a URL.")]
+Target = Annotated[
+    str, Argument(metavar="TARGET", help="The new archive: a path, a URL, or - for stdout.")
+]
 Dump = Annotated[int, Option(min=0, metavar="N", help="Which of several dumps, from 0.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Force = Annotated[bool, Option("--force", help="Replace the target if it exists.")]
@@ -33,6 +42,23 @@ Trusted = Annotated[
 TrustAll = Annotated[
     bool, Option("--trust-all", help="Allow any code that the file names or holds.")
 ]
+Metadata = Annotated[
+    list[str] | None,
+    Option("--metadata", metavar="KEY=VALUE", help="Add text to the archive's metadata."),
+]
+SignWith = Annotated[
+    str | None,
+    Option("--sign-with", metavar="KEY", help="Sign the archive with this private key's file."),
+]
+SignedBy = Annotated[
+    list[str] | None,
+    Option(
+        "--signed-by",
+        metavar="KEY",
+        help="Demand this public key's signature. Of several, any one.",
+    ),
+]
+"""Pass it on as `signed_by or None`: the library refuses an empty list."""
 StorageSettings = Annotated[
     list[str] | None,
     Option("--storage-option", metavar="KEY=VALUE", help="For a URL, such as anon=true."),
@@ -74,6 +100,43 @@ def storage_options_of(settings: list[str] | None) -> StorageOptions:
         except ValueError:
             options[key] = text
     return options
+
+
+def metadata_of(settings: list[str] | None) -> dict[str, str]:
+    """Parse KEY=VALUE settings. Every value stays text, so that `1.10` does not become `1.1`."""
+    metadata: dict[str, str] = {}
+    for setting in settings or ():
+        key, equals, text = setting.partition("=")
+        if not key or not equals:
+            raise UsageError(
+                f"--metadata {setting!r} is not KEY=VALUE. Write it as in license=CC-BY-4.0."
+            )
+        if metadata.setdefault(key, text) != text:
+            raise UsageError(f"--metadata has two values for {key!r}. Leave one out.")
+    return metadata
+
+
+def source_of(path: str) -> str | IO[bytes]:
+    """Return the path to read, or stdin for `-`. Stdin can be opened only once."""
+    if path != STANDARD_STREAM:
+        return path
+    return _redirected(sys.stdin, "stdin", "Pipe a file in")
+
+
+def target_of(path: str, force: bool, options: StorageOptions = None) -> str | IO[bytes]:
+    """Return the path of a new archive, or stdout for `-`. Only `force` allows a path in use."""
+    from archiver.foreign.output import unused
+
+    if path == STANDARD_STREAM:
+        return _redirected(sys.stdout, "stdout", "Redirect it to a file or a pipe")
+    return path if force else unused(path, options)
+
+
+def _redirected(stream: TextIO | None, name: str, remedy: str) -> IO[bytes]:
+    if stream is None or stream.isatty():
+        state = "closed" if stream is None else "a terminal"
+        raise UsageError(f"- means {name}, which is {state}. {remedy}, or name a path.")
+    return stream.buffer
 
 
 def trusted_of(names: list[str] | None, everything: bool) -> Any:
