@@ -21,6 +21,7 @@ from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
 from archiver.checkpoints.turns import Turn, Turns, finished
 from archiver.codecs.core import registry, table
 from archiver.container.files.opening import Format
+from archiver.container.format.records import Metadata
 from archiver.container.read import detached
 from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignWith, private_key, public_keys
@@ -105,6 +106,16 @@ class Checkpoints:
         """Return the committed steps in numeric order. Raise if they cannot be listed."""
         return sorted(step.number for step in self._listing())
 
+    def metrics(self) -> dict[int, dict[str, float]]:
+        """Return `{step: metrics}` for the committed steps, in numeric order.
+
+        A step that was saved without metrics, or whose manifest cannot be read, has `{}`.
+
+        Raises:
+            StorageError: The steps cannot be listed.
+        """
+        return dict(sorted((step.number, dict(step.metrics)) for step in self._listing()))
+
     def best(self, metric: str, mode: Mode = "min") -> int | None:
         """Return the step with the lowest `metric`, or the highest.
 
@@ -132,26 +143,44 @@ class Checkpoints:
         state: Any,
         *,
         metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
         background: bool = False,
     ) -> Future[None]:
         """Save a step, replacing one of that number, and then apply the policies.
 
-        With `background`, this returns once the state has been copied aside. It first waits for
-        the save before it; if that one failed, this raises its error and saves nothing.
+        It first waits for the save before it. If that one failed, this raises its error and saves
+        nothing.
 
         In a signal handler that has stopped another save, this waits for the commit even with
         `background`, and leaves an earlier failure and the policies to the stopped save.
+
+        Args:
+            step: A whole number from 0.
+            state: Anything that `archiver.dump` takes.
+            metrics: Numbers by name, for `Best`, `best` and `metrics`.
+            metadata: JSON values that are added, for this step, to the constructor's `metadata`.
+            background: Return as soon as the state has been copied aside.
+
+        Returns:
+            A future that is done when the step has been committed.
+
+        Raises:
+            UnpicklableError: A part of the state cannot be saved.
+            StorageError: The disk or the server failed.
         """
         number, scores = _checked_step(step), retention.checked_metrics(metrics)
         called = Step(datetime.now(timezone.utc), number, scores)
-        return self._turns.take(partial(self._save, called, state, background))
+        metadata = {**self._options.metadata, **checked_metadata(metadata)}
+        return self._turns.take(partial(self._save, called, state, metadata, background))
 
-    def _save(self, step: Step, state: Any, background: bool, turn: Turn) -> Future[None]:
+    def _save(
+        self, step: Step, state: Any, metadata: Metadata, background: bool, turn: Turn
+    ) -> Future[None]:
         is_reentered = reentry.depth.get()
         if not is_reentered:
             self._turns.raise_failure()
         url = self._folder.location(step.number).url
-        with plan(state, url, self._options.metadata) as snapshot:
+        with plan(state, url, metadata) as snapshot:
             if turn.process != os.getpid():
                 raise forked_error(url)
             if not background or is_reentered or is_exiting():

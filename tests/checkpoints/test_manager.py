@@ -66,6 +66,22 @@ def test_best_warns_of_a_metric_that_no_step_has(root):
     assert caught[0].filename == __file__
 
 
+def test_each_step_has_its_own_metrics_and_metadata(root):
+    checkpoints = archiver.Checkpoints(root, metadata={"job": 1, "phase": "warm-up"})
+    assert checkpoints.metrics() == {}
+    added = {"phase": "main", "seen": [1]}
+    checkpoints.save(10, 0, metrics={"loss": torch.tensor(0.5)}, metadata=added, background=True)
+    added["seen"].append(2)
+    checkpoints.save(9, 0)
+    with pytest.raises(archiver.UsageError, match=r"metadata\['bad'\] is a set"):
+        checkpoints.save(11, 0, metadata={"bad": {1}})
+
+    checkpoints.metrics()[10].clear()
+    assert list(checkpoints.metrics().items()) == [(9, {}), (10, {"loss": 0.5})]
+    assert archiver.open(checkpoints.path(10)).metadata == {"job": 1, "phase": "main", "seen": [1]}
+    assert archiver.open(checkpoints.path(9)).metadata == {"job": 1, "phase": "warm-up"}
+
+
 def test_the_step_just_saved_is_never_removed(root):
     checkpoints = archiver.Checkpoints(root, Best(1, "loss"))
     checkpoints.save(1, 1, metrics={"loss": float("nan")})
