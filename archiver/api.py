@@ -9,7 +9,7 @@ from types import EllipsisType
 from typing import Any
 
 from archiver.archive import Archive
-from archiver.container.copying import copy_archive
+from archiver.container.copying.copier import copy_archive
 from archiver.container.files.opening import Format
 from archiver.container.format.compression import parse_level
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys

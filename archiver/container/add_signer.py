@@ -12,7 +12,7 @@ import time
 from contextlib import closing, suppress
 from functools import partial
 
-from archiver.container.copying import copy_archive
+from archiver.container.copying.copier import copy_archive
 from archiver.container.files.base import ContainerReader, ContainerWriter
 from archiver.container.files.directory import DirectoryWriter
 from archiver.container.files.opening import open_location

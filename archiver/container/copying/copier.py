@@ -48,7 +48,7 @@ def _copy_unread(
 ) -> bool:
     if not (signed or reader.container.remote):
         return False
-    from archiver.container.server_copy import copy_on_server, copy_parts
+    from archiver.container.copying.server_copy import copy_on_server, copy_parts
 
     with writer.aborting():
         if signed:

@@ -1,0 +1,1 @@
+"""Copy an archive from one place to another, without unpickling it."""
