@@ -45,6 +45,12 @@ class Builder:
         self._nesting = Nesting()
         self._depths: dict[int, int] = {}
         """How deeply the values that rules made are nested in each other, under each node."""
+        self.invoke: Callable[[Any, list[Any], dict[str, Any] | None], Any] | None = None
+        """Makes the calls of trusted code, if set. Its last argument is as in `Call.kwargs`."""
+
+    def preset(self, node: Any, value: Any) -> None:
+        """Use a value for a node, instead of building that node. The caller keeps it alive."""
+        self._built[id(node)] = value
 
     def build(self, node: Any) -> Any:
         self._roots.append(node)
@@ -237,6 +243,8 @@ class Builder:
                 if nests := isinstance(obj, NESTS):
                     self._nesting.add(obj)
                 self._measure(node, node.args, 0 if nests else 1)
+        elif self.invoke:
+            obj = self.invoke(callee, args, None if node.kwargs is None else kwargs)
         elif node.kwargs is None:
             obj = callee(*args)
         else:
