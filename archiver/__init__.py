@@ -40,6 +40,7 @@ from archiver.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from archiver.checkpoints import Checkpoints
+    from archiver.codecs.folders.folder import Folder
 
 __all__ = [
     "AccessError",
@@ -54,6 +55,7 @@ __all__ = [
     "ConversionWarning",
     "CorruptArchiveError",
     "DuplicatedKeysError",
+    "Folder",
     "GaveUpError",
     "MessageTimeoutError",
     "MissingLibraryError",
@@ -89,4 +91,8 @@ def __getattr__(name: str) -> Any:
         from archiver.checkpoints import Checkpoints
 
         return Checkpoints
+    if name == "Folder":
+        from archiver.codecs.folders.folder import Folder
+
+        return Folder
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -34,6 +34,7 @@ VALUE_DEPTH = Limit(
     "dtypes, deques or the like are made of one another more than {} deep",
     "If you trust the writer, pass trusted=True.",
 )
+FOLDER_DEPTH = Limit(200, "folders are nested more than {} deep", "Save a flatter folder.")
 UNUSED_SLOTS = Limit(
     1 << 26,
     "the arrays of Python objects span more than {} items that are not saved",

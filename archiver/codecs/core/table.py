@@ -33,6 +33,7 @@ _TRAINING = "archiver.training"
 KINDS: dict[str, KindInfo] = {
     "bytes": KindInfo("python.binary", "bytes", view=True),
     "bytearray": KindInfo("python.binary", "bytearray", view=True),
+    "files": KindInfo("folders.folder", "archiver.Folder", view=True),
     "folder": KindInfo("python.folders", view=True, cls=1),
     "main_class": KindInfo("python.stdlib", "type"),
     "method": KindInfo("python.stdlib", "method"),
@@ -141,6 +142,7 @@ STORE_KINDS: dict[str, str] = {
     "bytes": "python.binary",
     "bytearray": "python.binary",
     "blocks": "dask.loading",
+    "files": "folders.folder",
     "folder": "python.folders",
     "frame": "frames.reading",
     "numpy": "numpy.arrays",
@@ -163,6 +165,7 @@ ROW_READERS: dict[str, str] = {"table": f"{_TABLES}.archive.scanning"}
 
 REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     _TABLES: (f"{_TABLES}.archive.codec",),
+    "archiver": ("folders.folder",),
     "archiver.codecs.arrow.streams": ("arrow.streams",),
     "archiver.codecs.numpy.unloaded": ("numpy.unloaded",),
     _GRAPHLAB: (f"{_GRAPHLAB_READER}.codec",),

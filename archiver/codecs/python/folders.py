@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import atexit
-import ntpath
 import os
 import shutil
-import stat
 import tempfile
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from archiver import kinds
@@ -21,6 +21,9 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.registered import REGISTERED
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
+from archiver.codecs.folders.disk import DiskFiles
+from archiver.codecs.folders.extracting import TreeWriter
+from archiver.codecs.folders.index import FILE, FOLDER, Entry, Index, check_name, is_rising, page_of
 from archiver.container.format.records import CHUNK_BYTES, Store, View
 from archiver.container.read.reader import Read
 from archiver.container.write.plans import Piece, StorePlan
@@ -37,11 +40,16 @@ def reduce_folder(obj: Any, saver: Saver) -> Any:
     saver.cleanup.callback(_remove, root, os.getpid())
     with gc_resumed():
         REGISTERED[cls].save(obj, root)
-    entries = dict(_walk(root, ""))
-    size = sum(size for size in entries.values() if size)
+    files = DiskFiles(root, follow="all")
+    entries: _Entries = {}
+    for entry in files.below():
+        if "\\" in entry.name:
+            raise ValueError(f"its folder holds {entry.name!r}, which is not a portable name")
+        entries[entry.name.rstrip("/")] = entry.size if entry.is_file else None
     if not entries:
         raise ValueError(f"the save function that is registered for {cls.__name__} wrote nothing")
-    plan = StorePlan("folder", {"entries": entries}, size, _pieces(root, entries))
+    size = files.totals().nbytes
+    plan = StorePlan("folder", {"entries": entries}, size, _pieces(files))
     view: View = {"store": saver.add_store(plan), "type": _type_name(obj), "nbytes": size}
     return kinds.folder, (saver.add_view(view), cls)
 
@@ -50,32 +58,12 @@ def _type_name(obj: object) -> str:
     return f"{type(obj).__module__}.{type(obj).__qualname__}"
 
 
-def _walk(root: str, prefix: str) -> Iterator[tuple[str, int | None]]:
-    """Yield each file with its size, and each folder with None. Links are followed."""
-    for name in sorted(os.listdir(os.path.join(root, prefix))):
-        status = os.stat(os.path.join(root, prefix, name))
-        if "\\" in name or not (stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)):
-            raise ValueError(f"its folder holds {name!r}, which is not a portable file")
-        is_folder = stat.S_ISDIR(status.st_mode)
-        yield prefix + name, None if is_folder else status.st_size
-        if is_folder:
-            yield from _walk(root, f"{prefix}{name}/")
-
-
-def _pieces(root: str, entries: _Entries) -> Iterator[Piece]:
-    for name, size in entries.items():
-        for start in range(0, size or 0, CHUNK_BYTES):
-            length = min(CHUNK_BYTES, (size or 0) - start)
-            yield Piece(length, partial(_read, os.path.join(root, name), start, length))
-
-
-def _read(path: str, start: int, size: int) -> bytes:
-    with open(path, "rb") as file:
-        file.seek(start)
-        data = file.read(size)
-    if len(data) != size:
-        raise OSError(f"{path} shrank after the save function had returned")
-    return data
+def _pieces(files: DiskFiles) -> Iterator[Piece]:
+    """In this kind of store, a chunk holds the bytes of only one file."""
+    for entry in files.below():
+        end = entry.offset + entry.size
+        for start, stop in pairwise([*range(entry.offset, end, CHUNK_BYTES), end]):
+            yield Piece(stop - start, partial(files.read, start, stop))
 
 
 class _Unpacked:
@@ -91,33 +79,24 @@ def _remove(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
-    def write(path: str, start: int, data: memoryview) -> None:
-        with storage_errors(path, "unpack a folder"), open(path, "r+b") as file:
-            file.seek(start)
-            file.write(data)
+def _entry(name: str, size: int | None, now: int) -> Entry:
+    name, kind = (f"{name}/", FOLDER) if size is None else (name, FILE)
+    check_name(name, kind)
+    require("\\" not in name, f"the name {name!r} leaves its folder")
+    require(size is None or expect(size, int) >= 0, f"{name!r} has a negative size")
+    return Entry(name, kind, 0, size or 0, now, "")
 
-    entries: _Entries = store.meta["entries"]
-    reads, chunks = [], iter(store.chunks)
+
+def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
+    now = time.time_ns()
+    page = page_of(_entry(*each, now) for each in store.meta["entries"].items())
+    cuts = [0, *accumulate(chunk.size for chunk in store.chunks)]
+    require(cuts[-1] == page.offsets[-1] and is_rising(cuts), "its chunks do not add up")
     with storage_errors(tempfile.gettempdir(), "unpack a folder"):
         folder = _Unpacked()
-        for name, size in entries.items():
-            steps = name.split("/")
-            inside = not {"", ".", ".."} & {*steps} and "\\" not in name
-            on_drive = os.name == "nt" and any(ntpath.splitdrive(step)[0] for step in steps)
-            require(inside and not on_drive, f"the name {name!r} leaves its folder")
-            path = os.path.join(folder.path, *steps)
-            if size is None:
-                os.mkdir(path)
-                continue
-            open(path, "xb").close()
-            start = 0
-            while start < expect(size, int):
-                chunk = next(chunks, None)
-                if chunk is None or not 0 < chunk.size <= size - start:
-                    raise ValueError(f"the chunks of {name!r} do not add up")
-                reads.append(Read(chunk, then=partial(write, path, start)))
-                start += chunk.size
+    writer = TreeWriter(Index(loader.url, page), folder.path, cuts, folder.path)
+    writer.begin()
+    reads = [Read(c, then=partial(writer.write, start)) for c, start in zip(store.chunks, cuts)]
     return Incoming(folder, reads)
 
 

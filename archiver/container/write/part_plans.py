@@ -6,7 +6,7 @@ over many parts, which are written in parallel.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -51,8 +51,14 @@ class PartPlanner:
         own: list[Iterable[PartPlan]] = []
         for plan, chunks in planned:
             is_stream = plan.kind == "stream"
+            if plan.parts:
+                if (size := plan.expected_bytes) >= OWN_PART_BYTES:
+                    own.append(self._divided(plan.parts, chunks, keeps_pieces=True))
+                    continue
+                plan = plan._replace(size=size, pieces=chain.from_iterable(plan.parts))
             if self._divides and plan.divisible and (plan.size or 0) >= 2 * _PART_BYTES:
-                own.append(self._divided(plan, chunks))
+                shares = batches(_entries(plan, chunks), _PART_BYTES)
+                own.append(self._divided(([piece for _, piece in s] for s in shares), chunks))
                 continue
             if is_stream or plan.size is None or plan.size >= OWN_PART_BYTES:
                 name = STREAM_NAME if is_stream else ""
@@ -68,12 +74,14 @@ class PartPlanner:
             yield self._shared()
         yield from chain.from_iterable(own)
 
-    def _divided(self, plan: StorePlan, chunks: list[Chunk]) -> Iterator[PartPlan]:
-        for batch in batches(_entries(plan, chunks), _PART_BYTES):
+    def _divided(
+        self, shares: Iterable[Sequence[Piece]], chunks: list[Chunk], keeps_pieces: bool = False
+    ) -> Iterator[PartPlan]:
+        for pieces in shares:
             records: list[Chunk] = []
             self._shares.append((chunks, records))
-            size = sum(piece.size for _, piece in batch)
-            yield PartPlan([(records, piece) for _, piece in batch], size, is_share=True)
+            entries, size = [(records, piece) for piece in pieces], sum(p.size for p in pieces)
+            yield PartPlan(entries, size, keeps_pieces=keeps_pieces, is_share=True)
 
     def join_shares(self) -> None:
         """Complete the records of divided stores, whose parts were written in any order."""

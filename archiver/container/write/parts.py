@@ -84,7 +84,7 @@ class PartWriter:
         back. A later call writes them, and completes their records.
         """
         planned: list[tuple[StorePlan, list[Chunk]]] = [(plan, []) for plan in plans]
-        size = sum(plan.size or 0 for plan, _ in planned)
+        size = sum(plan.expected_bytes for plan, _ in planned)
         self.meter.expect(size)
         self.destination.preallocate(size)
         waiting, copied = self._planner.waiting, len(self._planner.waiting)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from archiver.container.format.chunk_codec import EncodedChunk
@@ -58,6 +58,15 @@ class StorePlan(NamedTuple):
     """Whether `size` is exact, and every piece but the last is a multiple of ALIGNMENT."""
     divisible: bool = False
     """Whether the store is never memory-mapped, and so may be split over several parts."""
+    parts: Sequence[Sequence[Piece]] = ()
+    """In place of `size` and `pieces`, for a store whose codec chooses where its parts end.
+
+    These pieces read files when they are written, so a background save does not copy them.
+    """
+
+    @property
+    def expected_bytes(self) -> int:
+        return self.size or sum(piece.size for part in self.parts for piece in part)
 
 
 def cut(data: Buffer, width: int = 0, *, is_private: bool = False) -> Iterator[Piece]:
