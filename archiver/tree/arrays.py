@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from archiver import kinds
 from archiver.checks import malformed, require
@@ -16,7 +16,9 @@ from archiver.tree.node import Node
 if TYPE_CHECKING:  # These import NumPy, which a listing does without.
     from archiver.codecs.arrays.blocks import Block, Grid
     from archiver.codecs.numpy.unloaded import Unloaded
+    from archiver.storage.base import Source
 
+_BOXES = f"{kinds.PREFIX}torch_boxes"
 _DENSE_KINDS = {kinds.PREFIX + name for name in ("numpy_array", "torch_tensor", "torch_empty")}
 _WRAPPERS = {
     *(kinds.PREFIX + name for name in ("numpy_subclass", "torch_parameter", "torch_subclass")),
@@ -58,6 +60,8 @@ def array_of(node: Node) -> Unloaded | None:
         return Unloaded.of(node.build())  # A plain pickle holds the bytes itself.
     if (grid := grid_of(inner)) is not None:
         return _joined(inner, grid)
+    if type(inner.raw) is Call and inner.raw.name == _BOXES:
+        return _sharded(inner)
     is_dense = type(inner.raw) is Call and inner.raw.name in _DENSE_KINDS
     if not (is_dense or (is_plain and "itemsize" in view)):
         return None
@@ -84,14 +88,29 @@ def inner_archive(node: Node, block: Block) -> Contents:
 
 
 def _joined(node: Node, grid: Grid) -> Unloaded | None:
-    from archiver.codecs.arrays.blocks import RowMajorSource
+    from archiver.codecs.arrays.blocks import RowMajorSource, tiles_of
     from archiver.codecs.numpy.unloaded import Unloaded
 
     if any(block.nested for block in grid.blocks):
         return None
-    dtype = _numpy_dtype(node)
-    source = RowMajorSource(grid, dtype.itemsize, node.read)
-    return Unloaded.packed(source, dtype, [*map(sum, grid.sizes)])
+    dtype, shape = _numpy_dtype(node), [*map(sum, grid.sizes)]
+    tiled = tiles_of(grid, cast("Source", node.source()), dtype.itemsize)
+    return Unloaded.packed(RowMajorSource(tiled, shape), dtype, shape)
+
+
+def _sharded(node: Node) -> Unloaded:
+    from archiver.codecs.arrays.blocks import RowMajorSource
+    from archiver.codecs.arrays.tiles import end_to_end
+    from archiver.codecs.numpy.unloaded import Unloaded
+    from archiver.codecs.torch import boxes, tensors, values
+
+    with malformed(node.contents.url, "a store's record"):
+        view, store, source = node.view, node.store(), node.source()
+        if store is None or source is None:
+            raise ValueError("a tensor has no store")
+        dtype = tensors.dense_dtype(values.constant(view["dtype"]))
+        tiled = end_to_end(boxes.boxes_of(store, view, dtype), source, dtype.itemsize)
+        return Unloaded.packed(RowMajorSource(tiled, view["shape"]), view["dtype"], view["shape"])
 
 
 def _numpy_dtype(node: Node) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 from archiver.arguments import argument
@@ -51,7 +51,7 @@ class Node:
         self.place = place
         """The way here from the root, such as `['model'].bias`."""
         self.indexes: dict[int, Any] = {}
-        """The lookup tables that `selection` has made. All nodes of one tree share them."""
+        """The lookup tables of values and stores, by id. All nodes of one tree share them."""
 
     def __reduce__(self) -> Any:
         return Node, (self.raw, self.contents, self.trusted, self.place)  # The ids would be stale.
@@ -216,13 +216,14 @@ class Node:
         """Return the bytes of its store. Each read of them is verified."""
         if (store := self.store()) is None:
             return self.view.get("source") if self.contents.manifest is None else None
-        with malformed(self.contents.url, "a store's record"):
-            buffer = strided.buffer_of(store)
-            return StoreSource(buffer.places(), buffer.size, self.read)
+        if id(store) not in self.indexes:  # Any number of arrays may share one store.
+            with malformed(self.contents.url, "a store's record"):
+                buffer, read = strided.buffer_of(store), partial(_read, self.contents)
+                self.indexes[id(store)] = StoreSource(buffer.places(), buffer.size, read)
+        return self.indexes[id(store)]
 
     def read(self, reads: Sequence[Read]) -> None:
-        with naming_damage(self.contents):
-            self.contents.require_reader("be read").read(reads)
+        _read(self.contents, reads)
 
     def build(self) -> Any:
         """Return the object itself, if `trusted` allows that. Tensors go to the CPU."""
@@ -233,6 +234,11 @@ class Node:
     def short_text(self) -> str | None:
         """Return the `repr` of a small value, if that needs nothing but the standard library."""
         return short_texts.text_of(self.raw, self.build)
+
+
+def _read(contents: Contents, reads: Sequence[Read]) -> None:
+    with naming_damage(contents):
+        contents.require_reader("be read").read(reads)
 
 
 def dumps_of(contents: Contents, trusted: Trusted = ()) -> Iterator[Node]:

@@ -7,7 +7,6 @@ or a masked array, the block is *nested*: it is stored as a zip archive of its o
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, product
 from typing import Any, NamedTuple, TypedDict, cast
@@ -15,15 +14,19 @@ from typing import Any, NamedTuple, TypedDict, cast
 import numpy as np
 
 from archiver.checks import require, require_version
+from archiver.codecs.arrays.tiles import Tiled, Writer, ask, c_strides, end_to_end, raw_dtype
 from archiver.container.format.records import Chunk, Store, View
+from archiver.container.read.gather import Gather
 from archiver.container.read.reader import Read
 from archiver.container.read.store_source import StoreSource
+from archiver.runtime.progress import Meter
 from archiver.storage.base import Source
 
 KIND = "blocks"
 VERSION = 1
 
 _WINDOW_BYTES = 96 << 20
+_WINDOW_THREADS = 4
 
 
 class GridMeta(TypedDict):
@@ -99,21 +102,24 @@ def block_source(block: Block, read: Callable[[list[Read]], None]) -> Source:
     return StoreSource(zip(starts, block.chunks), block.nbytes, read)
 
 
-class RowMajorSource(Source):
-    """The whole array's bytes in row-major order, for sequential reads. No block may be nested.
+def tiles_of(grid: Grid, source: Source, itemsize: int) -> Tiled:
+    """Describe a grid that has no nested block. `source` has all the chunks of its store."""
+    corners = product(*(list(accumulate(axis[:-1], initial=0)) for axis in grid.sizes))
+    return end_to_end(list(zip(corners, product(*grid.sizes))), source, itemsize)
 
-    A range of rows may touch every block, so this assembles a large window of the array at a time.
+
+class RowMajorSource(Source):
+    """The bytes of an array of several tiles in row-major order, for sequential reads.
+
+    A range of rows may touch every tile, so this assembles a large window of the array at a time.
     """
 
-    def __init__(self, grid: Grid, itemsize: int, read: Callable[[list[Read]], None]) -> None:
-        self._blocks = {block.position: block for block in grid.blocks}
-        self._itemsize, self._read = itemsize, read
-        self._edges = [list(accumulate(axis, initial=0)) for axis in grid.sizes]
-        self._shape = [edges[-1] for edges in self._edges]
-        self._start, self._window = 0, memoryview(b"")
+    def __init__(self, array: Tiled, shape: Sequence[int]) -> None:
+        self.array, self._shape = array, shape
+        self._start, self._window = 0, np.empty(0, np.uint8)
 
     def size(self) -> int:
-        return math.prod(self._shape) * self._itemsize
+        return math.prod(self._shape) * self.array.itemsize
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         if offset + sum(map(len, buffers)) > self.size():
@@ -121,54 +127,31 @@ class RowMajorSource(Source):
         for buffer in buffers:
             while buffer:
                 if not 0 <= offset - self._start < len(self._window):
-                    self._move_to(offset // self._itemsize)
-                found = self._window[offset - self._start :][: len(buffer)]
+                    self._move_to(offset // self.array.itemsize)
+                found = self._window.data[offset - self._start :][: len(buffer)]
                 buffer[: len(found)] = found
                 buffer, offset = buffer[len(found) :], offset + len(found)
                 del found
 
     def _move_to(self, item: int) -> None:
-        self._window = memoryview(b"")
-        box = self._box_around(item)
-        window = np.empty([*(high - low for low, high in box), self._itemsize], np.uint8)
-        spans = [
-            range(bisect_right(edges, low) - 1, bisect_left(edges, high))
-            for edges, (low, high) in zip(self._edges, box)
-        ]
-        for position in product(*spans):
-            self._fill(window, box, self._blocks[position])
-        self._start = _item_at([low for low, _ in box], self._shape) * self._itemsize
-        self._window = bytes_of(window)
+        self._window = np.empty(0, np.uint8)
+        box, itemsize, gather = self._box_around(item), self.array.itemsize, Gather()
+        window = np.empty([*map(len, box)], raw_dtype(itemsize))
+        ask(gather, self.array, box, Writer(window.__setitem__, window), direct=True)
+        gather.run(_WINDOW_THREADS, Meter())
+        self._start = sum(a.start * step for a, step in zip(box, c_strides(self._shape, itemsize)))
+        self._window = window.reshape(-1).view(np.uint8)
 
-    def _box_around(self, item: int) -> list[tuple[int, int]]:
-        """Return a box around an item that is contiguous in the array, and so in each block."""
-        box: list[tuple[int, int]] = []
-        for axis, edges in enumerate(self._edges):
+    def _box_around(self, item: int) -> list[range]:
+        """Return a box from an item on that is contiguous in the array, and so in each tile."""
+        box: list[range] = []
+        for axis, count in enumerate(self._shape):
             row = math.prod(self._shape[axis + 1 :])
             index, item = divmod(item, row)
-            rows = _WINDOW_BYTES // (row * self._itemsize)
-            if rows:
-                limit = min(index + rows, edges[-1])
-                edge = edges[bisect_right(edges, limit) - 1]
-                rest = [(0, size) for size in self._shape[axis + 1 :]]
-                return [*box, (index, edge if edge > index else limit), *rest]
-            box.append((index, index + 1))
+            if rows := _WINDOW_BYTES // (row * self.array.itemsize):
+                limit = min(index + rows, count)
+                edges = (tile.corner[axis] + tile.shape[axis] for tile in self.array.tiles)
+                stop = max((edge for edge in edges if index < edge <= limit), default=limit)
+                return [*box, range(index, stop), *map(range, self._shape[axis + 1 :])]
+            box.append(range(index, index + 1))
         return box
-
-    def _fill(self, window: Any, box: list[tuple[int, int]], block: Block) -> None:
-        corner = [edges[index] for edges, index in zip(self._edges, block.position)]
-        lows = [max(low, start) for (low, _), start in zip(box, corner)]
-        highs = [
-            min(high, start + size) for (_, high), start, size in zip(box, corner, block.shape)
-        ]
-        target = window[tuple(slice(a - low, b - low) for a, b, (low, _) in zip(lows, highs, box))]
-        if target.size:
-            part = target if target.flags.c_contiguous else np.empty_like(target)
-            skip = _item_at([low - start for low, start in zip(lows, corner)], block.shape)
-            block_source(block, self._read).read_into(skip * self._itemsize, [bytes_of(part)])
-            if part is not target:
-                target[...] = part
-
-
-def _item_at(index: Sequence[int], shape: Sequence[int]) -> int:
-    return sum(count * math.prod(shape[axis + 1 :]) for axis, count in enumerate(index))

@@ -14,9 +14,11 @@ import numpy as np
 
 from archiver import kinds
 from archiver.codecs.arrays import strided
+from archiver.codecs.arrays.blocks import RowMajorSource
+from archiver.codecs.arrays.tiles import Index, Tile, Tiled, Writer, c_strides, raw_dtype
 from archiver.codecs.core import table
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.numpy import arrays
+from archiver.codecs.numpy import arrays, dtypes
 from archiver.container.format.records import CHUNK_BYTES, View
 from archiver.storage.base import Buffer, Source
 from archiver.storage.fileobj import MemorySource
@@ -45,8 +47,8 @@ class Unloaded:
         """Return an array whose items lie end to end from the start of the source."""
         array = cls(source, dtype, tuple(shape), ())
         if order == "F":
-            return replace(array, strides=_c_strides(shape[::-1], array.itemsize)[::-1])
-        return replace(array, strides=_c_strides(shape, array.itemsize))
+            return replace(array, strides=c_strides(shape[::-1], array.itemsize)[::-1])
+        return replace(array, strides=c_strides(shape, array.itemsize))
 
     @classmethod
     def of(cls, loaded: Any) -> Unloaded | None:
@@ -93,9 +95,55 @@ class Unloaded:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
+    @property
+    def tiled(self) -> Tiled:
+        """Where its items are stored."""
+        if isinstance(self.source, RowMajorSource):
+            return self.source.array
+        tile = Tile([0] * len(self.shape), self.shape, self.strides, self.offset)
+        return Tiled(self.source, [tile], self.itemsize)
+
+    def with_source(self, source: Source) -> Unloaded:
+        """Return the same array, with another way to the bytes of `tiled`."""
+        if isinstance(self.source, RowMajorSource):
+            source = RowMajorSource(self.tiled._replace(source=source), self.shape)
+        return replace(self, source=source)
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether the stored bytes are the values, with no conjugation or negation to apply."""
+        return not (self.flags.get("conj") or self.flags.get("neg"))
+
+    def values(self, raw: Any) -> Any:
+        """Turn an array of stored items into one of `item_dtype`."""
+        typed = raw.view(self.item_dtype if self.is_tensor else self.dtype)
+        return np.asarray(self._resolved(typed.astype(self.item_dtype, copy=False)))
+
+    def writer(self, target: Any) -> Writer:
+        """Return a writer that casts its items to a NumPy array's dtype."""
+        if self.is_tensor:
+            is_same = target.dtype.isnative and str(target.dtype) == self.dtype
+        else:
+            is_same = target.dtype == self.dtype
+        # The padding of a record may be the fields that `array[["a", "b"]]` left out.
+        if is_same and self.is_as_stored and dtypes.used_bytes(target.dtype) is None:
+            raw = target.view(raw_dtype(self.itemsize)) if self.itemsize else target
+            return Writer(raw.__setitem__, raw)
+
+        def put(index: Index, items: Any) -> None:
+            values = self.values(items)
+            if self.is_tensor and self.dtype not in NUMPY_HAS:
+                import torch  # Only torch knows what these bits mean.
+
+                tensor = torch.from_numpy(np.array(values)).view(getattr(torch, self.dtype))
+                values = tensor.to(torch.cfloat if tensor.is_complex() else torch.float).numpy()
+            target[index] = values
+
+        return Writer(put)
+
     def check(self) -> None:
         """Raise ValueError unless all of it lies inside its source."""
-        if any(type(count) is not int or count < 0 for count in self.shape):
+        if any(type(count) is not int or not 0 <= count < 2**63 for count in self.shape):
             raise ValueError("bad shape")
         if self.nbytes:
             record: View = {"shape": self.shape, "strides": self.strides, "offset": self.offset}
@@ -110,7 +158,7 @@ class Unloaded:
             return
         stored = self.item_dtype if self.is_tensor else self.dtype
         count, step = math.prod(self.shape), max(CHUNK_BYTES // self.itemsize, 1)
-        wanted = _c_strides(self.shape, self.itemsize)
+        wanted = c_strides(self.shape, self.itemsize)
         whole = None
         if any(n > 1 and a != b for n, a, b in zip(self.shape, self.strides, wanted)):
             low, high = self._view({}).bounds()
@@ -145,11 +193,6 @@ class Unloaded:
 class UnloadedParameter:
     data: Unloaded
     requires_grad: bool
-
-
-def _c_strides(shape: Sequence[int], itemsize: int) -> list[int]:
-    sizes = [max(count, 1) for count in shape]
-    return [itemsize * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
 
 
 class _SourceMemory(strided.HostMemory):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
+from archiver.checks import require
 from archiver.container.format.records import Chunk
 from archiver.container.read.reader import Read
 from archiver.storage.base import Source
@@ -16,8 +18,28 @@ class StoreSource(Source):
     def __init__(
         self, places: Iterable[tuple[int, Chunk]], size: int, read: Callable[[list[Read]], None]
     ) -> None:
-        self._places, self._size, self._read = list(places), size, read
+        self._places = [place for place in places if place[1].size]
         self._starts = [start for start, _ in self._places]
+        self._size, self.read_chunks = size, read
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return [chunk for _, chunk in self._places]
+
+    @cached_property
+    def stored_size(self) -> int:
+        """The size without the gaps."""
+        return sum(chunk.size for chunk in self.chunks)
+
+    def through(self, read: Callable[[list[Read]], None]) -> StoreSource:
+        """Return the same bytes, fetched by another function."""
+        return StoreSource(self._places, self._size, read)
+
+    def chunk_at(self, offset: int) -> tuple[int, Chunk]:
+        """Return the chunk that holds a byte, after its offset. Use this under `malformed`."""
+        start, chunk = self._places[bisect_right(self._starts, offset) - 1]
+        require(start <= offset < start + chunk.size, "an array lies outside its chunks")
+        return start, chunk
 
     def size(self) -> int:
         return self._size
@@ -40,7 +62,7 @@ class StoreSource(Source):
                 covered += len(target)
         if covered < len(buffer):
             buffer[:] = bytes(len(buffer))
-        self._read(reads)
+        self.read_chunks(reads)
 
 
 def _part(chunk: Chunk, skip: int, target: memoryview) -> Read:
