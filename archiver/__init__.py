@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from archiver.api import copy, dump, dumps, load, loads, open
+from archiver.api import copy, dump, dumps, load, load_into, loads, open
 from archiver.archive import Archive
 from archiver.codecs.core.registered import register
 from archiver.errors import (
@@ -18,6 +18,7 @@ from archiver.errors import (
     DuplicatedKeysError,
     GaveUpError,
     MessageTimeoutError,
+    MismatchError,
     MissingLibraryError,
     MissingTableError,
     NoMoreDumpsError,
@@ -58,6 +59,7 @@ __all__ = [
     "Folder",
     "GaveUpError",
     "MessageTimeoutError",
+    "MismatchError",
     "MissingLibraryError",
     "MissingTableError",
     "NoMoreDumpsError",
@@ -80,6 +82,7 @@ __all__ = [
     "dump",
     "dumps",
     "load",
+    "load_into",
     "loads",
     "open",
     "register",

@@ -6,7 +6,7 @@ import io
 from collections.abc import Mapping
 from contextlib import closing
 from types import EllipsisType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from archiver.archive import Archive
 from archiver.container.copying.copier import copy_archive
@@ -26,7 +26,10 @@ from archiver.storage import PathOrFile, StorageOptions
 from archiver.storage.base import Buffer
 from archiver.storage.fileobj import MemorySource
 from archiver.tree.loading import load_first
-from archiver.tree.node import naming_damage
+from archiver.tree.node import first_dump, naming_damage
+
+if TYPE_CHECKING:
+    from archiver.tree.filling import IncompatibleKeys
 
 _LOAD_ATTEMPTS = 50
 
@@ -145,6 +148,56 @@ def load(
             attempts_left -= 1
             if not attempts_left:
                 raise
+
+
+@public("archiver")
+def load_into(
+    target: Any,
+    path: PathOrFile,
+    *,
+    select: Any = None,
+    strict: bool = True,
+    trusted: Trusted = (),
+    verify: bool = True,
+    device: Any = None,
+    rename: Mapping[str, Any] | None = None,
+    signed_by: SignedBy = None,
+    progress: Progress = False,
+    storage_options: StorageOptions = None,
+) -> IncompatibleKeys:
+    """Read saved arrays into ones that already exist, with no second copy of them in memory.
+
+    Each array is cast to its target's dtype and moved to its device. The options that are not
+    described here are those of `load`.
+
+    Args:
+        target: A torch module, a tensor, a NumPy array, or nested dicts and lists of them. A number
+            or a string in a dict is replaced by the saved one.
+        path: An archive, a safetensors file or its index, or a `torch.save` file.
+        select: The way to the part of the saved object that matches the target.
+        strict: False allows keys that only one side has. Shapes must match all the same.
+        device: Where the target's tensors that are on `meta` go. By default, the CPU.
+
+    Returns:
+        A named tuple of two lists, `missing_keys` and `unexpected_keys`, as torch returns.
+
+    Raises:
+        MismatchError: Keys, shapes or dtypes do not fit, or a target cannot be written to.
+        CorruptArchiveError: The file is damaged. No damaged chunk reaches the target, and the
+            message says whether the target is partly filled.
+    """
+    from archiver.tree.filling import fill
+
+    options = LoadOptions(
+        trusted=trusted,
+        select=select,
+        verify=verify,
+        device=device,
+        rename=rename,
+        progress=progress,
+    )
+    with closing(Contents(path, storage_options, signed_by)) as contents:
+        return fill(target, first_dump(contents), options, strict=strict)
 
 
 @public("archiver")

@@ -94,6 +94,10 @@ class ArgumentTypeError(UsageError, TypeError):
     """An argument is of a type that the call does not take, such as a key of a table."""
 
 
+class MismatchError(UsageError, RuntimeError):
+    """What was saved does not fit the target of `load_into`. The message lists every mismatch."""
+
+
 class DuplicatedKeysError(UsageError):
     """Two records of a shuffle have the same key. They are `item1` and `item2`."""
 

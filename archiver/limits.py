@@ -40,6 +40,16 @@ UNUSED_SLOTS = Limit(
     "the arrays of Python objects span more than {} items that are not saved",
     "Save copies of the arrays, not views that lie far apart.",
 )
+MODULE_NAMES = Limit(
+    1_000,
+    "a torch module holds itself, or is a part of another under more than {} names",
+    "Select a part of it, or load it whole.",
+)
+REPEATED_BYTES = Limit(
+    1 << 28,
+    "the array repeats its stored items, and a copy would take more than {} bytes beyond them",
+    "Read a smaller part, or load it with select=, which keeps it a view.",
+)
 INFLATION = Limit(
     1 << 15,
     "compressed data would grow more than {} times",

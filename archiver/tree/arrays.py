@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any, cast
 
-from archiver import kinds
+from archiver import kinds, limits
 from archiver.checks import malformed, require
 from archiver.codecs.core import table
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse import plain_views
 from archiver.pickling.parse.graph import Call, SuppliedView
-from archiver.tree import labelled
+from archiver.tree import labelled, members
 from archiver.tree.node import Node
 
 if TYPE_CHECKING:  # These import NumPy, which a listing does without.
@@ -67,6 +68,33 @@ def array_of(node: Node) -> Unloaded | None:
         return None
     with malformed(node.contents.url, "a view"):
         return _unloaded(inner, view)
+
+
+def dense_of(node: Node) -> Unloaded | None:
+    """Like `array_of`, but None where the items alone would not give the values.
+
+    That is a masked array, or a quantized tensor.
+    """
+    if node.contents.manifest is None and "Masked" in node.type:
+        return None
+    array = array_of(node)
+    return None if array and array.is_tensor and array.dtype.startswith("q") else array
+
+
+def state_dict_of(module: Node) -> dict[str, Node] | None:
+    """Return a saved torch module's tensors as its `state_dict` names them. Else return None."""
+    if members.module_members(module.raw) is None:
+        return None
+    found, pending, visits = {}, [("", module)], Counter[int]()
+    while pending:
+        name, node = pending.pop()
+        if (inner := members.module_members(node.raw, persistent_only=True)) is None:
+            found[name[1:]] = node
+            continue
+        visits[id(node.raw)] += 1
+        limits.MODULE_NAMES.check(visits[id(node.raw)], node.contents.url)
+        pending += [(f"{name}.{each.key}", node.child(each)) for each in reversed(inner)]
+    return found
 
 
 def grid_of(node: Node) -> Grid | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,7 @@ class Unloaded:
         """Such as "float32", whichever the library and the byte order."""
         return self.dtype if self.is_tensor else str(self.dtype.newbyteorder("="))
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return table.torch_itemsize(self.dtype) if self.is_tensor else self.dtype.itemsize
 
@@ -92,8 +93,18 @@ class Unloaded:
         return np.dtype(self.dtype if self.dtype in NUMPY_HAS else f"u{self.itemsize}")
 
     @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.itemsize
+        return self.count * self.itemsize
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its items lie end to end, in C order."""
+        wanted = c_strides(self.shape, self.itemsize)
+        return all(n < 2 or a == b for n, a, b in zip(self.shape, self.strides, wanted))
 
     @property
     def tiled(self) -> Tiled:
@@ -157,10 +168,9 @@ class Unloaded:
         if not self.nbytes:
             return
         stored = self.item_dtype if self.is_tensor else self.dtype
-        count, step = math.prod(self.shape), max(CHUNK_BYTES // self.itemsize, 1)
-        wanted = c_strides(self.shape, self.itemsize)
+        count, step = self.count, max(CHUNK_BYTES // self.itemsize, 1)
         whole = None
-        if any(n > 1 and a != b for n, a, b in zip(self.shape, self.strides, wanted)):
+        if not self.is_packed:
             low, high = self._view({}).bounds()
             data = self.source.read(low, high - low)
             whole = np.ndarray(self.shape, stored, data, self.offset - low, self.strides)

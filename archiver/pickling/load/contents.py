@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -33,8 +34,8 @@ from archiver.pickling.formats.pickle_files import PickleFile
 from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import Parser
 from archiver.runtime.gc_pause import gc_paused
-from archiver.storage import StorageOptions
-from archiver.storage.base import Buffer
+from archiver.storage import StorageOptions, is_device, locate
+from archiver.storage.base import Buffer, Location
 from archiver.storage.fileobj import MemorySource
 
 
@@ -56,6 +57,11 @@ class Contents:
         is_open = isinstance(path, OtherFile | OtherFolder | ContainerReader | PickleFile)
         with signatures.demanded(self.signed_by):
             found = path if is_open else open_for_reading(path, storage_options)
+        self.location: Location | None = None
+        """Where a file that is not an archive is, if it can be opened again."""
+        if isinstance(found, OtherFile) and isinstance(path, str | os.PathLike):
+            location = locate(path, storage_options)
+            self.location = None if is_device(location) else location
         if self.signed_by and isinstance(found, OtherFile | OtherFolder):
             raise _not_signed(found)
         if isinstance(found, OtherFile | OtherFolder):
@@ -77,7 +83,7 @@ class Contents:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy is closed, and only describes the archive. That is all that an outline needs."""
-        absent = dict.fromkeys(("plain", "reader", "signed_by", "_first"))
+        absent = dict.fromkeys(("plain", "reader", "location", "signed_by", "_first"))
         kept = {name: vars(self)[name] for name in ("url", "manifest", "is_nested")}
         return {**absent, **kept, "_closed": True}
 
