@@ -1,5 +1,8 @@
 import os
 
+# Training gives the same bits in every run only on one thread. This must precede NumPy's import.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
 import pytest
 from hypothesis import settings
 
