@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from types import EllipsisType
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from archiver.archive import Archive
 from archiver.container.copying.copier import copy_archive
+from archiver.container.copying.revising import revised
 from archiver.container.files.opening import Format
 from archiver.container.format.compression import parse_level
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
@@ -22,7 +24,7 @@ from archiver.pickling.save import planner
 from archiver.pickling.save.metadata import checked_metadata
 from archiver.pickling.save.options import DumpOptions
 from archiver.runtime.progress import Meter, Progress
-from archiver.storage import PathOrFile, StorageOptions
+from archiver.storage import PathOrFile, StorageOptions, locate_base
 from archiver.storage.base import Buffer
 from archiver.storage.fileobj import MemorySource
 from archiver.tree.loading import load_first
@@ -249,19 +251,38 @@ def copy(
     *,
     format: Format | None = None,
     compression: str | EllipsisType | None = ...,
+    base: str | os.PathLike[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    sign_with: SignWith = None,
+    signed_by: SignedBy = None,
     source_options: StorageOptions = None,
     target_options: StorageOptions = None,
     progress: Progress = False,
 ) -> None:
     """Copy an archive between containers and back ends: verified, all or nothing, never unpickled.
 
-    Chunks keep their compression, unless `compression` is given: None stores them raw. A copy to a
-    new path on the same S3 server happens on the server, so its digests are checked by later reads.
+    A copy that was killed goes on from where it was, when it is run again. A copy to a new path on
+    the same S3 server happens on the server, so its digests are checked by later reads.
+
+    Args:
+        compression: As in `dump`, where None stores the chunks raw. By default it is kept.
+        base: An earlier archive on the target's side, which may be the target itself. Whatever it
+            has in common with the source is taken from it, and not transferred. The copy does not
+            depend on it afterwards. A base that is missing or of no use gives a warning.
+        metadata: Added to the source's. The copy then loses its signatures, with a warning.
+        sign_with: A private key, which signs the copy. The source is then read twice.
+        signed_by: As in `load`: the source must have this signature.
+
+    Raises:
+        CorruptArchiveError: The source is damaged. The target stays as it was.
+        SignatureError: With `signed_by`, none of the keys signed the source.
     """
     level = None if compression is ... else parse_level(compression)
-    meter = Meter(progress, "Copying")
-    with closing(Contents(source, source_options)) as contents:
+    added, key = checked_metadata(metadata), private_key(sign_with)
+    with closing(Contents(source, source_options, signed_by)) as contents:
         reader = contents.require_reader("be copied")
         opened = DumpOptions(format=format, storage_options=target_options).container(target)
+        earlier = locate_base(base, target_options)
         with naming_damage(contents):
-            copy_archive(reader, opened, level, compression is ..., meter)
+            manifest, meter = revised(reader, added, key, progress), Meter(progress, "Copying")
+            copy_archive(reader, opened, level, compression is ..., meter, manifest, base=earlier)

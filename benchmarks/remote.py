@@ -8,6 +8,8 @@ from __future__ import annotations
 import io
 import multiprocessing
 import os
+import subprocess
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +26,7 @@ import archiver
 from archiver.storage.buffers import BuffersFile
 from benchmarks import harness, work
 from benchmarks.harness import GIB, MIB, Row, fresh, medians, timed
+from tests.release.released_code import check_out_release
 from tests.storage.proxy import Proxy
 
 State = dict[str, torch.Tensor]
@@ -100,10 +103,10 @@ class Bucket:
 
 
 @contextmanager
-def _server(delay: float = 0) -> Iterator[Callable[[], Bucket]]:
+def _server(delay: float = 0, bytes_a_second: int | None = None) -> Iterator[Callable[[], Bucket]]:
     """Give a function that connects to a new prefix, through a proxy in a process of its own."""
     direct, prefix = os.environ["AWS_ENDPOINT_URL"], uuid.uuid4().hex
-    proxy = Proxy(direct, delay)
+    proxy = Proxy(direct, delay, bytes_a_second)
     process = multiprocessing.get_context("fork").Process(target=proxy.serve_forever)
     process.start()
     try:
@@ -154,6 +157,41 @@ def s3(label: str, make: Callable[[], State], delay: float, _: Path, rounds: int
         if "bare" in t:
             yield row("load", t["ours"], "bare GETs", t["bare"], 1.25)
         yield row("load from a zip", t["zip"], USUAL, t["usual"])
+
+
+_TIME_LOAD = """
+import contextlib, sys, time, archiver, torch
+url, options = sys.argv[1], {"storage_options": {"endpoint_url": sys.argv[2]}}
+with contextlib.suppress(archiver.ArchiveNotFoundError):
+    archiver.load(f"{url}-absent", **options)
+start = time.perf_counter()
+state = archiver.load(url, **options)
+print(time.perf_counter() - start)
+"""
+
+
+def wide_link(folder: Path, rounds: int) -> Iterator[Row]:
+    def time_load(code: Path, name: str) -> float:
+        command = [
+            sys.executable,
+            "-c",
+            _TIME_LOAD,
+            bucket.url(name),
+            bucket.options["endpoint_url"],
+        ]
+        return float(subprocess.check_output(command, cwd=code))
+
+    versions = {"ours": harness.DOCS.parent, "released": check_out_release(folder)}
+    with _server(0.05, 10_000_000) as connect:
+        bucket = connect()
+        for name, compression in (("load", None), ("load, compressed", "zstd:1")):
+            fresh(
+                lambda n=name, c=compression: archiver.dump(
+                    work.tensors(), bucket.url(n), compression=c
+                )
+            )
+            t = medians({v: partial(time_load, code, name) for v, code in versions.items()}, rounds)
+            yield Row(LARGE, name, t["ours"], "1.0.0", t["released"], 0.35)
 
 
 def requests(_: Path, rounds: int) -> Iterator[Row]:
@@ -266,6 +304,7 @@ PARTS = {
     "s3-delayed": partial(s3, f"{LARGE}, +20 ms", work.tensors, 0.02),
     "s3-small": partial(s3, SMALL, work.small_tensors, 0),
     "s3-small-delayed": partial(s3, f"{SMALL}, +20 ms", work.small_tensors, 0.02),
+    "s3-wide": wide_link,
     "requests": requests,
     "hdfs": partial(hdfs, LARGE, work.tensors),
     "s3-memory": partial(memory, "S3"),

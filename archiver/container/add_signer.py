@@ -6,24 +6,20 @@ the newer one stays.
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 
 from archiver.container.copying.copier import copy_archive
+from archiver.container.copying.revising import revised
 from archiver.container.files.base import ContainerReader, ContainerWriter
 from archiver.container.files.directory import DirectoryWriter
 from archiver.container.files.opening import open_location
 from archiver.container.files.write_ids import write_ids_in
 from archiver.container.files.zip_reader import ZipReader
 from archiver.container.files.zip_writer import ZipFileWriter
-from archiver.container.format import manifest
-from archiver.container.format.chunk_codec import STRONG, ChunkCodec
-from archiver.container.format.records import Chunk, Store
-from archiver.container.read.reader import ArchiveReader, Read
-from archiver.container.signing import signatures
+from archiver.container.read.reader import ArchiveReader
 from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ConflictError, UsageError, printable, storage_errors
 from archiver.runtime.progress import Meter, Progress
@@ -46,15 +42,8 @@ def sign_archive(reader: ArchiveReader, key: PrivateKey, progress: Progress = Fa
             f"{reader.url}: signing writes the zip again, which would lose {printable(others[0])} "
             "and any other file that is not the archive's. Sign a copy from `archiver cp`."
         )
-    with closing(Meter(progress, "Verifying")) as meter:
-        content = _content_with_strong_digests(reader, meter)
-    if signatures.signers(source, [key.public]):
+    if (signed := revised(reader, {}, key, progress)) is source:
         return False
-    kept = source.signatures if content == source.content_bytes else []
-    if len(kept) >= signatures.MOST:
-        raise UsageError(f"{reader.url}: it has {len(kept)} signatures, and can take no more.")
-    records = [*kept, signatures.record(content, key)]
-    signed = dataclasses.replace(source, content_bytes=content, signatures=records)
     target: ContainerWriter
     with storage_errors(reader.url, "sign the archive"):
         if isinstance(reader.container, ZipReader):
@@ -62,32 +51,11 @@ def sign_archive(reader: ArchiveReader, key: PrivateKey, progress: Progress = Fa
         else:
             target = DirectoryWriter(location, False)
     target.before_commit = partial(_before_commit, reader, location, target)
-    copy_archive(reader, target, None, True, Meter(progress, "Signing"), signed)
+    copy_archive(reader, target, None, True, Meter(progress, "Signing"), signed, in_place=True)
     if location.storage.stages:
         with suppress(OSError):  # Later signers ignore a mark in the archive's own folder.
             location.storage.delete(f"{target.claim.folder}/{_MARK}")
     return True
-
-
-def _content_with_strong_digests(reader: ArchiveReader, meter: Meter) -> bytes:
-    """Read and verify every chunk. Content that has BLAKE3 digests keeps its exact bytes."""
-    source, strong = reader.manifest, dict[Chunk, str]()
-    codec, is_strong = ChunkCodec(STRONG), source.codec.algorithm == STRONG
-
-    def note(chunk: Chunk, data: memoryview) -> None:
-        strong[chunk] = codec.digest(data)
-
-    def redigested(store: Store) -> Store:
-        return store._replace(chunks=[c._replace(digest=strong[c]) for c in store.chunks])
-
-    chunks = [chunk for store in (source.stream, *source.stores) for chunk in store.chunks]
-    meter.expect(sum(chunk.size for chunk in chunks))
-    reads = (Read(chunk, then=None if is_strong else partial(note, chunk)) for chunk in chunks)
-    reader.read(reads, meter=meter)
-    if is_strong:
-        return source.content_bytes
-    stream, *stores = map(redigested, (source.stream, *source.stores))
-    return manifest.encode_content(source.content, codec, stream, stores)
 
 
 def _before_commit(reader: ArchiveReader, location: Location, target: ContainerWriter) -> None:

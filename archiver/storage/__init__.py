@@ -80,6 +80,11 @@ def locate(path: Any, options: StorageOptions = None, *, durable: bool = True) -
     return _local(_expanded(text), durable)
 
 
+def locate_base(base: Any, options: StorageOptions) -> Location | None:
+    """Locate a `base=`, which shares its target's options if it is a URL."""
+    return None if base is None else locate(base, options if "://" in str(base) else None)
+
+
 def pin(folder: str) -> str:
     """Make `locate` take a resolved local folder literally, so that it is not expanded twice.
 

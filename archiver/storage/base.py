@@ -13,7 +13,7 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -122,6 +122,12 @@ class Sink(ABC):
     def preallocate(self, size: int) -> None:  # noqa: B027
         """Announce that about `size` more bytes will be appended. Only a hint."""
 
+    def resume(self, name: str) -> None:  # noqa: B027
+        """Before the first append: go on with an unfinished upload that has the same beginning.
+
+        `name` is the same for all writers of these bytes. Only a hint.
+        """
+
     @abstractmethod
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
         """Add bytes to the end of the file.
@@ -171,6 +177,8 @@ class Storage(ABC):
 
     threads = min(8, max(4, os.cpu_count() or 1))
     """How many transfers to run at once. Each may hold about 24 MiB of the memory budget."""
+    requests_per_thread = 1
+    """How many reads to keep in flight for each of `threads`, within the same memory."""
     remote = True
     """Whether each call costs a network round trip. If so, callers skip optional checks."""
     stages = True
@@ -179,6 +187,8 @@ class Storage(ABC):
     """Whether `Source.map` works."""
     writes_anywhere = False
     """Whether sinks can `skip`. It may become true in `prepare_replace`."""
+    piece_bytes = 16 << 20
+    """A larger file is uploaded in pieces, on a back end that has `abandoned_uploads`."""
     deletes_at_once = 1
     """How many paths `delete_all` takes."""
     lock_scope: str | None = None
@@ -297,6 +307,10 @@ class Storage(ABC):
         Return the new file's revision. Return None, with nothing made, if it cannot be done, or if
         the source is missing or no longer at `revision`: the caller then writes the bytes itself.
         """
+        return None
+
+    def revision_of(self, content: Iterable[Sequence[Buffer]], size: int) -> str | None:
+        """Return the revision that a file with this content has, if its content decides that."""
         return None
 
     def abandoned_uploads(self, path: str) -> list[AbandonedUpload]:

@@ -1,4 +1,4 @@
-"""Gather a caller's buffers into request bodies, without copying them."""
+"""Divide a caller's buffers among requests, without copying them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import io
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from archiver.storage.base import Buffer
+from archiver.runtime.threads import run_all
+from archiver.storage.base import Buffer, Source
+
+_LEAST_REQUEST_BYTES = 3 << 19
 
 
 class Backlog:
@@ -38,6 +42,20 @@ class Backlog:
 
     def clear(self) -> None:
         self.take(self.size)
+
+
+def read_split(source: Source, offset: int, buffers: Sequence[memoryview], requests: int) -> None:
+    """Do what `Source.read_into` does, in up to so many requests at once."""
+    if requests == 1 or (size := sum(map(len, buffers))) < 2 * _LEAST_REQUEST_BYTES:
+        source.read_into(offset, buffers)
+        return
+    rest, step = Backlog(), -(-size // min(requests, size // _LEAST_REQUEST_BYTES))
+    rest.add(buffers)
+    jobs = (
+        partial(source.read_into, start, rest.take(min(step, rest.size)))
+        for start in range(offset, offset + size, step)
+    )
+    run_all(jobs, requests)
 
 
 class BuffersFile(io.RawIOBase):

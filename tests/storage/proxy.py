@@ -65,9 +65,10 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, upstream, delay=0.0):
+    def __init__(self, upstream, delay=0.0, bytes_a_second=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.delay = urlsplit(upstream).netloc, delay
+        self.bytes_a_second = bytes_a_second
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.counting = threading.Lock()
         self.reset()
@@ -169,7 +170,16 @@ class _Handler(BaseHTTPRequestHandler):
             data[len(data) // 2] ^= 1
         headers = {k.lower(): v for k, v in reply.getheaders() if k.lower() not in _HOP_BY_HOP}
         self.answer(reply.status, {"content-length": len(data), **headers})
-        self.wfile.write(data[: len(data) // 2] if fault is CUT else data)
+        self.send(data[: len(data) // 2] if fault is CUT else data)
+
+    def send(self, data):
+        if not (rate := self.server.bytes_a_second):
+            return self.wfile.write(data)
+        began, step = time.monotonic(), rate // 20
+        for start in range(0, len(data), step):
+            piece = data[start : start + step]
+            time.sleep(max(0, began + (start + len(piece)) / rate - time.monotonic()))
+            self.wfile.write(piece)
 
     def refuse(self, fault):
         data = f"<Error><Code>{fault.code}</Code><Message>As planned.</Message></Error>".encode()

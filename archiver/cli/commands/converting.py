@@ -14,7 +14,10 @@ from archiver.cli.options import (
     Force,
     Format,
     Keys,
+    Metadata,
     Path,
+    SignedBy,
+    SignWith,
     Source,
     SourceSettings,
     Target,
@@ -22,8 +25,11 @@ from archiver.cli.options import (
     TrustAll,
     Trusted,
     compression_of,
+    metadata_of,
     size_of,
+    source_of,
     storage_options_of,
+    target_of,
     trusted_of,
 )
 from archiver.pickling.load.contents import Contents
@@ -31,7 +37,12 @@ from archiver.tree.node import first_dump
 from archiver.tree.selection import find, typed_child
 
 
-@command("cp", "run/ s3://bucket/run.zip", "run/ small.zip --compression zstd")
+@command(
+    "cp",
+    "run/ s3://bucket/run.zip",
+    "run/ small.zip --compression zstd",
+    "march/ s3://bucket/march --base s3://bucket/february",
+)
 def _cp(
     source: Source,
     target: Target,
@@ -39,20 +50,38 @@ def _cp(
         str | None, Option(metavar="none|zstd|zstd:LEVEL", help="By default, as it is.")
     ] = None,
     container: Format = None,
+    base: Annotated[
+        str | None,
+        Option(
+            metavar="EARLIER",
+            help="An archive on the target's side. What it already holds is not transferred.",
+        ),
+    ] = None,
+    metadata: Metadata = None,
+    sign_with: SignWith = None,
+    signed_by: SignedBy = None,
     force: Force = False,
     source_settings: SourceSettings = None,
     target_settings: TargetSettings = None,
 ) -> None:
-    """Copy an archive: verified, and all or nothing."""
-    from archiver.foreign.output import unused
-
+    """Copy an archive: verified, and all or nothing. A copy that was killed resumes."""
     for_target = storage_options_of(target_settings)
-    target = target if force else unused(target, for_target)
-    options: dict[str, Any] = {"format": container, "progress": terminal.shows_progress()}
-    if compression is not None:
-        options["compression"] = compression_of(compression)
-    for_source = storage_options_of(source_settings)
-    api.copy(source, target, source_options=for_source, target_options=for_target, **options)
+    options: dict[str, Any] = (
+        {} if compression is None else {"compression": compression_of(compression)}
+    )
+    api.copy(
+        source_of(source),
+        target_of(target, force, for_target),
+        format=container,
+        base=base,
+        metadata=metadata_of(metadata),
+        sign_with=sign_with,
+        signed_by=signed_by or None,
+        source_options=storage_options_of(source_settings),
+        target_options=for_target,
+        progress=terminal.shows_progress(),
+        **options,
+    )
 
 
 @command(

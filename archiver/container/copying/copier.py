@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from functools import partial
 
-from archiver.container.files.base import ContainerWriter
+from archiver.container.copying.layout import Layout, Part, grouped
+from archiver.container.copying.nearby import ChunkSupply
+from archiver.container.copying.server_copy import copy_on_server, copy_parts
+from archiver.container.copying.server_parts import ServerParts
+from archiver.container.files.base import ContainerReader, ContainerWriter
+from archiver.container.files.directory import DirectoryReader
+from archiver.container.files.opening import open_location
 from archiver.container.format.chunk_codec import EncodedChunk
 from archiver.container.format.manifest import Manifest
-from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES, Chunk, Store
+from archiver.container.format.records import Chunk
 from archiver.container.read.reader import ArchiveReader
-from archiver.container.write.plans import Piece, StorePlan
+from archiver.container.write.part_plans import Entry, PartPlan
+from archiver.container.write.plans import Piece
 from archiver.container.write.writer import ArchiveWriter
+from archiver.errors import ArchiveError, ArchiveNotFoundError
 from archiver.runtime.progress import Meter
+from archiver.storage.base import Location
 
 
 def copy_archive(
@@ -22,84 +33,122 @@ def copy_archive(
     level: int | None,
     keep_compression: bool,
     meter: Meter,
-    signed: Manifest | None = None,
+    manifest: Manifest,
+    *,
+    base: Location | None = None,
+    in_place: bool = False,
 ) -> None:
     """Write the reader's content, byte for byte, under a new layout.
 
-    `signed` is its manifest with new signatures, from a caller that has just verified every chunk
-    and is writing to the reader's own path.
+    Args:
+        manifest: The reader's own, or what `revised` made of it.
+        in_place: The caller has just verified every chunk, and writes to the reader's own path.
     """
-    manifest = signed or reader.manifest
-    with closing(meter), reader.pinned([manifest.stream, *manifest.stores]) as reader:
-        source = _Chunks(reader, keep_compression)
+    place, is_revised = target.location, manifest is not reader.manifest
+    with ExitStack() as held:
+        held.enter_context(closing(meter))
+        reader = held.enter_context(reader.pinned([manifest.stream, *manifest.stores]))
+        reader.manifest, reader.codec = manifest, manifest.codec
+        resumes = place is not None and keep_compression and not in_place
+        if resumes:
+            target.resume_copy_of(manifest)
         writer = ArchiveWriter(target, manifest.codec._replace(level=level), meter)
-        writer.begin()
-        if keep_compression and _copy_unread(reader, target, writer, meter, signed):
-            return
-        writer.commit(map(source.plan, manifest.stores), source.plan(manifest.stream), manifest)
+        held.enter_context(writer)
+        with writer.aborting():
+            if keep_compression and _copy_unread(reader, target, meter, in_place, is_revised):
+                writer.end()
+                return
+            layout, supply = Layout(manifest), ChunkSupply(reader, keep_compression)
+            meter.expect(sum(chunk.size for chunk in layout.chunks))
+            server = ServerParts(reader, supply, layout, writer.parts)
+            if base and (earlier := _open_base(base, reader, target, held)):
+                if earlier.container.remote:
+                    server.take_from_base(earlier, None if keep_compression else level is not None)
+                else:
+                    supply.add_base(earlier)
+            parts = layout.missing_parts()
+            if resumes and place and not place.storage.remote:
+                supply.add_leftovers(target, parts)
+            elif resumes and place and target.copies_from(place):
+                server.take_leftovers(target, parts)
+            _write([p for p in parts if p.numbers[0] not in layout.placed], layout, supply, writer)
+        stream, *stores = layout.stores()
+        writer.commit_written(stores, stream, manifest)
 
 
 def _copy_unread(
-    reader: ArchiveReader,
-    target: ContainerWriter,
-    writer: ArchiveWriter,
-    meter: Meter,
-    signed: Manifest | None,
+    reader: ArchiveReader, target: ContainerWriter, meter: Meter, in_place: bool, is_revised: bool
 ) -> bool:
-    if not (signed or reader.container.remote):
+    if in_place:
+        origin = reader.container.location
+        assert origin is not None
+        return target.copies_from(origin) and copy_parts(reader.manifest, origin, target, meter)
+    if is_revised and not target.concurrent:  # A server copies a zip whole, with its manifest.
         return False
-    from archiver.container.copying.server_copy import copy_on_server, copy_parts
-
-    with writer.aborting():
-        if signed:
-            origin = reader.container.location
-            assert origin is not None
-            return target.copies_from(origin) and copy_parts(signed, origin, target, meter)
-        return copy_on_server(reader, target, meter)
+    return reader.container.remote and copy_on_server(reader, target, meter)
 
 
-class _Chunks:
-    def __init__(self, reader: ArchiveReader, keep_compression: bool) -> None:
-        self._reader, self._keep = reader, keep_compression
-        small = (store for store in reader.manifest.stores if store.nbytes < OWN_PART_BYTES)
-        self._small = self._read_ahead([chunk for store in small for chunk in store.chunks])
-
-    def plan(self, store: Store) -> StorePlan:
-        is_small = store.nbytes < OWN_PART_BYTES and store is not self._reader.manifest.stream
-        pieces = self._small_pieces(store) if is_small else self._pieces(store.chunks)
-        return StorePlan(store.kind, store.meta, store.nbytes, pieces)
-
-    def _small_pieces(self, store: Store) -> Iterator[Piece]:
-        for chunk in store.chunks:
-            yield Piece(chunk.size, next(self._small), chunk.width)
-
-    def _read_ahead(self, chunks: Sequence[Chunk]) -> Iterator[EncodedChunk]:
-        """Read small chunks many at a time: on a server, each read is a round trip."""
-        for batch in _batches(chunks):
-            yield from self._reader.read_encoded(batch, self._keep)
-
-    def _pieces(self, chunks: Sequence[Chunk]) -> Iterator[Piece]:
-        for batch in _batches(chunks):
-            if len(batch) == 1:
-                yield Piece(batch[0].size, partial(self._read_one, batch[0]), batch[0].width)
-                continue
-            for chunk, packed in zip(batch, self._reader.read_encoded(batch, self._keep)):
-                yield Piece(chunk.size, packed, chunk.width)
-
-    def _read_one(self, chunk: Chunk) -> EncodedChunk:
-        return self._reader.read_encoded([chunk], self._keep)[0]
+def _open_base(
+    base: Location, source: ArchiveReader, target: ContainerWriter, held: ExitStack
+) -> ArchiveReader | None:
+    """Return None where nothing could be reused. A bad base makes a copy slower, never fail."""
+    try:
+        found = open_location(base)
+        if not isinstance(found, ContainerReader):
+            cause = f"{base.url} is not an archive."
+        else:
+            reader = held.enter_context(closing(ArchiveReader(found)))
+            if not (cause := _why_useless(reader, source, target)):
+                return reader
+    except (OSError, ArchiveError) as error:
+        if isinstance(error, ArchiveNotFoundError) and base.url == target.url:
+            return None  # This is the first of the copies that replace each other.
+        cause = str(error)
+    warnings.warn(
+        f"{target.url} is copied in full, because its base is of no use. {cause}", stacklevel=4
+    )
+    return None
 
 
-def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-    batch: list[Chunk] = []
-    size = 0
-    for chunk in chunks:
-        if batch and (
-            size + chunk.size > CHUNK_BYTES or max(chunk.size, batch[-1].size) >= OWN_PART_BYTES
-        ):
-            yield batch
-            batch, size = [], 0
-        batch.append(chunk)
-        size += chunk.size
-    if batch:
-        yield batch
+def _why_useless(base: ArchiveReader, source: ArchiveReader, target: ContainerWriter) -> str:
+    place, container = target.location, base.container
+    if base.codec.algorithm != source.codec.algorithm:
+        return "Only one of the two archives is signed, so their digests cannot be compared."
+    if not container.remote:
+        is_upload = place and place.storage.remote and not source.container.remote
+        return f"{base.url} is not on the target's server." if is_upload else ""
+    if isinstance(container, DirectoryReader) and target.copies_from(container.location):
+        return ""
+    return "A base on a server must be a directory on the same S3 server, as must the target."
+
+
+def _write(parts: list[Part], layout: Layout, supply: ChunkSupply, writer: ArchiveWriter) -> None:
+    records: list[list[Chunk]] = [[] for _ in parts]
+
+    def entries(part: Part, written: list[Chunk]) -> Iterator[Entry]:
+        for chunks in grouped([layout.chunks[number] for number in part.numbers]):
+            group = _Group(supply, chunks)
+            for index, chunk in enumerate(chunks):
+                yield written, Piece(chunk.size, partial(group.take, index), chunk.width)
+
+    writer.parts.write_planned(
+        PartPlan(entries(part, written), part.size, name=part.name, is_share=True)
+        for part, written in zip(parts, records)
+    )
+    for part, written in zip(parts, records):
+        layout.placed.update(zip(part.numbers, written))
+
+
+class _Group:
+    """Chunks that are read together when the first is wanted: on a server, in one request."""
+
+    def __init__(self, supply: ChunkSupply, chunks: list[Chunk]) -> None:
+        self._supply, self._chunks = supply, chunks
+        self._read: dict[int, EncodedChunk] = {}
+        self._reading = threading.Lock()
+
+    def take(self, index: int) -> EncodedChunk:
+        with self._reading:
+            if index not in self._read:
+                self._read = dict(enumerate(self._supply.read(self._chunks)))
+            return self._read.pop(index)

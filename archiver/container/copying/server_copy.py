@@ -4,7 +4,7 @@ The source's manifest has been verified, and the copy keeps its chunk digests. S
 copy still checks every byte against what was first dumped.
 
 Invariant: a copy that would replace something first reads and verifies its source, so a damaged
-archive never takes the place of a good one.
+archive never takes the place of a good one. So does a copy that demands a signer.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def copy_on_server(reader: ArchiveReader, target: ContainerWriter, meter: Meter)
         return False
     if isinstance(container, ZipReader) != isinstance(target, ZipFileWriter):
         return False
-    if place.storage.kind(place.path) and reader.find_damage():
+    if (reader.signed_by or place.storage.kind(place.path)) and reader.find_damage():
         return False
     if isinstance(container, ZipReader) and isinstance(target, ZipFileWriter):
         size = container.source.size()

@@ -20,15 +20,20 @@ class AtomicFile:
         self._location, self._root = location, staging_root(location)
         self.claim = Claim(self._root)
 
-    def begin(self, *, create_only: bool, revision: str | None = None) -> Sink:
+    def begin(self, *, create_only: bool, revision: str | None = None, sweeps: bool = True) -> Sink:
         """Return the sink whose `finish` puts the file in place."""
         storage, path = self._location
         if storage.stages:
             self.claim.take()
             storage.prepare_replace(path, self.claim.folder)
-            sweep(self._root, lambda _: False)
+            if sweeps:
+                self.sweep()
         staged = f"{self.claim.folder}/{STAGED}"
         return storage.replace(path, staged, create_only=create_only, revision=revision)
+
+    def sweep(self) -> None:
+        """Remove what dead writers of this file left."""
+        sweep(self._root, lambda _: False)
 
     def sync(self) -> None:
         """Make the file's name survive a power cut, once it is in place."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 
 from archiver.container.files.write_ids import Claim
+from archiver.container.format.manifest import Manifest
 from archiver.storage.base import Access, Buffer, Job, Location, Sink, Source
 
 
@@ -51,6 +52,9 @@ class ContainerWriter(PartDestination):
     before_commit: Job | None = None
     """A writer at a path calls this just before it commits. Raise from it to stop the commit."""
 
+    def resume_copy_of(self, source: Manifest) -> None:
+        """Before `begin`: keep what killed copies of this source left, until the commit."""
+
     @abstractmethod
     def begin(self) -> None:
         """Make the first change to storage. If this fails, `abort` is called."""
@@ -74,6 +78,12 @@ class ContainerReader(ABC):
     maps: bool
     location: Location | None = None
     """Where the archive is, unless it is in a caller's file object."""
+
+    @property
+    def requests_per_thread(self) -> int:
+        return (
+            self.location.storage.requests_per_thread if self.location and self.threads > 1 else 1
+        )
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Source]:

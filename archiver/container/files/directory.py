@@ -87,7 +87,7 @@ class DirectoryWriter(ContainerWriter):
         self._storage, self._create_only = location.storage, create_only
         self.claim, self._remove_old = Claim(location), remove_old
         self._known: tuple[bytes, str] | None = None
-        self._committing = self._in_doubt = False
+        self._committing = self._in_doubt = self._resumes = False
         self.url, self.threads = location.url, location.storage.threads
         self._entries = self._storage.entries(location.path)
         self._has_old = old_format.STREAM in self._entries and old_format.has_version(location)
@@ -140,12 +140,16 @@ class DirectoryWriter(ContainerWriter):
         except UnsupportedVersionError:
             return True
 
+    def resume_copy_of(self, source: manifest.Manifest) -> None:
+        self._resumes = True
+
     def begin(self) -> None:
         self.claim.take()
         self.write_id = self.claim.write_id
         self._storage.prepare_replace(self.location.child(manifest.NAME), self.claim.folder)
         if self._entries:
             self._keep_access()
+        if self._entries and not self._resumes:
             sweep(self.location, self._is_in_use)
 
     def _keep_access(self) -> None:

@@ -11,9 +11,11 @@ import time
 from collections.abc import Sequence
 from functools import partial, reduce
 
+import xxhash
+
 from archiver.container.files.atomic_file import AtomicFile
 from archiver.container.files.base import ContainerWriter
-from archiver.container.files.write_ids import new_write_id
+from archiver.container.files.write_ids import new_write_id, started
 from archiver.container.format import manifest
 from archiver.container.format.records import ALIGNMENT
 from archiver.errors import ConflictError
@@ -33,6 +35,12 @@ _IN_ZIP64 = 0xFFFFFFFF
 _REGULAR_FILE = 0o100644 << 16
 
 
+def _stamp(moment: time.struct_time) -> bytes:
+    year, month, day, hour, minute, second = moment[:6]
+    date = min(max(year - 1980, 0), 127) << 9 | month << 5 | day
+    return struct.pack("<HH", hour << 11 | minute << 5 | second // 2, date)
+
+
 class ZipWriter(ContainerWriter):
     """A zip that goes to a sink, such as a caller's file object."""
 
@@ -44,9 +52,7 @@ class ZipWriter(ContainerWriter):
         self._sink = sink
         self._length = 0
         self._index: list[bytes] = []
-        year, month, day, hour, minute, second = time.localtime()[:6]
-        date = max(year - 1980, 0) << 9 | month << 5 | day
-        self._stamp = struct.pack("<HH", hour << 11 | minute << 5 | second // 2, date)
+        self._stamp = _stamp(time.localtime())
 
     @property
     def sink(self) -> Sink:
@@ -166,13 +172,25 @@ class ZipFileWriter(ZipWriter):
         self.threads = location.storage.threads
         self.location: Location = location
         self._create_only, self._revision = create_only, revision
-        self._file = AtomicFile(location)
+        self._file, self._resumes = AtomicFile(location), ""
         self.claim = self._file.claim
         if create_only and location.storage.kind(location.path):
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 
+    def resume_copy_of(self, source: manifest.Manifest) -> None:
+        self._resumes = xxhash.xxh3_128_hexdigest(
+            source.content_bytes + repr(source.signatures).encode()
+        )
+        if not self.location.storage.stages and (moment := started(source.write_id)):
+            # The pieces of an upload can be used again only if every copy has the same bytes.
+            self.write_id, self._stamp = source.write_id, _stamp(moment.timetuple())
+
     def begin(self) -> None:
-        self._sink = self._file.begin(create_only=self._create_only, revision=self._revision)
+        self._sink = self._file.begin(
+            create_only=self._create_only, revision=self._revision, sweeps=not self._resumes
+        )
+        if self._resumes:
+            self._sink.resume(self._resumes)
 
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         if self.before_commit:
@@ -180,6 +198,8 @@ class ZipFileWriter(ZipWriter):
         super().commit(manifest_bytes, parts)
         self._file.sync()
         try:
+            if self._resumes:
+                self._file.sweep()
             self._file.clear()
         except OSError:  # The archive is saved, and the next dump sweeps an empty folder.
             return

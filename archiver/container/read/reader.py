@@ -10,6 +10,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from archiver.checks import RESTORE
@@ -23,6 +24,7 @@ from archiver.errors import AlteredError, CorruptArchiveError, storage_errors, t
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Source, replaced_error
+from archiver.storage.buffers import read_split
 
 _ALWAYS_JOIN_BYTES = 256
 _PINNED_PARTS = 64
@@ -76,8 +78,17 @@ class ChunkReader:
         self, reads: Iterable[Read], *, verify: bool = True, meter: Meter | None = None
     ) -> None:
         verify = verify or self.signed_by is not None
-        jobs = (partial(self._read_batch, batch, verify, meter) for batch in _join(reads))
-        run_all(jobs, self.container.threads)
+        batches: Iterable[list[Read]] = _join(reads)
+        threads, split = self.container.threads, True
+        if (factor := self.container.requests_per_thread) > 1:
+            # More threads cost no memory where each reads into its final buffer. Elsewhere a
+            # range is split, which takes more requests. A lone batch is often one of a caller's
+            # own threads, which reads into scratch memory.
+            batches = list(batches)
+            if len(batches) > 1 and all(map(_needs_no_memory, chain.from_iterable(batches))):
+                threads, split = threads * factor, False
+        jobs = (partial(self._read_batch, batch, verify, meter, split) for batch in batches)
+        run_all(jobs, threads)
 
     def read_one(self, read: Read, *, verify: bool, meter: Meter | None) -> None:
         self._read_batch([read], verify or self.signed_by is not None, meter)
@@ -130,7 +141,9 @@ class ChunkReader:
         pinned = self._pinned.get(name)
         return nullcontext(pinned) if pinned else self.container.open(name)
 
-    def _read_batch(self, batch: list[Read], verify: bool, meter: Meter | None) -> list[memoryview]:
+    def _read_batch(
+        self, batch: list[Read], verify: bool, meter: Meter | None, split: bool = True
+    ) -> list[memoryview]:
         """Serve reads that one range covers, and return each chunk's bytes as they are stored."""
         chunks = [read.chunk for read in batch]
         targets = [
@@ -139,10 +152,10 @@ class ChunkReader:
         stored = [
             _new_buffer(c.stored_size) if c.compression else t for c, t in zip(chunks, targets)
         ]
-        self._fetch(chunks, stored)
+        self._fetch(chunks, stored, self.container.requests_per_thread if split else 1)
         for chunk, packed, target in zip(chunks, stored, targets):
             if self._decode(chunk, packed, target, verify):
-                self._fetch([chunk], [packed])  # The damage may have happened on the way here.
+                self._fetch([chunk], [packed], 1)  # The damage may have happened on the way here.
                 if fault := self._decode(chunk, packed, target, verify):
                     raise self._damage([chunk], fault)
         for read, target in zip(batch, targets):
@@ -152,7 +165,7 @@ class ChunkReader:
             meter.advance(sum(map(len, targets)))
         return stored
 
-    def _fetch(self, chunks: list[Chunk], stored: list[memoryview]) -> None:
+    def _fetch(self, chunks: list[Chunk], stored: list[memoryview], requests: int) -> None:
         buffers = []
         end = chunks[0].offset
         for chunk, buffer in zip(chunks, stored):
@@ -162,7 +175,7 @@ class ChunkReader:
             end = chunk.offset + chunk.stored_size
         if end > chunks[0].offset:
             with _as_damage(self, chunks), self._open(chunks[0].part) as source:
-                source.read_into(chunks[0].offset, buffers)
+                read_split(source, chunks[0].offset, buffers, requests)
 
     def _decode(self, chunk: Chunk, stored: memoryview, target: memoryview, verify: bool) -> str:
         """Return what is wrong with the chunk, or an empty string."""
@@ -268,6 +281,10 @@ def _as_damage(reader: ChunkReader, chunks: Sequence[Chunk]) -> Iterator[None]:
             yield
         except (FileNotFoundError, EOFError) as error:
             raise reader._damage_of(chunks, error) from None
+
+
+def _needs_no_memory(read: Read) -> bool:
+    return read.into is not None and read.then is None and not read.chunk.compression
 
 
 def _new_buffer(size: int) -> memoryview:

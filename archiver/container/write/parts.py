@@ -98,6 +98,10 @@ class PartWriter:
         self._planner.waiting[first:] = map(self._copied, self._planner.waiting[first:])
         return [Store(plan.kind, plan.meta, chunks) for plan, chunks in planned]
 
+    def write_planned(self, part_plans: Iterable[PartPlan]) -> None:
+        """Write parts that the caller has planned itself."""
+        self._write(map(self._named, part_plans))
+
     def abort(self) -> None:
         while self._open:
             with suppress(OSError):

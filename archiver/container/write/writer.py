@@ -51,7 +51,7 @@ class ArchiveWriter:
         self.url = container.url
         self._container, self._codec, self._meter = container, codec, meter
         self._base, self._key = base, key
-        self._parts = PartWriter(container, codec, meter)
+        self.parts = PartWriter(container, codec, meter)
         self._stores: list[Store] = []
         self._ended, self._process = False, os.getpid()
 
@@ -63,14 +63,14 @@ class ArchiveWriter:
     @property
     def nbytes(self) -> int:
         """The size of the parts that are finished."""
-        return sum(self._parts.parts.values())
+        return sum(self.parts.parts.values())
 
     def begin(self) -> None:
         with self.aborting():
             _open_writers.add(self)
             self._container.begin()
             if self._base:
-                self._parts.base = reuse.open_base(self._base, self._container, self._codec)
+                self.parts.base = reuse.open_base(self._base, self._container, self._codec)
 
     def remote(self) -> RemotePartWriter:
         """Return the handle by which other processes write parts. A zip has no use for it."""
@@ -84,56 +84,58 @@ class ArchiveWriter:
         with self.aborting():
             self._stores += self._write(list(plans), last=False)
 
-    def commit(
-        self, plans: Iterable[Plan], stream: StorePlan, content: Content | manifest.Manifest
-    ) -> None:
-        """Add the last stores and the stream, and commit.
-
-        A copy passes its source's manifest as `content`, to keep the exact bytes and signatures.
-        """
+    def commit(self, plans: Iterable[Plan], stream: StorePlan, content: Content) -> None:
+        """Add the last stores and the stream, and commit."""
         with self.aborting():
             *stores, written = self._write([*plans, stream], last=True)
-            stores = self._stores + stores
+            self.commit_written(self._stores + stores, written, content)
+
+    def commit_written(
+        self, stores: list[Store], stream: Store, content: Content | manifest.Manifest
+    ) -> None:
+        """A copy passes its source's manifest as `content`, to keep its bytes and signatures."""
+        with self.aborting():
             if isinstance(content, manifest.Manifest):
                 encoded, records = content.content_bytes, content.signatures
             else:
-                encoded = manifest.encode_content(content, self._codec, written, stores)
+                encoded = manifest.encode_content(content, self._codec, stream, stores)
                 records = [signatures.record(encoded, self._key)] if self._key else []
-            parts = dict(sorted(self._parts.parts.items()))
+            parts = dict(sorted(self.parts.parts.items()))
             write_id = self._container.write_id
-            data = manifest.encode(encoded, write_id, parts, written, stores, records)
+            data = manifest.encode(encoded, write_id, parts, stream, stores, records)
             manifest.check_limits(data, self.url, UnpicklableError)
             self._check_process()
             self._container.commit(data, parts)
-            self._end()
-        reuse.remember(write_id, self._parts.revisions)
+            self.end()
+        reuse.remember(write_id, self.parts.revisions)
         self._meter.close()
 
     def _write(self, plans: list[Plan], *, last: bool) -> list[Store]:
         ordered = [plan for plan in plans if isinstance(plan, StorePlan)]
         if len(ordered) == len(plans):
-            return self._parts.write(ordered, last=last)
+            return self.parts.write(ordered, last=last)
         location = self._container.location
         is_shared = self._container.concurrent and location and location.storage.shared
-        with closing(UnorderedWriter(self._parts, self.remote() if is_shared else None)) as writer:
+        with closing(UnorderedWriter(self.parts, self.remote() if is_shared else None)) as writer:
             made = [
                 Store(p.kind, p.meta, p.write(writer)) if isinstance(p, UnorderedPlan) else None
                 for p in plans
             ]
-        rest = iter(self._parts.write(ordered, last=last))
+        rest = iter(self.parts.write(ordered, last=last))
         return [store or next(rest) for store in made]
 
     def abort(self) -> None:
         """Remove what was written. After a commit, this does nothing."""
         if self._ended or self.is_inherited:
             return
-        self._end()
+        self.end()
         self._meter.close()
-        self._parts.abort()
+        self.parts.abort()
         with suppress(OSError, ArchiveError):  # The first failure is the one to report.
             self._container.abort()
 
-    def _end(self) -> None:
+    def end(self) -> None:
+        """Note that the write is over, so that `abort` does nothing."""
         self._ended, self._stores = True, []
         _open_writers.discard(self)
 

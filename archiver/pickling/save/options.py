@@ -13,7 +13,7 @@ from archiver.container.format.records import Metadata
 from archiver.container.signing.keys import PrivateKey
 from archiver.container.write.writer import ArchiveWriter
 from archiver.runtime.progress import Meter, Progress
-from archiver.storage import StorageOptions, locate
+from archiver.storage import StorageOptions, locate_base
 from archiver.storage.base import Location
 
 
@@ -41,8 +41,7 @@ class DumpOptions:
         """Return a writer that has not begun. `path` may also be a `ContainerWriter`."""
         codec = ChunkCodec(STRONG if self.key else FAST, parse_level(self.compression))
         meter = Meter(self.progress, "Saving")
-        if base is not None:
-            base = locate(base, self.storage_options if "://" in str(base) else None)
+        base = locate_base(base, self.storage_options)
         container = path if isinstance(path, ContainerWriter) else self.container(path)
         return ArchiveWriter(container, codec, meter, base, self.key)
 

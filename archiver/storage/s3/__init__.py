@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from archiver.errors import StorageError, UsageError, printable
+from archiver.errors import UsageError, printable
 from archiver.storage.base import (
     AbandonedUpload,
+    Buffer,
     DeniedError,
     Location,
     Sink,
@@ -21,14 +22,10 @@ from archiver.storage.base import (
 )
 from archiver.storage.ranges import Body, RangedSource
 from archiver.storage.retries import repeated_only_if
-from archiver.storage.s3.client import Client, RejectedError
-from archiver.storage.s3.upload import Upload, abort_upload, look
+from archiver.storage.s3.client import DIRECTORY_BUCKET, Client, RejectedError
+from archiver.storage.s3.upload import Upload, abort_upload, etag_of, look
 
 T = TypeVar("T")
-
-_PAGE_MARKS = ("ContinuationToken", "KeyMarker", "UploadIdMarker")
-_DIRECTORY_BUCKET = "--x-s3"
-"""Ends the name of a bucket of S3 Express, which lists only prefixes that end in a slash."""
 
 
 def locate(url: str, options: Mapping[str, Any]) -> Location:
@@ -45,12 +42,13 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
 
 
 class S3Storage(Storage):
-    threads = 8
     stages = False
     deletes_at_once = 1000
 
     def __init__(self, scheme: str, client: Client) -> None:
         self._scheme, self._client = scheme, client
+        self.requests_per_thread = min(4, -(-client.concurrency // 8))
+        self.threads = client.concurrency // self.requests_per_thread
 
     def url(self, path: str) -> str:
         return printable(f"{self._scheme}://{path}", 2000)
@@ -58,7 +56,7 @@ class S3Storage(Storage):
     def kind(self, path: str) -> Literal["file", "folder"] | None:
         # A key and a prefix can share a name. The prefix comes first, as it does for a reader.
         bucket, prefix = _as_prefix(path)
-        pages = self._pages("ListObjectsV2", bucket, Prefix=prefix, MaxKeys=1)
+        pages = self._client.pages("ListObjectsV2", bucket, Prefix=prefix, MaxKeys=1)
         if any(page.get("Contents") for page in pages) or not prefix:
             return "folder"
         try:
@@ -72,7 +70,7 @@ class S3Storage(Storage):
     def entries(self, folder: str) -> dict[str, int | None]:
         bucket, prefix = _as_prefix(folder)
         found: dict[str, int | None] = {}
-        for page in self._pages("ListObjectsV2", bucket, Prefix=prefix, Delimiter="/"):
+        for page in self._client.pages("ListObjectsV2", bucket, Prefix=prefix, Delimiter="/"):
             for file in page.get("Contents", ()):
                 found[file["Key"][len(prefix) :]] = file["Size"]
             for child in page.get("CommonPrefixes", ()):
@@ -139,17 +137,20 @@ class S3Storage(Storage):
             upload.abort()
         return upload.revision or ""
 
+    def revision_of(self, content: Iterable[Sequence[Buffer]], size: int) -> str:
+        return etag_of(content, size)
+
     def abandoned_uploads(self, path: str) -> list[AbandonedUpload]:
         bucket, _, key = path.partition("/")
         inside = _as_prefix(path)[1]
         # MinIO takes a prefix for a whole key, and lists more only when there is none.
         prefixes = [key] if self._client.is_amazon else [*dict.fromkeys((key, ""))]
-        if bucket.endswith(_DIRECTORY_BUCKET):
+        if bucket.endswith(DIRECTORY_BUCKET):
             prefixes = [key[: key.rfind("/") + 1]]
         uploads = {
             (upload["Key"], upload["UploadId"]): upload["Initiated"]
             for prefix in prefixes
-            for page in self._pages("ListMultipartUploads", bucket, Prefix=prefix)
+            for page in self._client.pages("ListMultipartUploads", bucket, Prefix=prefix)
             for upload in page.get("Uploads", ())
             if upload["Key"] == key or upload["Key"].startswith(inside)
         }
@@ -161,22 +162,6 @@ class S3Storage(Storage):
             )
             for (name, upload_id), started in sorted(uploads.items())
         ]
-
-    def _pages(self, operation: str, bucket: str, **arguments: Any) -> Iterator[dict[str, Any]]:
-        """Any page may be empty, as after many deletions in a bucket that keeps versions."""
-        following: dict[str, str] = {}
-        while True:
-            page = self._client.call(operation, bucket, **arguments, **following)
-            yield page
-            if not page.get("IsTruncated"):
-                return
-            marks = {name: page[f"Next{name}"] for name in _PAGE_MARKS if page.get(f"Next{name}")}
-            if marks in ({}, following):
-                raise StorageError(
-                    f"{self._client.url}: the server cut a listing short, and did not say where "
-                    "it goes on. Check that the endpoint speaks S3."
-                )
-            following = marks
 
 
 def _as_prefix(folder: str) -> tuple[str, str]:

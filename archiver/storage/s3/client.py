@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -19,10 +19,19 @@ from archiver.errors import AccessError, StorageError, UsageError, printable
 from archiver.storage.base import DeniedError
 from archiver.storage.buffers import BuffersFile
 from archiver.storage.retries import RETRIED_STATUSES, Retries, TransientError, no_answer
-from archiver.storage.s3.settings import Connection, check_options, connect, current_owner
+from archiver.storage.s3.settings import (
+    Connection,
+    check_options,
+    concurrency,
+    connect,
+    current_owner,
+)
 
 T = TypeVar("T")
 
+_PAGE_MARKS = ("ContinuationToken", "KeyMarker", "UploadIdMarker", "PartNumberMarker")
+DIRECTORY_BUCKET = "--x-s3"
+"""Ends the name of a bucket of S3 Express, which lists only prefixes that end in a slash."""
 _BAD_CREDENTIALS = {
     *("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"),
     *("ExpiredToken", "TokenRefreshRequired", "InvalidClientTokenId"),
@@ -70,7 +79,7 @@ class Client:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         check_options(options, url)
-        self.url = url
+        self.url, self.concurrency = url, concurrency(options)
         self.extras = dict(options.get("s3_additional_kwargs") or {})
         self._options = {k: v for k, v in options.items() if k != "s3_additional_kwargs"}
         self._retries = Retries()
@@ -109,6 +118,22 @@ class Client:
 
     def call(self, operation: str, path: str, **arguments: Any) -> Any:
         return self.retry(lambda: self.send(operation, path, **arguments))
+
+    def pages(self, operation: str, path: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+        """Any page may be empty, as after many deletions in a bucket that keeps versions."""
+        following: dict[str, str] = {}
+        while True:
+            page = self.call(operation, path, **arguments, **following)
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            marks = {name: page[f"Next{name}"] for name in _PAGE_MARKS if page.get(f"Next{name}")}
+            if marks in ({}, following):
+                raise StorageError(
+                    f"{self.url}: the server cut a listing short, and did not say where "
+                    "it goes on. Check that the endpoint speaks S3."
+                )
+            following = marks
 
     def send(self, operation: str, path: str, **arguments: Any) -> Any:
         """Make one attempt. `Body` is a list of buffers."""

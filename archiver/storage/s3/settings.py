@@ -19,6 +19,7 @@ from archiver.storage.base import check_option_names
 _TEXTS = ("key", "secret", "token", "profile", "endpoint_url")
 _TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
 _KEPT_CLIENTS = 8
+_CONCURRENCY = 32
 
 _clients: dict[str, Connection] = {}
 _building = threading.RLock()  # A signal handler may connect while its thread is connecting.
@@ -36,7 +37,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def check_options(options: Mapping[str, Any], url: str) -> None:
-    check_option_names(options, (*_TEXTS, "anon", *_TABLES), url)
+    check_option_names(options, (*_TEXTS, "anon", "max_concurrency", *_TABLES), url)
     kinds = (_TEXTS, str, "a string"), (["anon"], bool, "a bool"), (_TABLES, Mapping, "a dict")
     for names, kind, noun in kinds:
         for name in names:
@@ -44,6 +45,14 @@ def check_options(options: Mapping[str, Any], url: str) -> None:
                 raise UsageError(f"{url}: storage_options[{name!r}] must be {noun}.")
     if bool(options.get("key")) != bool(options.get("secret")):
         raise UsageError(f"{url}: storage_options need both 'key' and 'secret', or neither.")
+    if type(requests := concurrency(options)) is not int or requests < 1:
+        raise UsageError(f"{url}: storage_options['max_concurrency'] must be an int of 1 or more.")
+
+
+def concurrency(options: Mapping[str, Any]) -> int:
+    """Return the most requests that one read keeps in flight."""
+    requests = options.get("max_concurrency")
+    return _CONCURRENCY if requests is None else requests
 
 
 def current_owner() -> tuple[int, int]:
@@ -58,7 +67,7 @@ class Connection:
         config = {
             "connect_timeout": retries.CONNECT_SECONDS,
             "read_timeout": retries.SILENCE_SECONDS,
-            "max_pool_connections": 32,
+            "max_pool_connections": max(concurrency(options), _CONCURRENCY),
             "retries": {"mode": "standard", "total_max_attempts": 1},  # See `Retries`.
             # Some servers store boto3's checksum trailer inside the object.
             "request_checksum_calculation": "when_required",

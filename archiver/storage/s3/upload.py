@@ -6,9 +6,10 @@ sent again until we have looked at what the key holds.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -16,13 +17,13 @@ from typing import Any
 from archiver.arguments import argument
 from archiver.errors import ConflictError, StorageError
 from archiver.runtime.threads import run_all
-from archiver.storage.base import Buffer, Job, Sink, conflict_error
+from archiver.storage.base import Buffer, DeniedError, Job, Sink, Storage, conflict_error
 from archiver.storage.buffers import Backlog
 from archiver.storage.ranges import Body
 from archiver.storage.retries import TransientError
-from archiver.storage.s3.client import Client, RejectedError
+from archiver.storage.s3.client import DIRECTORY_BUCKET, Client, RejectedError
 
-PIECE_BYTES = 16 << 20
+PIECE_BYTES = Storage.piece_bytes
 MOST_PIECES = 10_000
 COPY_PIECE_BYTES = 256 << 20
 
@@ -51,6 +52,36 @@ def look(client: Client, path: str) -> dict[str, Any] | None:
     return reply
 
 
+def _md5(buffers: Iterable[Buffer]) -> Any:
+    hasher = hashlib.md5(usedforsecurity=False)
+    for buffer in buffers:
+        hasher.update(buffer)
+    return hasher
+
+
+def _is_piece(listed: dict[str, Any] | None, body: Sequence[Buffer]) -> bool:
+    return listed is not None and listed["ETag"].strip('"') == _md5(body).hexdigest()
+
+
+def _piece_bytes(size: int) -> int:
+    mebibytes = -(-(size * 5 // 4) // (MOST_PIECES << 20))
+    return min(max(PIECE_BYTES, mebibytes << 20), _LARGEST_PIECE_BYTES)
+
+
+def etag_of(content: Iterable[Sequence[Buffer]], size: int) -> str:
+    """Return the ETag that `Upload` gives an object, unless a KMS or customer key encrypts it."""
+    if size <= PIECE_BYTES + _SLACK_BYTES:
+        return f'"{_md5(buffer for buffers in content for buffer in buffers).hexdigest()}"'
+    backlog, step, digests = Backlog(), _piece_bytes(size), []
+    for buffers in content:
+        backlog.add(buffers)
+        while backlog.size >= step:
+            digests.append(_md5(backlog.take(step)).digest())
+    if backlog.size:
+        digests.append(_md5(backlog.take(backlog.size)).digest())
+    return f'"{_md5(digests).hexdigest()}-{len(digests)}"'
+
+
 class Upload(Sink):
     def __init__(
         self,
@@ -72,13 +103,18 @@ class Upload(Sink):
         self._pieces: list[dict[str, Any]] = []
         self._upload_id: str | None = None
         self._starting = threading.Lock()
+        self._resumes = False
+        self._sent: dict[int, dict[str, Any]] = {}
+        """The pieces that an earlier process sent for this upload, by number."""
         self.preallocate(size or 0)
 
     def preallocate(self, size: int) -> None:
         if not self._pieces:  # Some servers insist that all pieces but the last are equal.
-            with_margin = (self._backlog.size + size) * 5 // 4
-            mebibytes = -(-with_margin // (MOST_PIECES << 20))
-            self._piece_bytes = min(max(self._piece_bytes, mebibytes << 20), _LARGEST_PIECE_BYTES)
+            self._piece_bytes = max(self._piece_bytes, _piece_bytes(self._backlog.size + size))
+
+    def resume(self, name: str) -> None:
+        self._resumes = True
+        self._mark = self._metadata[_MARK] = name
 
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
         self._backlog.add(buffers)
@@ -92,7 +128,22 @@ class Upload(Sink):
 
     def _cut(self, size: int) -> Job:
         body = self._backlog.take(size)
+        if self._resumes and not self._pieces:
+            with suppress(DeniedError, RejectedError):
+                self._adopt(body)
         return partial(self._send_piece, self._new_piece(), "UploadPart", Body=body)
+
+    def _adopt(self, first: Sequence[Buffer]) -> None:
+        bucket, _, key = self._path.partition("/")
+        prefix = key[: key.rfind("/") + 1] if bucket.endswith(DIRECTORY_BUCKET) else key
+        for page in self._client.pages("ListMultipartUploads", bucket, Prefix=prefix):
+            for upload in (each for each in page.get("Uploads", ()) if each["Key"] == key):
+                pages = self._client.pages("ListParts", self._path, UploadId=upload["UploadId"])
+                sent = {
+                    part["PartNumber"]: part for each in pages for part in each.get("Parts", ())
+                }
+                if len(sent) > len(self._sent) and _is_piece(sent.get(1), first):
+                    self._upload_id, self._sent = upload["UploadId"], sent
 
     def _new_piece(self) -> dict[str, Any]:
         if len(self._pieces) == MOST_PIECES:
@@ -112,9 +163,17 @@ class Upload(Sink):
                     "CreateMultipartUpload", self._path, Metadata=self._metadata
                 )
                 self._upload_id = begun["UploadId"]
-        reply = self._client.call(
-            operation, self._path, UploadId=self._upload_id, **piece, **arguments
-        )
+        reply: Any = self._sent.get(piece["PartNumber"])
+        if not _is_piece(reply, arguments.get("Body", ())):
+            try:
+                reply = self._client.call(
+                    operation, self._path, UploadId=self._upload_id, **piece, **arguments
+                )
+            except RejectedError as error:
+                # Another copy of the same archive may have resumed this upload, and completed it.
+                if error.code != "NoSuchUpload" or not self._client.retry(self._has_won):
+                    raise
+                reply = {"ETag": '"0"'}
         reply = reply.get("CopyPartResult", reply)
         checksum = f"Checksum{self._client.extras.get('ChecksumAlgorithm', '')}"
         piece.update({name: reply[name] for name in ("ETag", checksum) if name in reply})
@@ -207,7 +266,7 @@ class Upload(Sink):
     def abort(self) -> None:
         self._backlog.clear()
         upload_id, self._upload_id = self._upload_id, None
-        if upload_id:
+        if upload_id and not self._sent:  # The process that began it may still be running.
             with suppress(OSError):  # `archiver gc` finds it.
                 abort_upload(self._client, self._path, upload_id)
 
