@@ -1,6 +1,7 @@
-"""List every public name, signature and flag: python -m tests.release.public_api"""
+"""Add new public names, signatures and flags to the list: python -m tests.release.public_api"""
 
 import dataclasses
+import difflib
 import importlib
 import inspect
 import io
@@ -15,6 +16,7 @@ from archiver.training import DuplicatedKeysError, keyed, reserves
 from archiver.tree.outline import Outline
 from tests.helpers import ROOT
 
+PINNED = ROOT / "tests/release/public_api.txt"
 NOT_MADE_BY_CALLERS = {"Archive", "Table"}
 FIRST_BASES = {"ArchiveError", "CorruptArchiveError", "SignatureError"}
 PROTOCOLS = {"__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
@@ -95,5 +97,13 @@ def lines():
     yield from command_line("$ archiver", typer.main.get_command(app))
 
 
+def merged(pinned, current):
+    """No line is ever removed. A call that gains an option is listed a second time."""
+    for _, *ends in difflib.SequenceMatcher(None, pinned, current, autojunk=False).get_opcodes():
+        yield from pinned[ends[0] : ends[1]]
+        yield from (line for line in current[ends[2] : ends[3]] if line not in pinned)
+
+
 if __name__ == "__main__":
-    print("\n".join(lines()))
+    listed = merged(PINNED.read_text().splitlines(), list(lines()))
+    PINNED.write_text("".join(f"{line}\n" for line in listed))

@@ -16,9 +16,24 @@ from tests.release import public_api
 pytestmark = pytest.mark.quick
 
 
+def only_adds_options(line, earlier):
+    """Whether a signature is an earlier one with more optional, keyword-only parameters."""
+
+    def parts(text):
+        name, _, parameters = text.removesuffix(")").partition("(")
+        positional, _, keywords = f", {parameters}".partition(", *, ")
+        return name, positional.strip(", "), set(filter(None, keywords.split(", ")))
+
+    (*start, keywords), (*earlier_start, earlier_keywords) = parts(line), parts(earlier)
+    added = keywords - earlier_keywords
+    return start == earlier_start and earlier_keywords < keywords and all("=" in k for k in added)
+
+
 def test_names_signatures_and_flags_are_those_that_were_promised():
-    promised = Path(__file__).with_name("public_api.txt").read_text().splitlines()
-    assert list(public_api.lines()) == promised
+    promised, current = set(public_api.PINNED.read_text().splitlines()), set(public_api.lines())
+    assert current - promised == set(), "Run python -m tests.release.public_api"
+    for earlier in promised - current:
+        assert any(only_adds_options(line, earlier) for line in current), earlier
 
 
 def public_definitions():

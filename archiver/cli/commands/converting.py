@@ -66,13 +66,12 @@ def _cp(
 ) -> None:
     """Copy an archive: verified, and all or nothing. A copy that was killed resumes."""
     for_target = storage_options_of(target_settings)
-    options: dict[str, Any] = (
-        {} if compression is None else {"compression": compression_of(compression)}
-    )
+    options: dict[str, Any] = {"format": container}
+    if compression is not None:
+        options["compression"] = compression_of(compression)
     api.copy(
         source_of(source),
         target_of(target, force, for_target),
-        format=container,
         base=base,
         metadata=metadata_of(metadata),
         sign_with=sign_with,

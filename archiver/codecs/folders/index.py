@@ -13,7 +13,7 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from archiver import limits
 from archiver.checks import RESTORE, require
@@ -135,7 +135,7 @@ def decode_page(data: bytes, offset: int) -> Page:
     return Page(names, kinds, array("q", accumulate(sizes, initial=offset)), mtimes, pointing)
 
 
-def is_rising(items: list[str] | list[int]) -> bool:
+def is_rising(items: list[Any]) -> bool:
     return all(map(operator.lt, items, islice(items, 1, None)))
 
 

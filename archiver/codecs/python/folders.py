@@ -89,7 +89,7 @@ def _entry(name: str, size: int | None, now: int) -> Entry:
 
 def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
     now = time.time_ns()
-    page = page_of(_entry(*each, now) for each in store.meta["entries"].items())
+    page = page_of(_entry(name, size, now) for name, size in store.meta["entries"].items())
     cuts = [0, *accumulate(chunk.size for chunk in store.chunks)]
     require(cuts[-1] == page.offsets[-1] and is_rising(cuts), "its chunks do not add up")
     with storage_errors(tempfile.gettempdir(), "unpack a folder"):

@@ -71,8 +71,8 @@ class ServerParts:
         jobs = []
         for name, group in parts_of(old.chunks, range(len(old.chunks))).items():
             chunks = [old.chunks[number] for number in group]
-            if _is_packed(chunks, base.manifest.parts[name]) and (numbers := needed(chunks)):
-                part = layout.part(numbers)._replace(places=chunks)
+            if _is_packed(chunks, base.manifest.parts[name]) and (found := needed(chunks)):
+                part = layout.part(found)._replace(places=chunks)
                 jobs.append(partial(self._take, part, base))
         run_all(jobs, self._writer.destination.threads)
 
