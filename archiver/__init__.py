@@ -42,6 +42,7 @@ from archiver.version import VERSION as __version__
 if TYPE_CHECKING:
     from archiver.checkpoints import Checkpoints
     from archiver.codecs.folders.folder import Folder
+    from archiver.tree.lazy_array import LazyArray
 
 __all__ = [
     "AccessError",
@@ -58,6 +59,7 @@ __all__ = [
     "DuplicatedKeysError",
     "Folder",
     "GaveUpError",
+    "LazyArray",
     "MessageTimeoutError",
     "MismatchError",
     "MissingLibraryError",
@@ -98,4 +100,8 @@ def __getattr__(name: str) -> Any:
         from archiver.codecs.folders.folder import Folder
 
         return Folder
+    if name == "LazyArray":
+        from archiver.tree.lazy_array import LazyArray
+
+        return LazyArray
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

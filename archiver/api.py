@@ -199,7 +199,7 @@ def load_into(
         progress=progress,
     )
     with closing(Contents(path, storage_options, signed_by)) as contents:
-        return fill(target, first_dump(contents), options, strict=strict)
+        return fill(target, first_dump(contents, options.trusted), options, strict=strict)
 
 
 @public("archiver")
@@ -239,6 +239,7 @@ def open(
 ) -> Archive:
     """Open an archive to look at it. This reads the manifest, and nothing else yet.
 
+    It also opens a pickle, a `torch.save` file, and a safetensors file or the index of its shards.
     With `signed_by`, as in `load`, the manifest is checked now, and the rest as it is read.
     """
     return Archive(Contents(path, storage_options, signed_by))

@@ -107,6 +107,23 @@ class Archive:
             return load_first(self._contents, options)
         return load_part(self._root(), options)
 
+    def lazy(self, select: Any = None) -> Any:
+        """Return the saved dicts, lists and tuples, with a `LazyArray` in place of each array.
+
+        It reads no bulk data, and needs no trust. A torch module becomes the dict of its tensors.
+        Any other value that has bulk data or needs trust, such as a frame, becomes its outline.
+        The lazy arrays of an archive at a path or a URL still work after `close`.
+
+        Args:
+            select: The way to a part of the object, as in `load`.
+
+        Raises:
+            SelectionError: `select` names nothing that was saved.
+        """
+        from archiver.tree.lazy import lazy_tree
+
+        return lazy_tree(self._root(), select)
+
     def scan(
         self,
         select: Any = None,

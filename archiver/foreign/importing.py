@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -14,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from archiver import api
-from archiver.checks import reading, require
 from archiver.codecs.numpy.unloaded import NUMPY_HAS, Unloaded
 from archiver.container.files.opening import OtherFile, open_file, open_location, other_folder
 from archiver.container.files.source_file import SourceFile, Window
@@ -28,6 +26,7 @@ from archiver.foreign.text.text_files import TextOptions, utf8_path
 from archiver.pickler import Pickler
 from archiver.pickling.formats import compressed
 from archiver.pickling.formats.raw_data import RawData
+from archiver.pickling.formats.safetensors_files import in_order_of, merged, read_index
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.loading import Loading
 from archiver.pickling.load.options import LoadOptions
@@ -186,29 +185,18 @@ class _Importer:
 
     def _open_index(self, file: SourceFile, location: Location) -> Any:
         folder = location._replace(path=split(location.path)[0])
-        with reading(location.url, "safetensors index"):
-            places = json.loads(file.read())["weight_map"]
-            for name in set(places.values()):
-                is_inside = re.fullmatch(r"[^/\\\0]+\.safetensors", name)
-                require(is_inside, f"{name!r} is not a shard beside it")
+        places = read_index(file, location.url)
         names = sorted(set(places.values()))
         tensors = self._merged([folder._replace(path=folder.child(name)) for name in names])
-        with reading(location.url, "safetensors index"):
-            return {name: tensors[name] for name in places} | tensors
+        return in_order_of(places, tensors, location.url)
 
     def _merged(self, shards: list[Location]) -> dict[str, Any]:
-        tensors: dict[str, Any] = {}
-        for shard in shards:
-            found = self.open(shard)
-            if not isinstance(found, dict):
-                raise UsageError(f"{shard.url}: this shard is not safetensors. Check the file.")
-            for name in found.keys() & tensors.keys():
-                raise UsageError(
-                    f"{shard.url}: {shown(name)} is in another shard too. Check that "
-                    "the shards are of one model."
-                )
-            tensors |= found
-        return tensors
+        return merged((shard.url, self._open_shard(shard)) for shard in shards)
+
+    def _open_shard(self, shard: Location) -> dict[str, Any]:
+        if not isinstance(found := self.open(shard), dict):
+            raise UsageError(f"{shard.url}: this shard is not safetensors. Check the file.")
+        return found
 
     def _open_file(self, file: SourceFile, url: str, local: str | None) -> Any:
         name = url.lower()

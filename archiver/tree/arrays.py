@@ -77,6 +77,8 @@ def dense_of(node: Node) -> Unloaded | None:
     """
     if node.contents.manifest is None and "Masked" in node.type:
         return None
+    if node.contents.manifest is None and node.dtype == "object":
+        return None
     array = array_of(node)
     return None if array and array.is_tensor and array.dtype.startswith("q") else array
 
@@ -155,7 +157,7 @@ def _unloaded(node: Node, view: SuppliedView) -> Unloaded | None:
     from archiver.storage.fileobj import MemorySource
 
     name, dtype = node.raw.name or "", view["dtype"]
-    if "torch" in name:
+    if "torch" in name or view.get("type") == "torch.Tensor":
         require(dtype in table.TORCH_DTYPES.split(), f"{dtype!r} is not a dtype")
     else:
         dtype = _numpy_dtype(node)

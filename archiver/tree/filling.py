@@ -15,14 +15,14 @@ import numpy as np
 
 from archiver.arguments import argument
 from archiver.codecs.arrays.footprints import Coverage
-from archiver.codecs.numpy.unloaded import NUMPY_HAS, Unloaded
+from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.errors import ArchiveError, ArgumentTypeError, MismatchError, printable, shown
 from archiver.pickling.load.loading import Building
 from archiver.pickling.load.options import LoadOptions
 from archiver.runtime.progress import Meter
 from archiver.tree import arrays, members, selection
 from archiver.tree.node import Node, naming_damage
-from archiver.tree.transfer import Move, Transfer, check_repeats, footprint, is_tensor
+from archiver.tree.transfer import Move, Transfer, can_cast, check_repeats, footprint, is_tensor
 
 if TYPE_CHECKING:
     from archiver.codecs.torch import modules, targets
@@ -392,27 +392,6 @@ def _fault(
         return f"{_named(name)} is read-only. Give it an array that can be written to."
     if _has_memory(target) and footprint(target).repeats():
         return f"{_named(name)} has items that share memory, as a broadcast has. Give it a copy."
-    if saved and not _can_cast(saved, target):
+    if saved and not can_cast(saved, target):
         return _misfit(name, printable(saved.dtype_name), f"{target.dtype}, which cannot hold that")
     return ""
-
-
-def _can_cast(saved: Unloaded, target: Any) -> bool:
-    if is_tensor(target):
-        from archiver.codecs.torch import targets
-
-        dtype = targets.dtype_of(saved)
-        return dtype is not None and targets.can_cast(dtype, target.dtype)
-    name = saved.dtype_name
-    if saved.is_tensor and name not in NUMPY_HAS:
-        if "bits" in name or name.endswith("_x2"):
-            return False
-        source = np.dtype("complex64" if "complex" in name else "float32")
-    else:
-        source = saved.item_dtype
-    are_numbers = all(
-        np.can_cast(each, np.clongdouble, "same_kind") for each in (source, target.dtype)
-    )
-    if are_numbers:
-        return source.kind != "c" or target.dtype.kind == "c"
-    return np.can_cast(source, target.dtype) and source.names == target.dtype.names

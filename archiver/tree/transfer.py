@@ -14,8 +14,8 @@ from archiver import limits
 from archiver.checks import malformed
 from archiver.codecs.arrays import tiles
 from archiver.codecs.arrays.footprints import Footprint, rounds
-from archiver.codecs.numpy.unloaded import Unloaded
-from archiver.container.format.records import CHUNK_BYTES, Store
+from archiver.codecs.numpy.unloaded import NUMPY_HAS, Unloaded
+from archiver.container.format.records import Store
 from archiver.container.read.gather import Gather
 from archiver.container.read.store_source import StoreSource
 from archiver.pickling.formats.raw_data import RawData
@@ -56,6 +56,28 @@ def writer(saved: Unloaded, target: Any, gather: Gather) -> tiles.Writer:
     return targets.writer(saved, target)
 
 
+def can_cast(saved: Unloaded, target: Any) -> bool:
+    """Any number can be cast to any other, except a complex one to a real one."""
+    if is_tensor(target):
+        from archiver.codecs.torch import targets
+
+        dtype = targets.dtype_of(saved)
+        return dtype is not None and targets.can_cast(dtype, target.dtype)
+    name = saved.dtype_name
+    if saved.is_tensor and name not in NUMPY_HAS:
+        if "bits" in name or name.endswith("_x2"):
+            return False
+        source = np.dtype("complex64" if "complex" in name else "float32")
+    else:
+        source = saved.item_dtype
+    are_numbers = all(
+        np.can_cast(each, np.clongdouble, "same_kind") for each in (source, target.dtype)
+    )
+    if are_numbers:
+        return source.kind != "c" or target.dtype.kind == "c"
+    return np.can_cast(source, target.dtype) and source.names == target.dtype.names
+
+
 def check_repeats(saved: Unloaded, items: int, url: str) -> None:
     """Call this before allocating memory for some of a saved array's items."""
     source = saved.tiled.source
@@ -72,7 +94,7 @@ def check_sums(arrays: Iterable[Unloaded], threads: int) -> None:
         source
         for array in arrays
         if isinstance(source := array.source, RawData)
-        and not (array.nbytes == source.size() <= CHUNK_BYTES and array.is_packed)
+        and not (array.nbytes == source.size() and array.is_one_read)
     }
     run_all((source.check for source in sources), threads)
 
@@ -80,7 +102,7 @@ def check_sums(arrays: Iterable[Unloaded], threads: int) -> None:
 def threads_for(contents: Contents) -> int:
     if contents.reader:
         return contents.reader.container.threads
-    return contents.location.storage.threads if contents.location else 1
+    return next((location.storage.threads for location in contents.files.values()), 1)
 
 
 class Transfer:

@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+import json
 import math
 from fractions import Fraction
 
@@ -152,3 +153,23 @@ def test_foreign_pickles_are_listed_and_shown_as_they_are(cli):
     assert cli.json("show", "old.joblib", 0)["first"] == [1, 2, 3, 4]
     assert "StandardScaler" in cli("info", "old.joblib").stdout
     assert "`archiver import`" in cli.error("verify", "old.pt")
+
+
+def test_safetensors_are_listed_shown_and_compared_without_torch(cli):
+    import safetensors.numpy
+
+    state = {"bias": np.arange(3, dtype="f4"), "weight": np.eye(2)}
+    safetensors.numpy.save_file(state, "whole.safetensors")
+    for name in state:
+        safetensors.numpy.save_file({name: state[name]}, f"{name}.safetensors")
+    with open("model.safetensors.index.json", "w") as index:
+        json.dump({"weight_map": {name: f"{name}.safetensors" for name in state}}, index)
+    archiver.dump({key: torch.from_numpy(each) for key, each in state.items()}, "run")
+
+    assert "float64" in cli("ls", index.name).stdout
+    assert "safetensors file" in cli("info", index.name).stdout
+    assert "0  1  2" in cli("show", index.name, "bias").stdout
+    cli("diff", "whole.safetensors", index.name)
+    cli("diff", "run", index.name)
+    safetensors.numpy.save_file({"bias": state["bias"] + 1}, "bias.safetensors")
+    assert "bias" in cli("diff", "run", index.name, status=1).stdout

@@ -107,6 +107,11 @@ class Unloaded:
         return all(n < 2 or a == b for n, a, b in zip(self.shape, self.strides, wanted))
 
     @property
+    def is_one_read(self) -> bool:
+        """Whether it is small, and one range of its source holds it in C order."""
+        return self.nbytes <= CHUNK_BYTES and self.is_packed
+
+    @property
     def tiled(self) -> Tiled:
         """Where its items are stored."""
         if isinstance(self.source, RowMajorSource):

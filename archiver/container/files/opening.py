@@ -198,9 +198,10 @@ def open_file(source: Source, url: str, location: Location | None) -> ContainerR
 def _is_zip(file: SourceFile) -> bool:
     if file.tail.endswith(len(COMMENT).to_bytes(2, "little") + COMMENT):
         return True
-    start = file.read(2)
+    start = file.read(9)
     file.seek(0)
-    return start == b"PK"
+    # A safetensors file begins with the size of its JSON header, which may happen to spell PK.
+    return start[:2] == b"PK" and start[4:] != b"\0\0\0\0{"
 
 
 def _explain_absence(location: Location) -> NoReturn:

@@ -29,6 +29,11 @@ class SourceFile(io.RawIOBase):
         vars(twin).update(vars(self), _position=0, _owner=self)
         return twin
 
+    @property
+    def original(self) -> SourceFile:
+        """The handle that owns the source."""
+        return self if self._owner is None else self._owner.original
+
     def read_at(self, offset: int, buffers: Sequence[memoryview]) -> None:
         """Like `Source.read_into`. Safe from any thread."""
         if offset < 0 or offset + sum(map(len, buffers)) > self.size:
@@ -72,7 +77,7 @@ class Window(Source):
     """A byte range of a file. `map` needs a file offset that is a multiple of `alignment`."""
 
     def __init__(self, file: SourceFile, start: int, size: int, alignment: int = ALIGNMENT) -> None:
-        self._file, self._start, self._size, self._alignment = file, start, size, alignment
+        self.file, self.start, self._size, self._alignment = file, start, size, alignment
 
     def size(self) -> int:
         return self._size
@@ -80,11 +85,11 @@ class Window(Source):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         if offset + sum(map(len, buffers)) > self._size:
             raise EOFError
-        self._file.read_at(self._start + offset, buffers)
+        self.file.read_at(self.start + offset, buffers)
 
     def map(self, offset: int, size: int) -> memoryview:
         if offset + size > self._size:
             raise EOFError
-        if (self._start + offset) % self._alignment:  # Zipped again by a tool that does not align.
+        if (self.start + offset) % self._alignment:  # Zipped again by a tool that does not align.
             raise io.UnsupportedOperation
-        return self._file.source.map(self._start + offset, size)
+        return self.file.source.map(self.start + offset, size)

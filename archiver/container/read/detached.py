@@ -89,24 +89,60 @@ class _Zip(ContainerReader):
 
     @contextmanager
     def open(self, name: str) -> Iterator[Source]:
-        with self._file() as file:
+        with _reopened(self.location, self._fingerprint) as file:
             if found := self._ranges[name]:
                 yield Window(file, *found)
             else:
                 with ZipReader(ZipFiles(file, self.url), self.location).open(name) as source:
                     yield source
 
-    @contextmanager
-    def _file(self) -> Iterator[SourceFile]:
+
+@contextmanager
+def _reopened(location: Location, fingerprint: str) -> Iterator[SourceFile]:
+    try:
+        source = location.storage.open(location.path)
+    except FileNotFoundError:
+        raise replaced_error(location.url) from None
+    with closing(source):
         try:
-            source = self.location.storage.open(self.location.path)
-        except FileNotFoundError:
-            raise replaced_error(self.url) from None
-        with closing(source):
-            try:
-                file = SourceFile(source)
-            except (FileNotFoundError, EOFError):
-                raise replaced_error(self.url) from None
-            if _fingerprint(file.tail) != self._fingerprint:
-                raise replaced_error(self.url)
-            yield file
+            file = SourceFile(source)
+        except (FileNotFoundError, EOFError):
+            raise replaced_error(location.url) from None
+        if _fingerprint(file.tail) != fingerprint:
+            raise replaced_error(location.url)
+        yield file
+
+
+class FileRange(Source):
+    """A range of a file that has no digests. The file is opened again for each read.
+
+    It is taken to be unchanged while its size, its last bytes and its revision are.
+    """
+
+    def __init__(self, location: Location, file: SourceFile, start: int, size: int) -> None:
+        self._location, self._start, self._size = location, start, size
+        self._fingerprint, self._version = _fingerprint(file.tail), _version(file)
+
+    def size(self) -> int:
+        return self._size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        location = self._location
+        if not (location.storage.remote and self._version[1]):
+            with _reopened(location, self._fingerprint) as file:
+                if _version(file) != self._version:
+                    raise replaced_error(location.url)
+                file.read_at(self._start + offset, buffers)
+            return
+        try:  # The answer tells the revision, which saves a request for the last bytes.
+            with closing(location.storage.open(location.path)) as source:
+                source.read_into(self._start + offset, buffers)
+                revision = source.revision
+        except (FileNotFoundError, EOFError):
+            revision = None
+        if revision != self._version[1]:
+            raise replaced_error(location.url)
+
+
+def _version(file: SourceFile) -> tuple[int, str | None]:
+    return file.size, file.source.revision

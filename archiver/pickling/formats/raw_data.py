@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import io
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from archiver.codecs.core.loader import Loader
+from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES
+from archiver.container.read.detached import FileRange
 from archiver.errors import CorruptArchiveError, printable, storage_errors
-from archiver.storage.base import Source
+from archiver.storage.base import Location, Source
 
 _REMEDY = "Copy or download the file again, or restore it from a copy."
 
@@ -59,9 +62,33 @@ class RawData(Source):
 
     def check(self) -> None:
         """Read all of it, for the checksum alone."""
-        piece = memoryview(bytearray(min(self._size, CHUNK_BYTES)))
-        for start in range(0, self._size, CHUNK_BYTES) if self._crc else ():
-            self.read_into(start, [piece[: self._size - start]])
+        from zlib_ng.zlib_ng import crc32
+
+        if not (self._crc and self._size):
+            return
+        found, buffer = 0, memoryview(bytearray(min(self._size, CHUNK_BYTES)))
+        for start in range(0, self._size, CHUNK_BYTES):
+            piece = buffer[: self._size - start]
+            with self._failures():
+                self._source.read_into(start, [piece])
+            found = crc32(piece, found)
+        if found != self._crc:
+            raise self._damaged()
+
+    def detached(self, files: Mapping[SourceFile, Location]) -> RawData | None:
+        """Return a copy that outlives its open file, and can be pickled.
+
+        Return None unless the bytes are a range of one of these files.
+        """
+        with self._failures():
+            window = self._source
+        if not isinstance(window, Window) or (file := window.file.original) not in files:
+            return None
+        place = FileRange(files[file], file, window.start, self._size)
+        return RawData(self._url, self._name, self._size, partial(_same, place), self._crc)
+
+    def __reduce__(self) -> Any:
+        return RawData, (self._url, self._name, self._size, self._open, self._crc)
 
     def mapped(self, loader: Loader) -> memoryview | None:
         """Return a mapping, if the caller wants that and the file allows it."""
@@ -102,3 +129,7 @@ class RawData(Source):
             raise CorruptArchiveError(
                 f"{self._url}: the file ends in the middle of {self._name}. {_REMEDY}"
             ) from None
+
+
+def _same(source: Source) -> Source:
+    return source

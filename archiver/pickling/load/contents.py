@@ -15,6 +15,7 @@ from archiver import limits
 from archiver.checks import RESTORE, malformed, require
 from archiver.container.files.base import ContainerReader
 from archiver.container.files.opening import OtherFile, OtherFolder, open_file, open_for_reading
+from archiver.container.files.source_file import SourceFile
 from archiver.container.format.manifest import Manifest
 from archiver.container.format.records import Metadata
 from archiver.container.read.reader import ArchiveReader
@@ -57,19 +58,23 @@ class Contents:
         is_open = isinstance(path, OtherFile | OtherFolder | ContainerReader | PickleFile)
         with signatures.demanded(self.signed_by):
             found = path if is_open else open_for_reading(path, storage_options)
-        self.location: Location | None = None
-        """Where a file that is not an archive is, if it can be opened again."""
-        if isinstance(found, OtherFile) and isinstance(path, str | os.PathLike):
-            location = locate(path, storage_options)
-            self.location = None if is_device(location) else location
+        self.files: dict[SourceFile, Location] = {}
+        """Of another format than an archive: the open files that can be opened again, and where."""
+        self._metadata: Metadata = {}
         if self.signed_by and isinstance(found, OtherFile | OtherFolder):
             raise _not_signed(found)
         if isinstance(found, OtherFile | OtherFolder):
-            from archiver.pickling.formats.detection import recognise
+            from archiver.pickling.formats import detection, safetensors_files
 
-            found = recognise(found)
+            if isinstance(found, OtherFile):
+                location = _location(path, storage_options)
+                self.files = {found.file: location} if location else {}
+                if tensors := safetensors_files.recognise(found, path, location):
+                    found, self._metadata = tensors, tensors.metadata
+                    self.files |= tensors.shards
+            found = found if isinstance(found, PickleFile) else detection.recognise(found)
         opened = found
-        self.url = opened.url
+        self.url: str = opened.url
         self.plain = opened if isinstance(opened, PickleFile) else None
         self.reader = (
             None if isinstance(opened, PickleFile) else ArchiveReader(opened, self.signed_by)
@@ -83,9 +88,9 @@ class Contents:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy is closed, and only describes the archive. That is all that an outline needs."""
-        absent = dict.fromkeys(("plain", "reader", "location", "signed_by", "_first"))
-        kept = {name: vars(self)[name] for name in ("url", "manifest", "is_nested")}
-        return {**absent, **kept, "_closed": True}
+        absent = dict.fromkeys(("plain", "reader", "signed_by", "_first"))
+        kept = {name: vars(self)[name] for name in ("url", "manifest", "is_nested", "_metadata")}
+        return {**absent, **kept, "files": {}, "_closed": True}
 
     def nested(self, data: Buffer) -> Contents:
         return open_nested(self.url, data)
@@ -104,7 +109,7 @@ class Contents:
 
     @property
     def metadata(self) -> Metadata:
-        return self.manifest.content.metadata if self.manifest else {}
+        return self.manifest.content.metadata if self.manifest else self._metadata
 
     def close(self) -> None:
         self._closed, self._first = True, None
@@ -221,6 +226,11 @@ class Contents:
         """Return the writer's version of Python, if its bytecode would not run here."""
         version = self.manifest.content.writer["python"] if self.manifest else sys.version
         return None if version.split(".")[:2] == sys.version.split(".")[:2] else version
+
+
+def _location(path: Any, storage_options: StorageOptions) -> Location | None:
+    location = locate(path, storage_options) if isinstance(path, str | os.PathLike) else None
+    return None if location is None or is_device(location) else location
 
 
 def _not_signed(found: OtherFile | OtherFolder) -> SignatureError:
