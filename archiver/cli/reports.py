@@ -17,6 +17,7 @@ Report = dict[str, Any]
 _MOST_COLUMNS = 12
 _MOST_PLACES = 20
 _CELL_WIDTH = 32
+_LINE_WIDTH = 1000
 _BAR_WIDTH = 40
 _VALIDITY = {
     True: "",
@@ -48,6 +49,12 @@ def _what(entry: Report) -> list[Span]:
         words.append(printable(f" {list(entry['shape'])}"))
     elif "length" in entry:
         words.append(f" ({counted(entry['length'], 'item')})")
+    if "files" in entry:
+        words.append(f" ({counted(entry['files'], 'file')})")
+    if "target" in entry:
+        words.append(f" to {printable(entry['target'], 100)}")
+    if entry.get("executable"):
+        words.append(" (executable)")
     if "partitions" in entry:
         words.append(f" in {counted(entry['partitions'], 'partition')}")
     if "layout" in entry:
@@ -168,6 +175,10 @@ def _number(value: Any) -> str:
 def summary(report: Report) -> Iterator[Line]:
     if "members" in report:
         yield from listing({"dumps": [report]})
+    elif "lines" in report:
+        yield from ([printable(line.expandtabs(), _LINE_WIDTH)] for line in report["lines"])
+        if not report["whole"]:
+            yield [(f"{glyphs('…', '...')} of {format_size(report['nbytes'])}", "dim")]
     elif "repr" in report:
         yield from ([line] for line in report["repr"].split("\n"))
     elif "value" in report:
@@ -237,6 +248,8 @@ def _some(
 def damage(report: Report) -> Iterator[Line]:
     if report["ok"]:
         checked = f"{counted(report['chunks'], 'chunk')}, {format_size(report['nbytes'])}"
+        if "files" in report:
+            checked = f"{counted(report['files'], 'file')}, {checked}"
         yield [("ok", "green"), f"  {report['path']}: every digest holds ({checked})"]
         if "signer" in report:
             yield [f"    signed by {report['signer']}"]
@@ -279,6 +292,8 @@ def _change(change: Report) -> Line:
         ]
     if "requires_grad" in change:
         return [f"requires_grad is now {change['requires_grad']}"]
+    if "executable" in change:
+        return ["now executable" if change["executable"] else "no longer executable"]
     if "columns" in change:
         return [f"changed columns: {printable(', '.join(change['columns']))}"]
     before, after = (

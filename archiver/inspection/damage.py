@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import closing
 from typing import Any
 
+from archiver.container.format.records import Chunk
+from archiver.container.read.reader import ArchiveReader
+from archiver.inspection.finding import folder_at
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import ATOMS, reachable
 from archiver.runtime.progress import Meter, Progress
-from archiver.storage import StorageOptions, locate
+from archiver.storage import PathOrFile, StorageOptions, is_file_object, locate
+from archiver.storage.fileobj import describe
 from archiver.tree.node import Node, dumps_of
 
 
@@ -18,7 +23,8 @@ def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:
     with closing(Meter(progress, "Verifying")) as meter:
         faults = reader.find_damage(meter)
     stores = [manifest.stream, *manifest.stores]
-    survey = _Survey({n for n, s in enumerate(manifest.stores) if faults.keys() & s.chunks})
+    hit = {n for n, store in enumerate(manifest.stores) if faults.keys() & store.chunks}
+    survey = _Survey(hit, faults)
     if faults.keys() & manifest.stream.chunks:
         survey.damaged.append("")
     elif faults:
@@ -29,6 +35,7 @@ def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:
         "ok": not faults,
         "chunks": sum(len(store.chunks) for store in stores),
         "nbytes": sum(store.nbytes for store in stores),
+        **({} if faults else _check_folders(reader)),
         "faults": sorted(set(faults.values())),
         "damaged": survey.damaged,
         "intact": survey.intact,
@@ -36,21 +43,33 @@ def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:
     }
 
 
-def unreadable(path: str, storage_options: StorageOptions, cause: str) -> dict[str, Any]:
+def _check_folders(reader: ArchiveReader) -> dict[str, int]:
+    """An index can pass its digests and still be one that `extract` would refuse."""
+    counts = []
+    for store in reader.manifest.stores:
+        if store.kind == "files":
+            from archiver.codecs.folders.stored import StoredFiles
+
+            (files := StoredFiles(store, reader, 1)).check()
+            counts.append(files.totals().files)
+    return {"files": sum(counts)} if counts else {}
+
+
+def unreadable(path: PathOrFile, storage_options: StorageOptions, cause: str) -> dict[str, Any]:
     """Return the report for an archive that cannot even be opened."""
-    url = locate(path, storage_options).url
+    url = describe(path) if is_file_object(path) else locate(path, storage_options).url
     faults = [cause.removeprefix(f"{url}: ")]
     return {"path": url, "ok": False, "faults": faults, "damaged": [""], "intact": []}
 
 
-def refused(path: str, storage_options: StorageOptions, cause: str) -> dict[str, Any]:
+def refused(path: PathOrFile, storage_options: StorageOptions, cause: str) -> dict[str, Any]:
     """Return the report for an archive that none of the wanted keys has signed."""
     return unreadable(path, storage_options, cause) | {"signer": None}
 
 
 class _Survey:
-    def __init__(self, stores: set[int]) -> None:
-        self._stores = stores
+    def __init__(self, stores: set[int], chunks: Collection[Chunk]) -> None:
+        self._stores, self._chunks = stores, chunks
         self.damaged: list[str] = []
         """The innermost places that hold a damaged store."""
         self.intact: list[str] = []
@@ -62,6 +81,11 @@ class _Survey:
             value, is_listed = pending.pop()
             if not self._is_hit(value):
                 self.intact += [value.place] * is_listed
+                continue
+            if id(value.raw) not in seen and (folder := folder_at(value)):
+                seen.add(id(value.raw))
+                for place, is_damaged in folder.survey(self._chunks):
+                    (self.damaged if is_damaged else self.intact).append(place)
                 continue
             members = [] if id(value.raw) in seen else value.members()
             seen.add(id(value.raw))

@@ -9,6 +9,7 @@ from typing import Any
 
 from archiver.container.format.records import CHUNK_BYTES
 from archiver.inspection import tables, tree
+from archiver.inspection.finding import folder_at
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import (
     ATOMS,
@@ -87,6 +88,9 @@ class _Comparison:
                 self.changes.append(_change(old, new))
             return
         if not self._meet(old.raw, new.raw):
+            return
+        if (before := folder_at(old)) and (after := folder_at(new)):
+            self.changes += before.changes(after, self._meter)
             return
         count = len(self.changes)
         if old.shape is not None or old.columns is not None:

@@ -6,11 +6,12 @@ import pprint
 import warnings
 from contextlib import closing
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from archiver.codecs.arrays.blocks import Grid
 from archiver.errors import MissingLibraryError, UntrustedError
 from archiver.inspection import numbers, tables, tree
+from archiver.inspection.finding import folder_at
 from archiver.pickling.parse.graph import ATOMS
 from archiver.runtime.progress import Meter, Progress
 from archiver.tree import labelled
@@ -18,11 +19,18 @@ from archiver.tree.arrays import array_of, grid_of, inner_archive, unwrapped
 from archiver.tree.frames import needs_pandas, pandas_of, table_of
 from archiver.tree.node import Node, dumps_of
 
+if TYPE_CHECKING:
+    from archiver.inspection.files import Inside
+
 _TREE_DEPTH = 2
 
 
-def summary_of(value: Node, rows: int, progress: Progress = False) -> dict[str, Any]:
+def summary_of(value: Node | Inside, rows: int, progress: Progress = False) -> dict[str, Any]:
     """Return `tree.describe`, with "rows", "first", "repr" or "members" as fits the value."""
+    if not isinstance(value, Node):
+        return value.summary(rows)
+    if folder := folder_at(value):
+        return folder.summary(rows)
     found = tree.describe(value)
     if labelled.is_labelled(value.raw) and unwrapped(value) is not value:
         return summary_of(unwrapped(value), rows, progress) | found

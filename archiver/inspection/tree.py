@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from archiver.inspection.finding import folder_at
 from archiver.pickling.parse.graph import ATOMS
 from archiver.tree import labelled
 from archiver.tree.distributed import Distributed, distributed_of
 from archiver.tree.members import Member
 from archiver.tree.node import Node
+
+if TYPE_CHECKING:
+    from archiver.inspection.files import Inside
 
 MAX_DEPTH = 100
 _FOLD = {"list": (10, 5), "other": (40, 20)}
@@ -58,9 +62,10 @@ def _of_distributed(tensor: Distributed) -> dict[str, Any]:
     }
 
 
-def tree_of(value: Node, depth: int, *, fold: bool) -> dict[str, Any]:
+def tree_of(value: Node | Inside, depth: int, *, fold: bool) -> dict[str, Any]:
     """A value that comes a second time has "same_as" in place of its members."""
-    return _Walk(fold).entry(value, min(depth, MAX_DEPTH))
+    depth = min(depth, MAX_DEPTH)
+    return _Walk(fold).entry(value, depth) if isinstance(value, Node) else value.tree(depth, fold)
 
 
 class _Walk:
@@ -85,6 +90,9 @@ class _Walk:
             return found
         if (first := self._places.get(value.identity())) is not None:
             return {**found, "same_as": first}
+        if folder := folder_at(value):
+            self._places[value.identity()] = value.place
+            return folder.tree(depth, self._fold)
         if depth or not members:
             self._places[value.identity()] = value.place
         if members:

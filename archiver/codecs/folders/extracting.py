@@ -37,7 +37,7 @@ from archiver.storage.local import LocalStorage
 _WRITING = os.O_WRONLY | getattr(os, "O_BINARY", 0)
 _NOT_ON_WINDOWS = re.compile(
     r'[\\:*?"<>|\x00-\x1f]|(^|/)(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[\d¹²³]) *(\.|/|$)'
-    r"|(?<![./])[. ]+(/|$)|(^|/)(\.{3,}|[. ]* [. ]*)(/|$)",
+    r"|(^|/)(?!\.\.?(/|$))[^/]*[. ](/|$)",
     re.IGNORECASE,
 )
 """Separators, drives and devices, and the dots and spaces that Windows drops from a name's end."""
@@ -187,8 +187,7 @@ def _moves(files: Index, target: str, force: bool, folder: str = "") -> Iterator
 
 def _check_room(files: Index, target: str, force: bool) -> None:
     """Refuse before the files are read, which may take hours."""
-    for _ in files.below():  # This checks the names that `_moves` relies on.
-        pass
+    files.check()
     for _ in _moves(files, target, force):
         pass
 

@@ -232,13 +232,23 @@ class Index:
             while not entry.name.startswith(parents[-1]):
                 parents.pop()
             if parent_of(entry.name) != parents[-1]:
-                raise CorruptArchiveError(
-                    f"{self.url}: the index of a folder is malformed: {shown(entry.name)} is not "
-                    f"in one of its folders. {RESTORE}"
-                )
+                raise self._malformed(entry, "is not in one of its folders")
             if entry.kind == FOLDER:
+                if self.get(entry.name[:-1]):
+                    raise self._malformed(entry, "is also the name of a file or a link")
                 parents.append(entry.name)
             yield entry
+
+    def _malformed(self, entry: Entry, cause: str) -> CorruptArchiveError:
+        return CorruptArchiveError(
+            f"{self.url}: the index of a folder is malformed: {shown(entry.name)} {cause}. "
+            + RESTORE
+        )
+
+    def check(self) -> None:
+        """Read the whole index, and raise if it is malformed."""
+        for _ in self.below():
+            pass
 
     def as_page(self) -> Page:
         """Return every entry in one page."""

@@ -1,9 +1,15 @@
 """Make folders for tests, and describe them without archiver."""
 
+import json
 import os
 import random
 import stat
+import tempfile
+from itertools import accumulate
 from pathlib import Path
+
+import archiver
+from tests.helpers import digest, forged_manifest
 
 NOT_UTF_8 = os.fsdecode(b"caf\xe9 \xff.txt")
 _NAMES = ["a", "a.b", "a b", "a-", "a0", "A", "é", "\\", "\n", "-", "~", "$HOME", ".x", NOT_UTF_8]
@@ -67,3 +73,35 @@ def exactly(root):
 def readable(root):
     """Return the mapping that a `Folder` should be."""
     return {name: path.read_bytes() for name, path in _walk(root) if path.is_file()}
+
+
+def page(entries):
+    """Return a page of an index, as `docs/format.md` has it. Contents are as for `make`."""
+    kinds = {bytes: "f", str: "l", type(None): "d"}
+    return {
+        "names": [name for name, _ in entries],
+        "kinds": "".join(kinds[type(content)] for _, content in entries),
+        "sizes": [len(content) if type(content) is bytes else 0 for _, content in entries],
+        "mtimes": [0] * len(entries),
+        "targets": [content for _, content in entries if type(content) is str],
+    }
+
+
+def forge(path, pages, contents=None, data=None):
+    """Write an archive of a folder with any index, and with all its digests right."""
+    contents = contents or [
+        [each["names"][0], *map(each["kinds"].count, "fdl"), sum(each["sizes"])] for each in pages
+    ]
+    data = data or b"1" * sum(sum(each["sizes"]) for each in pages)
+    chunks = [data] * bool(data) + [json.dumps(each).encode() for each in (*pages, contents)]
+    with tempfile.TemporaryDirectory() as empty:
+        archiver.dump(archiver.Folder(empty), path, durable=False)
+    with forged_manifest(path) as manifest:
+        layout, (store,) = manifest["layout"], manifest["content"]["stores"]
+        (path / (name := f"{layout['write_id']}/99.bin")).write_bytes(b"".join(chunks))
+        *starts, size = accumulate(map(len, chunks), initial=0)
+        layout["stores"] = [[[len(layout["parts"]), start] for start in starts]]
+        layout["parts"].append([name, size])
+        store["chunks"] = [[len(chunk), digest(chunk)] for chunk in chunks]
+        store["meta"]["data_chunks"] = int(bool(data))
+    return path

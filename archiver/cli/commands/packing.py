@@ -1,0 +1,130 @@
+"""pack and extract: a folder of files into an archive, and back."""
+
+import os
+from contextlib import closing
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from archiver import api
+from archiver.cli import terminal
+from archiver.cli.application import command
+from archiver.cli.options import (
+    STANDARD_STREAM,
+    Compression,
+    Dump,
+    Force,
+    Format,
+    Keys,
+    Metadata,
+    SignedBy,
+    SignWith,
+    Source,
+    SourceSettings,
+    Target,
+    TargetSettings,
+    compression_of,
+    metadata_of,
+    source_of,
+    storage_options_of,
+    target_of,
+)
+from archiver.container.signing.keys import private_key
+from archiver.errors import UsageError
+from archiver.pickling.load.contents import Contents
+from archiver.storage import locate
+
+
+@command(
+    "pack",
+    "photos/ photos.zip --exclude '*.tmp'",
+    "photos/ s3://bucket/photos --metadata license=CC0 --sign-with alice.key",
+)
+def _pack(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="A folder on a disk.")],
+    target: Target,
+    exclude: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Leave out what matches, such as '*.tmp' or raw/."),
+    ] = None,
+    follow_links: Annotated[
+        bool, Option("--follow-links", help="Save what links point to outside the folder.")
+    ] = False,
+    metadata: Metadata = None,
+    sign_with: SignWith = None,
+    base: Annotated[
+        str | None, Option(metavar="PATH", help="Take unchanged parts from this earlier archive.")
+    ] = None,
+    compression: Compression = "none",
+    container: Format = None,
+    force: Force = False,
+    target_settings: TargetSettings = None,
+) -> None:
+    """Make an archive of a folder, with its links, times and executable bits."""
+    from archiver.codecs.folders import disk
+    from archiver.codecs.folders.folder import folder_of, local_path
+
+    if folder == STANDARD_STREAM:
+        raise UsageError("a stream cannot hold a folder. Name a folder on a disk.")
+    for_target, root = storage_options_of(target_settings), local_path(folder)
+    output = target_of(target, force, for_target)
+    options: dict[str, Any] = {"metadata": metadata_of(metadata), "format": container}
+    if isinstance(output, str):
+        skip = disk.own_files(locate(output, for_target).url)
+    else:
+        skip = [os.fstat(output.fileno())]
+    if sign_with is not None:
+        options["sign_with"] = private_key(sign_with)
+        skip.append(os.stat(key := local_path(sign_with)))
+        if key.startswith(f"{root}/"):
+            terminal.complain(f"note: {key} is the private key, so it is left out.")
+    files = disk.DiskFiles(root, exclude or (), "outside" if follow_links else "none", skip)
+    api.dump(
+        folder_of(files),
+        output,
+        base=base,
+        compression=compression_of(compression),
+        progress=terminal.shows_progress(),
+        storage_options=for_target,
+        **options,
+    )
+
+
+@command(
+    "extract",
+    "photos.zip -o photos/ --signed-by alice.pub",
+    "s3://bucket/photos images/cats -o cats/",
+    "photos.zip README.md -o -",
+)
+def _extract(
+    source: Source,
+    output: Annotated[
+        str,
+        Option(
+            "--output",
+            "-o",
+            metavar="FOLDER",
+            help="A folder on a disk, or - for stdout: a file's bytes, or a folder as a tar.",
+        ),
+    ],
+    keys: Keys = None,
+    dump: Dump = 0,
+    force: Annotated[bool, Option("--force", help="Replace files that are in the way.")] = False,
+    signed_by: SignedBy = None,
+    source_settings: SourceSettings = None,
+) -> None:
+    """Write the files of an archive's folder, or one folder or file of it: all or nothing."""
+    from archiver.codecs.folders.extracting import extract
+    from archiver.codecs.folders.folder import local_path
+    from archiver.inspection import extraction
+    from archiver.inspection.finding import find
+
+    target, options = target_of(output, force=True), storage_options_of(source_settings)
+    target = local_path(target) if isinstance(target, str) else target
+    with closing(Contents(source_of(source), options, signed_by or None)) as contents:
+        found = find(contents, keys or (), dump)
+        files, is_one = extraction.files_of(found, keys[-1] if keys else None)
+        if isinstance(target, str):
+            extract(files, target, force, terminal.shows_progress())
+        else:
+            (extraction.write_bytes if is_one else extraction.write_tar)(files, target)
