@@ -1,5 +1,6 @@
 """Pickle for big things: exact, crash-proof, safe to open, and fast."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from archiver.api import copy, dump, dumps, load, load_into, loads, open
@@ -40,6 +41,7 @@ from archiver.unpickler import Unpickler
 from archiver.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from archiver import profiles
     from archiver.checkpoints import Checkpoints
     from archiver.codecs.folders.folder import Folder
     from archiver.tree.lazy_array import LazyArray
@@ -87,6 +89,7 @@ __all__ = [
     "load_into",
     "loads",
     "open",
+    "profiles",
     "register",
 ]
 
@@ -104,4 +107,6 @@ def __getattr__(name: str) -> Any:
         from archiver.tree.lazy_array import LazyArray
 
         return LazyArray
+    if name == "profiles":
+        return importlib.import_module("archiver.profiles")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -119,8 +119,8 @@ def load(
 
     Args:
         path: A path, a URL, or a binary file object.
-        trusted: Classes, functions or dotted names to allow on top of the data types. True allows
-            everything, as pickle does, and is what lambdas and local classes need.
+        trusted: Classes, functions, dotted names or `archiver.profiles` to allow on top of the data
+            types. True allows everything, as pickle does. Lambdas and local classes need that.
         select: A key, or a tuple of keys, indices and names of attributes. Only that value is
             read, and only what it uses must be trusted.
         mmap: Map large arrays copy-on-write, instead of reading them.

@@ -58,6 +58,7 @@ class UntrustedError(ArchiveError, pickle.UnpicklingError):
     def __init__(self, message: str, names: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.names = sorted(names)
+        self._advice = ""  # The message's sentences on profiles, which the command repeats.
 
 
 class SignatureError(ArchiveError):

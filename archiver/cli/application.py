@@ -47,6 +47,6 @@ def _main(
 ) -> None:
     """Look inside archives, and check, compare, move and convert them.
 
-    Nothing from a file is imported or run without --trust or --trust-all. The exit status is 0 for
-    success, 1 when verify finds a fault or diff a difference, and 2 for any error.
+    Nothing from a file is imported or run without --trust, --trust-profile or --trust-all. The exit
+    status is 0 for success, 1 when verify finds a fault or diff a difference, and 2 for any error.
     """

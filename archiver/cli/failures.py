@@ -46,7 +46,7 @@ def _explain_trust(error: UntrustedError) -> str:
     return (
         f"{start}: reading this would import and call {', '.join(names)}"
         f"{f' and {more} more, which `archiver info` lists' if more else ''}. If you know what "
-        "each can do with any arguments, pass --trust NAME for it."
+        f"each can do with any arguments, pass --trust NAME for it.{error._advice}"
     )
 
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from archiver.errors import UsageError
 from archiver.pickling.load.trust import Trust
+from archiver.pickling.profiles.catalog import PROFILES
 from archiver.storage import StorageOptions
 
 STANDARD_STREAM = "-"
@@ -38,6 +39,14 @@ Compression = Annotated[str, Option(metavar="none|zstd|zstd:LEVEL")]
 Trusted = Annotated[
     list[str] | None,
     Option("--trust", metavar="NAME", help="Allow a class or function, such as package.Class."),
+]
+TrustProfiles = Annotated[
+    list[str] | None,
+    Option(
+        "--trust-profile",
+        metavar="|".join(PROFILES),
+        help="Allow a library's reviewed classes, with checks of their state.",
+    ),
 ]
 TrustAll = Annotated[
     bool, Option("--trust-all", help="Allow any code that the file names or holds.")
@@ -82,6 +91,8 @@ def as_flag(name: str, value: object) -> str:
     if name == "storage_options" and isinstance(value, dict):
         settings = " and ".join(f"{key}={json.dumps(each)}" for key, each in value.items())
         return f"{settings} to --storage-option or --source-option"
+    if name == "trusted" and isinstance(value, list):
+        return " ".join(f"--trust-profile {profile.name}" for profile in value)
     flag = _RENAMED_FLAGS.get(name, f"--{name.replace('_', '-')}")
     return flag if value is None or value is True else f"{flag} {value!r}"
 
@@ -139,9 +150,12 @@ def _redirected(stream: TextIO | None, name: str, remedy: str) -> IO[bytes]:
     return stream.buffer
 
 
-def trusted_of(names: list[str] | None, everything: bool) -> Any:
+def trusted_of(names: list[str] | None, profiles: list[str] | None, everything: bool) -> Any:
     Trust(names or ())  # A malformed name is an error even if the file needs none.
-    return everything or names or ()
+    for name in profiles or ():
+        if name not in PROFILES:
+            raise UsageError(f"--trust-profile {name!r} is unknown. Use {' or '.join(PROFILES)}.")
+    return everything or [*(names or ()), *(PROFILES[name] for name in profiles or ())]
 
 
 def compression_of(text: str) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 from archiver.cli.terminal import Line, Span, aligned, glyphs
 from archiver.errors import printable
 from archiver.foreign.notes import counted
+from archiver.pickling.profiles.catalog import share
 from archiver.tree.outline import format_size
 
 Report = dict[str, Any]
@@ -154,6 +155,11 @@ def facts(report: Report) -> list[Line]:
         add("names", *report["untrusted"], style="yellow")
     elif report["untrusted"]:
         add("trust", *report["untrusted"], style="yellow")
+        hints = [
+            f"--trust-profile {name} covers {share(covered, report['untrusted'])} of these names"
+            for name, covered in report["profiles"].items()
+        ]
+        add("profile", *hints, style="green")
     else:
         add("trust", "none needed: it loads as data, and runs no code", style="green")
     add("code", *(line for code in report["code"] for line in _code(code)))

@@ -6,6 +6,7 @@ SciPy does not check indices when it computes, so an untrusted load checks them 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,15 @@ def _build(loader: Loader, number: Any, name: Any, *values: Any) -> Any:
         for known in ("_has_sorted_indices", "_has_canonical_format"):
             vars(matrix).pop(known, None)
     return matrix
+
+
+def fill_checked(matrix: Any, state: dict[str, Any]) -> None:
+    """Give an empty matrix the state that a plain pickle holds for it, after checking that."""
+    shape = tuple(operator.index(size) for size in expect(state["_shape"], tuple))
+    require(shape and all(0 <= size < 2**63 for size in shape), "bad shape")
+    parts = {name: state[name] for name in _PARTS[matrix.format]}
+    _CHECKS[matrix.format](shape, parts, matrix.format)
+    vars(matrix).update(parts, _shape=shape, maxprint=expect(state.get("maxprint", 50), int))
 
 
 def _numbers(values: Any, ndim: int) -> Any:

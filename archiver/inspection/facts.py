@@ -14,6 +14,7 @@ from archiver.errors import MissingLibraryError
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.trust import Trust, is_by_value
 from archiver.pickling.parse.graph import Call, Symbol, reachable
+from archiver.pickling.profiles.catalog import covering
 from archiver.tree import members
 from archiver.tree.distributed import shards_under
 from archiver.tree.node import Node
@@ -40,6 +41,7 @@ def facts_of(contents: Contents) -> dict[str, Any]:
         "shards": shards_under([Node(root, contents) for root in roots]),
         "requirements": _requirements(contents, names),
         "untrusted": [name for name in missing if not is_by_value(name)],
+        "profiles": covering(missing),
         "needs_full_trust": any(map(is_by_value, missing)),
         "code": sorted(code.values(), key=lambda each: each["name"]),
     }

@@ -85,6 +85,21 @@ def security():
     return {"archiver": archiver, "mypackage": package, "path": "received"}
 
 
+def profiles():
+    import joblib
+    from omegaconf import OmegaConf
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer
+
+    rows, labels = np.eye(4), [0, 1, 0, 1]
+    forest = RandomForestClassifier(3).fit(rows, labels)
+    joblib.dump(forest, "model.joblib")
+    joblib.dump(make_pipeline(FunctionTransformer(np.log1p), forest), "pipeline.joblib")
+    torch.save({"hyper_parameters": OmegaConf.create({"home": "${oc.env:HOME}"})}, "last.ckpt")
+    return {"rows": rows}
+
+
 def storage():
     return {"archiver": archiver, "state": _state()}
 

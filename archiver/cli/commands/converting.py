@@ -24,6 +24,7 @@ from archiver.cli.options import (
     TargetSettings,
     TrustAll,
     Trusted,
+    TrustProfiles,
     compression_of,
     metadata_of,
     size_of,
@@ -87,7 +88,7 @@ def _cp(
     "import",
     "model.safetensors model.zip --compression zstd",
     "train.csv test.parquet data/",
-    "model.joblib model.zip --trust sklearn.tree._classes.DecisionTreeClassifier",
+    "model.joblib model.zip --trust-profile sklearn",
 )
 def _import(
     files: Annotated[list[str], Argument(metavar="FILE", help="Paths or URLs.")],
@@ -98,6 +99,7 @@ def _import(
     source_settings: SourceSettings = None,
     target_settings: TargetSettings = None,
     trust: Trusted = None,
+    profiles: TrustProfiles = None,
     trust_all: TrustAll = False,
     as_numpy: Annotated[
         bool, Option("--numpy", help="Store safetensors as NumPy arrays, not torch tensors.")
@@ -146,7 +148,7 @@ def _import(
     import_files(
         files,
         target,
-        trusted=trusted_of(trust, trust_all),
+        trusted=trusted_of(trust, profiles, trust_all),
         options=options,
         as_numpy=as_numpy,
         source_options=storage_options_of(source_settings),
@@ -170,6 +172,7 @@ def _export(
         bool, Option("--raw", help="CSV: leave cells that a spreadsheet would run as they are.")
     ] = False,
     trust: Trusted = None,
+    profiles: TrustProfiles = None,
     trust_all: TrustAll = False,
 ) -> None:
     """Write arrays or a table in another program's format.
@@ -182,7 +185,7 @@ def _export(
     for_target = storage_options_of(target_settings)
     output = output if force else unused(output, for_target)
     with closing(Contents(path, storage_options_of(source_settings))) as contents:
-        value = find(contents, keys or (), dump, trusted_of(trust, trust_all))
+        value = find(contents, keys or (), dump, trusted_of(trust, profiles, trust_all))
         exporting.write(
             value, output, raw=raw, progress=terminal.shows_progress(), storage_options=for_target
         )

@@ -16,6 +16,7 @@ from archiver.cli.options import (
     StorageSettings,
     TrustAll,
     Trusted,
+    TrustProfiles,
     source_of,
     storage_options_of,
     trusted_of,
@@ -117,6 +118,7 @@ def _show(
     ] = 10,
     dump: Dump = 0,
     trust: Trusted = None,
+    profiles: TrustProfiles = None,
     trust_all: TrustAll = False,
     signed_by: SignedBy = None,
     storage: StorageSettings = None,
@@ -128,6 +130,6 @@ def _show(
     with closing(
         Contents(source_of(path), storage_options_of(storage), signed_by or None)
     ) as contents:
-        value = find(contents, keys or (), dump, trusted_of(trust, trust_all))
+        value = find(contents, keys or (), dump, trusted_of(trust, profiles, trust_all))
         found = summary_of(value, rows, terminal.shows_progress())
     terminal.report(found, as_json, reports.summary)

@@ -1,7 +1,7 @@
 """Turn an inert graph into objects, in the order in which pickle would have made them.
 
-Invariant: a name on the allow-list is served by its rule alone, and a call's result gets only the
-items and state that the rule permits. Everything else must be trusted.
+Invariant: a name on the allow-list or in a profile is served by its rule alone, and a call's result
+gets only the items and state that the rule permits. Everything else must be trusted.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from archiver.errors import ArchiveError, RefusedError, printable
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, Call, Supplied, Symbol, is_flat
 from archiver.pickling.parse.nesting import NESTS, Nesting
+from archiver.pickling.profiles.review import Review
 
 _UNBUILT: Any = object()
 
@@ -32,7 +33,10 @@ class Builder:
 
     def __init__(self, trust: Trust, loader: Loader, *, copies: bool) -> None:
         """With `copies`, no mutable part of the graph is handed out, so it can be built again."""
-        self._trust, self._loader, self._copies = trust, loader, copies
+        self._trust, self._loader = trust, loader
+        self._review = Review(loader) if trust.profiles else None
+        # The next dump's opcodes could change a checked list or dict that is part of the graph.
+        self._copies = copies or bool(trust.profiles)
         self._built: dict[int, Any] = {}
         self._rules: dict[Symbol, Rule | None] = {}
         self._roots: list[Any] = []  # Keeps the nodes alive, so that no id is used twice.
@@ -78,6 +82,8 @@ class Builder:
                     path.pop()
                     value = done.value
             else:
+                if self._review:
+                    self._review.settle(last=True)
                 return value
 
     def _is_ready(self, container: Any) -> bool:
@@ -195,6 +201,8 @@ class Builder:
         else:
             self._trust.check([node.name], self._loader.url)
             value = self._trust.resolve(node.module, node.name)
+            if self._review:
+                self._review.trust(value)
         self._built[id(node)] = value
         return value
 
@@ -204,8 +212,18 @@ class Builder:
         if type(callee) is not Symbol or callee.name is None:
             return None
         if callee not in self._rules:
-            self._rules[callee] = self._trust.rule(callee.name)
+            rule = self._trust.rule(callee.name)
+            if self._review and rule:
+                rule = self._review.guarded(self._trust.renamed(callee.name), rule)
+            elif self._review and (profile := self._trust.profile(callee.name)):
+                rule = profile.rules.rule(self._trust.renamed(callee.name), self._review)
+            self._rules[callee] = rule
         return self._rules[callee]
+
+    def _before_trusted_code(self) -> None:
+        """Trusted code may use the models and configs that it is given, so finish those now."""
+        if self._review:
+            self._review.settle()
 
     def _check_callee(self, callee: Any) -> None:
         """Refuse to call the result of a rule: it could be a real class from the allow-list."""
@@ -243,12 +261,17 @@ class Builder:
                 if nests := isinstance(obj, NESTS):
                     self._nesting.add(obj)
                 self._measure(node, node.args, 0 if nests else 1)
-        elif self.invoke:
-            obj = self.invoke(callee, args, None if node.kwargs is None else kwargs)
-        elif node.kwargs is None:
-            obj = callee(*args)
         else:
-            obj = callee.__new__(callee, *args, **kwargs)
+            if kwargs or not is_leaf:
+                self._before_trusted_code()
+            if self.invoke:
+                obj = self.invoke(callee, args, None if node.kwargs is None else kwargs)
+            elif node.kwargs is None:
+                obj = callee(*args)
+            else:
+                obj = callee.__new__(callee, *args, **kwargs)
+            if self._review:
+                self._review.trust(obj)
         self._built[id(node)] = obj
         if node.items or node.pairs or node.states:
             obj = yield from self._fill(node, rule, obj)
@@ -257,6 +280,8 @@ class Builder:
     def _fill(self, node: Call, rule: Rule | None, obj: Any) -> _Steps:
         if node.items:
             items = yield node.items
+            if rule is None:
+                self._before_trusted_code()
             if hasattr(obj, "extend"):
                 obj.extend(items)
             else:
@@ -264,10 +289,14 @@ class Builder:
                     obj.append(item)
         for key, value in node.pairs or ():
             key = key if type(key) in IMMUTABLE else (yield key)
-            obj[key] = value if type(value) in IMMUTABLE else (yield value)
+            value = value if type(value) in IMMUTABLE else (yield value)
+            if rule is None:
+                self._before_trusted_code()
+            obj[key] = value
         for setter, state in node.states:
             state = yield state
             if setter is None and rule is None:
+                self._before_trusted_code()
                 _set_state(obj, state)
             elif setter is None:
                 obj = self._checked(node, _apply_state, rule, self._loader, obj, state)
@@ -277,7 +306,9 @@ class Builder:
                 self._checked(call, _create, setter_rule, self._loader, call, [obj, state])
             else:
                 self._check_callee(setter)
-                (yield setter)(obj, state)
+                function = yield setter
+                self._before_trusted_code()
+                function(obj, state)
         # CPython frees a list or a dict without recursion, and so whatever is held through one.
         if type(obj) in (deque, defaultdict):
             held = chain(node.items or (), *node.pairs or ())

@@ -29,14 +29,15 @@ class Order:
         self._roots.append(root)
 
     def before(self, node: Any) -> list[Any]:
-        """Return what to build in turn before a node: nothing, unless it leads to a cycle."""
+        """Return what to build before a node: nothing, unless it leads to a cycle."""
         inside: _Ranked = {}
         if not self._walk([node], inside):
             return []
         self._walk(self._roots, self._ranked)
         self._roots = []
         found = sorted(self._ranked[key] for key in inside if key in self._ranked)
-        return [each for _, each in found if type(each) is not Symbol]
+        # One list, so that one build makes them all: a profile checks its objects when it ends.
+        return [[*(each for _, each in found if type(each) is not Symbol), node]]
 
     def _walk(self, roots: list[Any], seen: _Ranked) -> bool:
         """Add nodes to `seen`, each before those that it holds. Return whether there is a cycle."""

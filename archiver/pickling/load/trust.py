@@ -1,6 +1,7 @@
 """Decide which names a load may use, and find what the trusted ones mean.
 
-Invariant: a name is imported only if the caller trusted it, letter for letter, or trusted all.
+Invariant: a name is imported only if the caller trusted it, letter for letter, or trusted all,
+or passed a profile that lists it.
 """
 
 from __future__ import annotations
@@ -26,8 +27,9 @@ from archiver.errors import (
 )
 from archiver.names import find_in_main, public_name
 from archiver.pickling.load.classes import stand_in
+from archiver.pickling.profiles.catalog import PROFILES, Profile, covering, share
 
-Trusted = bool | str | type | Iterable[Any]
+Trusted = bool | str | type | Profile | Iterable[Any]
 
 _MOST_NAMES_SHOWN = 30
 
@@ -66,6 +68,11 @@ def _name_of(definition: Any) -> str:
 def _dotted(entry: Any, option: str) -> str:
     if not isinstance(entry, str):
         return _name_of(entry)
+    if option == "trusted" and entry in PROFILES:
+        raise UsageError(
+            f"{argument(option)} has {entry!r}, which is not the name of a class or function. "
+            f"For the profile, pass {argument(option, [PROFILES[entry]])}."
+        )
     if "*" in entry or "." not in entry:
         raise UsageError(
             f"{argument(option)} has {entry!r}. Name each class or function in full, as in "
@@ -93,6 +100,8 @@ class Trust:
         if rename is not None and not isinstance(rename, Mapping):
             raise UsageError("rename must be a dict: {'old.module.Class': 'new.module.Class'}.")
         entries, rename = [] if self.everything else listed(trusted), rename or {}
+        self.profiles = [entry for entry in entries if isinstance(entry, Profile)]
+        entries = [entry for entry in entries if not isinstance(entry, Profile)]
         self._names = {_dotted(entry, "trusted") for entry in entries}
         self._renames = {_dotted(a, "rename"): _dotted(b, "rename") for a, b in rename.items()}
         given = (*entries, *rename.values())
@@ -118,10 +127,25 @@ class Trust:
         always = name.startswith((kinds.PREFIX, "pathlib.")) or name in table.MOVED
         return rules.rule_for(name) if always or not self.everything else None
 
+    def profile(self, name: str) -> Profile | None:
+        """Return the profile whose rule stands in for a name that is not on the allow-list.
+
+        A library's classes keep their checks even if the caller lists them too.
+        """
+        name = self.renamed(name)
+        profile = self._covering(name)
+        return None if profile and name in self._names and name not in profile.classes else profile
+
+    def _covering(self, name: str) -> Profile | None:
+        found = (profile for profile in self.profiles if name in profile.names)
+        return next((profile for profile in found if not profile.rules.objection(name)), None)
+
     def missing(self, names: Iterable[str]) -> list[str]:
         if self.everything:
             return []
         needed = {new for new in map(self.renamed, names) if new not in table.ALLOWED}
+        if self.profiles:
+            needed = {name for name in needed if not self._covering(name)}
         return sorted(name for name in needed if name not in self._names or is_by_value(name))
 
     def check(self, names: Iterable[str], url: str) -> None:
@@ -133,7 +157,19 @@ class Trust:
                     f"archiver does not know. {UPGRADE}"
                 )
         if missing := self.missing(names):
-            raise UntrustedError(f"{url}: {_explain(missing)}", missing)
+            advice = self._advice(missing)
+            error = UntrustedError(f"{url}: {_explain(missing)}{advice}", missing)
+            error._advice = advice
+            raise error
+
+    def _advice(self, missing: list[str]) -> str:
+        """Say why a profile that was passed leaves names out, or which profile would help."""
+        objections = {
+            profile.rules.objection(name)
+            for profile in self.profiles
+            for name in profile.names.intersection(missing)
+        }
+        return "".join(f" {each}" for each in sorted(objections) or _hints(missing))
 
     def resolve(self, module: str, name: str) -> Any:
         """Import what a name means. The caller has checked that it is trusted."""
@@ -161,6 +197,17 @@ def _get(module: Any, path: list[str]) -> Any:
             raise NotInScriptError(".".join(path)) from None
         message = f"{module.__name__} has no {'.'.join(path)}"
         raise ImportError(message, name=f"{module.__name__}.{path[0]}") from None
+
+
+def _hints(missing: list[str]) -> list[str]:
+    """Return a sentence for each profile that would cover some of the untrusted names."""
+    if any(map(is_by_value, missing)):  # Then only full trust helps.
+        return []
+    return [
+        f"{argument('trusted', [PROFILES[name]])} covers {share(covered, missing)} of these "
+        "names, and checks what it loads."
+        for name, covered in covering(missing).items()
+    ]
 
 
 def _explain(missing: list[str]) -> str:
