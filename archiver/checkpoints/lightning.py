@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import wraps
+from pathlib import Path
 from typing import Any, TypeVar
 
 from archiver import api
@@ -15,9 +20,12 @@ from archiver.pickling.load.trust import Trusted, listed
 from archiver.pickling.save import planner
 from archiver.pickling.save.options import DumpOptions
 from archiver.storage import StorageOptions, locate, pin
+from archiver.storage.base import Location
 
 try:
+    import torch
     from lightning.fabric.utilities.data import AttributeDict
+    from lightning.pytorch import strategies
     from lightning.pytorch.core.saving import _load_state
     from lightning.pytorch.plugins.io import CheckpointIO
     from lightning.pytorch.utilities.migration.utils import _pl_migrate_checkpoint
@@ -30,6 +38,8 @@ __all__ = ["ArchiverIO", "load_module"]
 
 _Module = TypeVar("_Module")
 _Path = str | os.PathLike[str]
+_SHARDED_MARK = "meta.pt"
+"""The file by which Lightning knows a folder of shards."""
 
 
 class ArchiverIO(CheckpointIO):
@@ -85,6 +95,63 @@ class ArchiverIO(CheckpointIO):
         location = locate(path, self._options.storage_options, durable=self._options.durable)
         with storage_errors(location.url, "remove the checkpoint"):
             remove_archive(location)
+            _remove_shards(location)
+
+    def _must_read(self, path: Path) -> bool:
+        """Whether a checkpoint is one that Lightning cannot read, or must not read unchecked."""
+        if self._signed_by:
+            return True
+        if (path / _SHARDED_MARK).is_file():
+            return False
+        _pin_working_folder()
+        with api.open(path) as archive:
+            return archive.version is not None
+
+
+def _remove_shards(location: Location) -> None:
+    """Remove a folder that a strategy wrote by itself, in torch's format. A user's files stay."""
+    storage, path = location
+    if _SHARDED_MARK in (names := storage.entries(path)):
+        shards = [name for name in names if name.endswith((".distcp", ".metadata"))]
+        for name in (_SHARDED_MARK, *shards):
+            storage.delete(location.child(name))
+        storage.remove_folder(path)
+
+
+def _reading_archives(load: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the `load_checkpoint` of a strategy that writes through its plugin, but reads by itself.
+
+    There is no hook for that. If the plugin is ours, the strategy gets a copy in torch's format.
+    """
+
+    @wraps(load)
+    def load_checkpoint(strategy: Any, checkpoint_path: _Path, *args: Any, **kwargs: Any) -> Any:
+        plugin = strategy.checkpoint_io
+        plugin = getattr(plugin, "checkpoint_io", plugin)  # It may be in an `AsyncCheckpointIO`.
+        if not isinstance(plugin, ArchiverIO):
+            return load(strategy, checkpoint_path, *args, **kwargs)
+        with ExitStack() as stack:
+            path, copy = Path(checkpoint_path), None
+            if strategy.is_global_zero and plugin._must_read(path):
+                # Beside the checkpoint, since that is a place which all ranks can read.
+                with storage_errors(str(path), "put a temporary copy beside the checkpoint"):
+                    folder = tempfile.TemporaryDirectory(".tmp", ".archiver-", path.parent, True)
+                    copy = Path(stack.enter_context(folder), "copy")
+                    torch.save(plugin.load_checkpoint(path), copy)
+            if (copy := strategy.broadcast(copy)) is None:
+                return load(strategy, checkpoint_path, *args, **kwargs)
+            # What is in the copy has passed `trusted`. Early releases have no `weights_only`.
+            names = inspect.signature(load).parameters.keys() & {"weights_only"}
+            checkpoint = load(strategy, copy, **dict.fromkeys(names, False))
+            strategy.barrier()
+            return checkpoint
+
+    return load_checkpoint
+
+
+for _name in ("FSDPStrategy", "ModelParallelStrategy"):
+    if _strategy := getattr(strategies, _name, None):
+        _strategy.load_checkpoint = _reading_archives(_strategy.load_checkpoint)
 
 
 def _pin_working_folder() -> None:
