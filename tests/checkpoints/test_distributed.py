@@ -12,7 +12,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 
 import archiver
 from archiver.checkpoints import Best
-from archiver.checkpoints.distributed import Reader, Writer
+from archiver.checkpoints.distributed import Reader, Writer, reader, writer
 from archiver.codecs.torch import boxes
 from archiver.container.format.records import Chunk, Store
 from tests.checkpoints.ranks import on_ranks
@@ -49,13 +49,13 @@ def save(rank, url, options, how):
         "day": dt.date(2026, 1, 1),
         f"rng_{rank}": rng_state(rank),
     }
-    writer = Writer(
+    storage = Writer(
         url, metrics={"loss": 0.5}, compression=how.get("compression"), storage_options=options
     )
     if how.get("async"):
-        dcp.async_save(state, storage_writer=writer).result()
+        dcp.async_save(state, storage_writer=storage).result()
     else:
-        dcp.save(state, storage_writer=writer)
+        dcp.save(state, storage_writer=storage)
 
 
 def load(rank, url, options):
@@ -148,6 +148,31 @@ def test_values_need_trust_and_damage_is_named(tmp_path):
     part.write_bytes(b"?" + part.read_bytes()[1:])
     with pytest.raises(dcp.CheckpointException, match=r"affects \['weight'\]"):
         dcp.load(target, storage_reader=Reader(tmp_path / "a", trusted=[Settings]))
+
+
+class Casting(dcp.DefaultSavePlanner):
+    def resolve_data(self, item):
+        return super().resolve_data(item).to(torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_planner_may_cast_what_it_saves(tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr(writer, "_MOST_CAST_BYTES", 30)
+    state = {name: torch.arange(3, 12).to(dtype) * scale for scale, name in enumerate("abc", 1)}
+    dcp.save(state, storage_writer=Writer(tmp_path / "a"), planner=Casting())
+    same({name: each.bfloat16() for name, each in state.items()}, archiver.load(tmp_path / "a"))
+    target = {name: torch.zeros(9, dtype=dtype) for name in state}
+    dcp.load(target, storage_reader=Reader(tmp_path / "a"))
+    same(state, target)
+
+
+def test_the_reader_waits_for_the_device_before_and_after_its_copies(tmp_path, monkeypatch):
+    dcp.save({"weight": torch.ones(3)}, storage_writer=Writer(tmp_path / "a"))
+    target, seen = {"weight": torch.zeros(3)}, []
+    monkeypatch.setattr(reader, "CPU", torch.device("meta"))  # The CPU now counts as a device.
+    monkeypatch.setattr(reader, "synchronize", lambda _: seen.append(target["weight"].tolist()))
+    dcp.load(target, storage_reader=Reader(tmp_path / "a"))
+    assert seen == [[0, 0, 0], [1, 1, 1]]
 
 
 def test_an_archive_of_another_writer_is_refused(tmp_path):

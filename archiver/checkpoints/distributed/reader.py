@@ -23,6 +23,7 @@ from archiver import kinds
 from archiver.checks import malformed
 from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
+from archiver.codecs.torch.memory import CPU, synchronize
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
 from archiver.container.format.records import View
@@ -114,8 +115,14 @@ class Reader(StorageReader):
         targets = [planner.resolve_tensor(item).detach() for item in tensors]
         with malformed(self._contents.url, "a tensor's record"):
             reads = [read for pair in zip(tensors, targets) for read in self._reads(*pair)]
+        # The copies run on other threads, whose streams do not wait for the caller's.
+        devices = {target.device for target in targets} - {CPU, torch.device("meta")}
+        for device in devices:
+            synchronize(device)
         with naming_damage(self._contents):
             self._reader.read(reads, verify=self._options.verify)
+        for device in devices:
+            synchronize(device)
         for item, target in zip(tensors, targets):
             planner.commit_tensor(item, target)
         for item, value in zip(values, built):

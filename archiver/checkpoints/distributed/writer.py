@@ -7,7 +7,7 @@ import io
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter
@@ -16,11 +16,13 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from archiver.checkpoints.retention import checked_metrics
+from archiver.checks import require
 from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, synchronize
-from archiver.codecs.torch.shards import Shard, ShardedTensor
+from archiver.codecs.torch.shards import ShardedTensor
 from archiver.container.signing.keys import SignWith, private_key
+from archiver.container.write.remote import RemoteParts
 from archiver.container.write.writer import ArchiveWriter
 from archiver.errors import UnpicklableError, UsageError
 from archiver.names import public
@@ -28,6 +30,15 @@ from archiver.pickling.save.metadata import checked_metadata
 from archiver.pickling.save.options import DumpOptions
 from archiver.pickling.save.planner import plan as plan_dump
 from archiver.storage import StorageOptions, locate
+
+_MOST_CAST_BYTES = 128 << 20
+"""Tensors that a planner has cast are copies, so they are written and freed at about this size."""
+
+
+class _Shard(NamedTuple):
+    box: Box
+    dtype: torch.dtype
+    written: RemoteParts
 
 
 @public("archiver.checkpoints.distributed")
@@ -85,7 +96,7 @@ class Writer(StorageWriter):
         return [dataclasses.replace(plan, storage_data=remote) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        results, shards = [], []
+        results, shards, cast_bytes = [], [], 0
         for item in plan.items:
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
@@ -97,16 +108,25 @@ class Writer(StorageWriter):
                 )
             else:
                 shards.append((item, data.detach()))
+                cast_bytes += data.nbytes * (data.dtype != item.tensor_data.properties.dtype)
+            if cast_bytes >= _MOST_CAST_BYTES:
+                results += self._write_shards(plan, shards)
+                shards, cast_bytes = [], 0
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([*results, *self._write_shards(plan, shards)])
+        return done
+
+    def _write_shards(
+        self, plan: SavePlan, shards: list[tuple[Any, torch.Tensor]]
+    ) -> list[WriteResult]:
         for device in {tensor.device for _, tensor in shards} - {CPU}:
             synchronize(device)
         location = locate(self._path, self._options.storage_options, durable=self._options.durable)
-        plans = [boxes.plan_shard(tensor) for _, tensor in shards]
+        plans, results = [boxes.plan_shard(tensor) for _, tensor in shards], []
         for (item, tensor), parts in zip(shards, plan.storage_data.at(location).write(plans)):
             box = Box(list(item.tensor_data.chunk.offsets), list(tensor.shape))
-            results.append(WriteResult(item.index, tensor.nbytes, Shard(box, parts)))
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
+            results.append(WriteResult(item.index, tensor.nbytes, _Shard(box, tensor.dtype, parts)))
+        return results
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         archive, self._archive = self._archive, None
@@ -134,12 +154,18 @@ class Writer(StorageWriter):
                 snapshot.write(archive, metrics=self._metrics, distributed_keys=paths)
 
 
-def _whole_tensor(name: str, about: Any, shards: list[Shard], url: str) -> Any:
-    shape, dtype = list(about.size), about.properties.dtype
+def _whole_tensor(name: str, about: Any, shards: list[_Shard], url: str) -> Any:
+    """A planner may have cast the shards, and then `about` still has the dtype from before."""
+    shape, dtype = list(about.size), shards[0].dtype if shards else about.properties.dtype
     if not about.size.numel():
         return torch.empty(shape, dtype=dtype, device=CPU)
+    shards = [shard for shard in shards if shard.written.chunks]
     try:
-        return ShardedTensor(shape, dtype, shards)
+        require(all(shard.dtype is dtype for shard in shards), "they differ in dtype")
+        tensor = ShardedTensor(shape, dtype, (shard.box for shard in shards))
+        for shard in shards:
+            tensor.add(shard.box, shard.written)
+        return tensor
     except ValueError as error:
         raise UnpicklableError(
             f"{url}: the ranks' shards of {name} do not make one tensor: {error}. Give "

@@ -99,15 +99,22 @@ def boxes_of(store: Store, view: View, dtype: torch.dtype) -> list[Box]:
     shape = [expect(size, int) for size in view["shape"]]
     whole = Box([0] * len(shape), shape)
     boxes = [Box(*box) for box in store.meta["boxes"]] if store.kind == KIND else [whole]
+    check_tiling(boxes, shape)
+    size = math.prod(shape) * dtype.itemsize
+    require(size == store.nbytes, "the chunks do not add up to their tensor")
+    return boxes
+
+
+def check_tiling(boxes: list[Box], shape: list[int]) -> None:
+    """Raise `ValueError` unless the boxes cover each item of a shape exactly once."""
+    whole = Box([0] * len(shape), shape)
     for box in boxes:
         numbers = all(type(n) is int for n in (*box.corner, *box.shape))
         same_rank = len(box.corner) == len(box.shape) == len(shape)
         require(numbers and same_rank and box.overlap(whole) == box, "a box is outside its tensor")
     total = sum(math.prod(box.shape) for box in boxes)
     require(total == math.prod(shape), "the boxes do not add up to their tensor")
-    require(total * dtype.itemsize == store.nbytes, "the chunks do not add up to their tensor")
     require(len(boxes) < 2 or _tile(boxes, whole), "two boxes overlap")
-    return boxes
 
 
 def _tile(boxes: list[Box], whole: Box) -> bool:
