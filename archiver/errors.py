@@ -135,6 +135,10 @@ class MessageTimeoutError(ArchiveError, TimeoutError):
     """Some parties' messages did not come in time."""
 
 
+class RankError(ArchiveError, RuntimeError):
+    """Another rank of a process group has failed, has died, or has not answered in time."""
+
+
 class ConversionWarning(UserWarning):
     """An import or an export assumed something, changed it or left it out."""
 

@@ -7,6 +7,6 @@ FORK_SERVER = multiprocessing.get_context("forkserver")
 FORK_SERVER.set_forkserver_preload(
     [
         *("archiver.api", "hypothesis", "pytest", "tests.backends", "tests.fidelity.corpus"),
-        *("torch.distributed.checkpoint", "torch.distributed.tensor"),
+        *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.tensor"),
     ]
 )

@@ -4,6 +4,7 @@
 """
 
 from archiver.checkpoints.manager import Checkpoints
+from archiver.checkpoints.per_rank import PerRank
 from archiver.checkpoints.retention import Best, Every, Latest
 
-__all__ = ["Best", "Checkpoints", "Every", "Latest"]
+__all__ = ["Best", "Checkpoints", "Every", "Latest", "PerRank"]

@@ -6,16 +6,20 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from archiver import api
 from archiver.checkpoints import retention
+from archiver.checkpoints.per_rank import own_values, skipped_message
+from archiver.checkpoints.ranks import Ranks
+from archiver.checkpoints.recovery import Recovery
 from archiver.checkpoints.retention import Best, Mode, Policy
 from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
 from archiver.checkpoints.turns import Turn, Turns, finished
@@ -25,18 +29,18 @@ from archiver.container.format.records import Metadata
 from archiver.container.read import detached
 from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignWith, private_key, public_keys
+from archiver.container.write.remote import KnownParts
 from archiver.container.write.writer import forked_error
 from archiver.errors import (
-    AlteredError,
     ArchiveError,
     ArchiveNotFoundError,
     ConflictError,
-    CorruptArchiveError,
-    RefusedError,
     UsageError,
     printable,
 )
 from archiver.names import public
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.trust import listed
 from archiver.pickling.save.host_copy import HostCopy
 from archiver.pickling.save.metadata import checked_metadata
@@ -46,10 +50,14 @@ from archiver.pickling.save.snapshot import Snapshot
 from archiver.runtime import reentry
 from archiver.runtime.exiting import is_exiting
 from archiver.runtime.gc_pause import transferring
-from archiver.runtime.progress import Progress
+from archiver.runtime.progress import Meter, Progress
 from archiver.runtime.threads import run_all
 from archiver.storage import PathOrFile, StorageOptions, locate, pin
 
+if TYPE_CHECKING:
+    from archiver.checkpoints.distributed.saving import SharedSave
+
+_T = TypeVar("_T")
 _TICK = timedelta(microseconds=1)
 
 
@@ -62,6 +70,9 @@ class Checkpoints:
         keep: Policies, whose union is kept. Without any, every step is.
         incremental: Whether a save links, or copies on the server, the parts that have not
             changed since the latest step.
+        process_group: A group of `torch.distributed`. Every rank of it must then make this object,
+            and make the same calls of `save`, `restore`, `restore_into` and `prune`. The ranks
+            write one archive for each step, with whole tensors.
 
     The other options are those of `archiver.dump`, and apply to every save. Every method may be
     called from any thread, and from a signal handler.
@@ -73,6 +84,7 @@ class Checkpoints:
         keep: Policy | Iterable[Policy] | None = None,
         *,
         incremental: bool = True,
+        process_group: Any = None,
         format: Format | None = None,
         metadata: Mapping[str, Any] | None = None,
         compression: str | None = None,
@@ -96,6 +108,16 @@ class Checkpoints:
             storage_options=storage_options,
         )
         self._turns, self._host_copy = Turns(), HostCopy()
+        self._ranks, self._known_parts = Ranks(), KnownParts()
+        self._is_collective = process_group is not None
+        if self._is_collective:
+            # `saving` too, since a signal handler cannot finish an import.
+            from archiver.checkpoints.distributed import group, saving  # noqa: F401
+
+            if format == "zip":
+                raise UsageError(f"{root.url}: ranks cannot share a zip. Leave out format=.")
+            self._options = replace(self._options, format="directory")
+            self._ranks = group.Group(process_group, root.url)
         _import_codecs()
 
     def path(self, step: int) -> str:
@@ -167,14 +189,22 @@ class Checkpoints:
         Raises:
             UnpicklableError: A part of the state cannot be saved.
             StorageError: The disk or the server failed.
+            UsageError: A value that is not in a `PerRank` differs between the ranks.
+            RankError: Another rank has failed or died.
         """
-        number, scores = _checked_step(step), retention.checked_metrics(metrics)
-        called = Step(datetime.now(timezone.utc), number, scores)
-        metadata = {**self._options.metadata, **checked_metadata(metadata)}
-        return self._turns.take(partial(self._save, called, state, metadata, background))
+        describe = partial(self._describe, datetime.now(timezone.utc), step, metrics, metadata)
+        if self._is_collective:
+            return self._turns.take(partial(self._save_together, describe, state, background))
+        return self._turns.take(partial(self._save, *describe(), state, background))
+
+    def _describe(
+        self, time: datetime, step: Any, metrics: Any, metadata: Any
+    ) -> tuple[Step, Metadata]:
+        called = Step(time, _checked_step(step), retention.checked_metrics(metrics))
+        return called, {**self._options.metadata, **checked_metadata(metadata)}
 
     def _save(
-        self, step: Step, state: Any, metadata: Metadata, background: bool, turn: Turn
+        self, step: Step, metadata: Metadata, state: Any, background: bool, turn: Turn
     ) -> Future[None]:
         is_reentered = reentry.depth.get()
         if not is_reentered:
@@ -190,15 +220,53 @@ class Checkpoints:
             snapshot = snapshot.detach(self._host_copy)
         return turn.start(partial(self._write, step, snapshot, turn), self._turns)
 
-    def _write(self, step: Step, snapshot: Snapshot, turn: Turn) -> None:
+    def _save_together(
+        self,
+        describe: Callable[[], tuple[Step, Metadata]],
+        state: Any,
+        background: bool,
+        turn: Turn,
+    ) -> Future[None]:
+        """All messages go through a thread, so that a signal cannot stop one rank between two."""
+        from archiver.checkpoints.distributed.saving import SharedSave
+
+        shared = SharedSave(self._ranks, self._folder, self._known_parts, turn)
+        is_inline = reentry.depth.get() or is_exiting()
+        turn.overtakes = []  # The steps are in the order in which the ranks agree on them.
+        with shared.deferring_errors():
+            if not reentry.depth.get():
+                self._turns.raise_failure()
+            shared.take(state, *describe())
+
+        def work(release: Callable[[], None]) -> None:
+            with self._ranks.call("save"), shared.planned():
+                if background and not is_inline:
+                    shared.detach(self._host_copy)
+                    release()
+                if shared.snapshot:
+                    self._write(shared.step, shared.snapshot, turn, shared)
+                else:
+                    shared.write_shards()
+
+        if is_inline:
+            work(lambda: None)
+        elif background:
+            return turn.delegate(work, self._turns)
+        else:
+            turn.delegate(work, self._turns)
+        return finished()
+
+    def _write(
+        self, step: Step, snapshot: Snapshot, turn: Turn, shared: SharedSave | None = None
+    ) -> None:
         steps = self._folder.steps(cached=True)
         latest = latest_of([each for each in steps if each.number not in turn.overtaken_by])
         if latest:  # The times order the steps, so they must rise even if the clock is behind.
             earliest = latest.created + _TICK * (1 + len(turn.overtakes))
             step = step._replace(created=max(step.created, earliest))
-        base = self.path(latest.number) if latest and self._incremental else None
+        base = latest.number if latest and self._incremental else None
         try:
-            step = self._commit(step, snapshot, base, turn)
+            step = self._commit(step, snapshot, base, turn, shared)
         except ArchiveError:
             if step.number not in turn.overtaken_by:
                 raise
@@ -211,7 +279,14 @@ class Checkpoints:
             message = f"step {step.number} was saved, but older ones remain: {error}"
             warnings.warn(message, stacklevel=6)
 
-    def _commit(self, step: Step, snapshot: Snapshot, base: str | None, turn: Turn) -> Step:
+    def _commit(
+        self,
+        step: Step,
+        snapshot: Snapshot,
+        base: int | None,
+        turn: Turn,
+        shared: SharedSave | None,
+    ) -> Step:
         def yield_to_later_call() -> None:
             if step.number in turn.overtaken_by:
                 raise ConflictError(f"{container.url}: a later call has saved this step.")
@@ -221,14 +296,22 @@ class Checkpoints:
             options = replace(options, progress=False)
         self._folder.make_room(step.number)
         container = options.container(self.path(step.number))
-        container.before_commit = yield_to_later_call
-        with options.writer(container, base) as writer:
+        container.before_commit = shared.check_caller if shared else yield_to_later_call
+        with options.writer(container, None if base is None else self.path(base)) as writer:
+            if shared:
+                shared.write_shards(writer, base)
             snapshot.write(writer, step.created, metrics=step.metrics)
         return self._folder.note(step._replace(nbytes=writer.nbytes))
 
     def prune(self) -> None:
         """Apply the policies now. `save` does so itself; this is for steps that others wrote."""
-        self._turns.take(lambda turn: self._prune(turn, self._folder.steps()))
+
+        def work(turn: Turn) -> None:
+            with self._ranks.call("prune"):
+                if self._ranks.gather():
+                    self._prune(turn, self._folder.steps())
+
+        self._turns.take(work)
 
     def _prune(self, turn: Turn, steps: list[Step]) -> None:
         """Apply the policies. The last readable one of `steps` is never removed."""
@@ -250,63 +333,134 @@ class Checkpoints:
     def restore(self, **options: Any) -> tuple[int, Any] | None:
         """Return the latest step and its state, or None if nothing was ever saved.
 
-        A damaged step is passed over, with a warning. The options are those of `archiver.load`.
+        A damaged step is passed over, with a warning. With a process group, every rank gets the
+        same step, with whole tensors and its own `PerRank` values.
+
+        Args:
+            options: Those of `archiver.load`.
+
+        Raises:
+            CorruptArchiveError: Every step is damaged.
+            UntrustedError: The state needs names that are not in `trusted`.
         """
-        options["trusted"] = listed(options.get("trusted"))
-        options["signed_by"] = public_keys(options.get("signed_by"))
-        damaged: dict[Step, ArchiveError] = {}
-        steps = self._turns.read(self._folder.restorable)
-        while step := next((each for each in reversed(steps) if each not in damaged), None):
-            try:
-                state = self._load_whole(step.number, options)
-            except ArchiveError as error:
-                if self._turns.read(partial(self._folder.has_changed, step)):
-                    # A running job has replaced it, or removed it for a newer step.
-                    steps = self._turns.read(self._folder.restorable)
-                elif _is_damage(error, step):
-                    damaged[step] = error
-                else:
-                    raise
-            else:
-                for bad, cause in damaged.items():
-                    if bad in steps:
-                        warnings.warn(
-                            f"step {bad.number} is damaged, so step {step.number} was loaded "
-                            f"instead. {cause}",
-                            stacklevel=2,
-                        )
-                return step.number, state
-        if damaged:
-            newest = next(iter(damaged.values()))
-            raise (AlteredError if options["signed_by"] else CorruptArchiveError)(
-                f"{self._folder.root.url}: every checkpoint is damaged (steps "
-                f"{', '.join(str(bad.number) for bad in damaged)}). The latest: {newest}"
-            ) from newest
-        return None
+
+        def read(step: Step) -> tuple[Any, list[str]]:
+            state, skipped = self._load_whole(step.number, options), list[str]()
+            if step.may_have_per_rank:
+                state = own_values(state, self._ranks, skipped)
+            return state, skipped
+
+        found = self._recover("restore", self._ranks, read, options)
+        if found is None:
+            return None
+        step, (state, skipped) = found
+        self._warn_of_skipped(step, skipped)
+        return step, state
+
+    def restore_into(
+        self, state: Any, *, step: int | None = None, strict: bool = True, **options: Any
+    ) -> int | None:
+        """Fill a state in place from the latest step that is not damaged.
+
+        Tensors and arrays are overwritten, and each rank reads only what its shards hold. An object
+        with `load_state_dict`, such as a module or an optimizer, is given its saved state. Any
+        other value is replaced in its dict or list.
+
+        Args:
+            state: Usually a dict with the keys that were saved. It may leave out top-level keys.
+            step: The step to read, instead of the latest.
+            strict: False allows keys that only the step or only the state has.
+            options: Those of `archiver.load`.
+
+        Returns:
+            The step, or None if nothing was ever saved. The state is then unchanged.
+
+        Raises:
+            MismatchError: Keys, shapes or dtypes do not fit. This rank's state is unchanged.
+            CorruptArchiveError: Every step is damaged. The state may be partly filled.
+            ArchiveNotFoundError: `step` was given, and is not there.
+        """
+        from archiver.checkpoints.restoring import Restoring
+
+        def read(found: Step) -> Restoring:
+            rest = {"storage_options": self._options.storage_options, **options}
+            opening = rest.pop("storage_options"), rest.pop("signed_by")
+            checked = LoadOptions(**rest)
+            with (
+                closing(Contents(self.path(found.number), *opening)) as contents,
+                closing(Meter(checked.progress, "Loading")) as meter,
+            ):
+                restoring = Restoring(contents, checked, self._ranks, strict)
+                restoring.read(state, meter)
+            return restoring
+
+        found = self._recover("restore_into", self._ranks, read, options, step, Restoring.finish)
+        if found is None:
+            return None
+        self._warn_of_skipped(found[0], found[1].skipped)
+        return found[0]
+
+    def _recover(
+        self,
+        name: str,
+        ranks: Ranks,
+        read: Callable[[Step], _T],
+        options: dict[str, Any],
+        step: int | None = None,
+        finish: Callable[[_T], object] | None = None,
+    ) -> tuple[int, _T] | None:
+        """Read the latest step that is not damaged. `options` are made ready for many loads."""
+
+        def work(*_: Turn) -> tuple[int, _T] | None:
+            with ranks.call(name):
+                options["trusted"] = listed(options.get("trusted"))
+                options["signed_by"] = public_keys(options.get("signed_by"))
+                only = None if step is None else _checked_step(step)
+                found = recovery.run(only, is_signed=bool(options["signed_by"]))
+                if found and finish:
+                    finish(found[1])
+                return found
+
+        recovery = Recovery(self._folder, ranks, read)
+        # A collective call must not mix its messages with those of another thread.
+        found = self._turns.take(work) if ranks.size > 1 else self._turns.read(work)
+        for message in recovery.warnings:
+            warnings.warn(message, stacklevel=3)
+        return found
+
+    def _warn_of_skipped(self, step: int, skipped: list[str]) -> None:
+        if skipped:
+            url = self._folder.location(step).url
+            warnings.warn(skipped_message(url, skipped, self._ranks.size), stacklevel=3)
 
     def load(self, step: int | None = None, **options: Any) -> Any:
-        """Return the state of a step, or that which `restore` finds."""
+        """Return the state of a step, as `archiver.load` does. One rank may call this alone.
+
+        Args:
+            step: By default, the latest that is not damaged.
+            options: Those of `archiver.load`.
+
+        Raises:
+            ArchiveNotFoundError: There is no such step.
+        """
         if step is None:
-            if found := self.restore(**options):
+            read = lambda step: self._load_whole(step.number, options)  # noqa: E731
+            if found := self._recover("load", Ranks(), read, options):
                 return found[1]
             raise ArchiveNotFoundError(
                 f"{self._folder.root.url}: no checkpoint has been saved here. Check the path, or "
                 "use restore(), which then returns None."
             )
         try:
-            return self._load(step, options)
+            return self._turns.read(partial(self._load, step, options))
         except ArchiveNotFoundError:
             if step in (known := self.steps()):
                 raise
-            nearest = sorted(sorted(known, key=lambda other: abs(other - step))[:5])
-            remedy = f"The nearest are {nearest}." if nearest else "Check the path."
-            raise ArchiveNotFoundError(
-                f"{self._folder.root.url}: there is no step {step}. {remedy}"
-            ) from None
+            raise self._folder.no_such_step(step, known) from None
 
     def _load(self, step: int, options: dict[str, Any]) -> Any:
         options = {"storage_options": self._options.storage_options, **options}
-        return self._turns.read(partial(api.load, self.path(step), **options))
+        return api.load(self.path(step), **options)
 
     def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
         """Verify what dask arrays will read later, while an older step can still take its place."""
@@ -347,12 +501,6 @@ def _import_codecs() -> None:
     for package in ("numpy", "torch"):
         for name in table.REDUCER_MODULES[package] if package in sys.modules else ():
             registry.module(name)
-
-
-def _is_damage(error: ArchiveError, step: Step) -> bool:
-    if isinstance(error, ArchiveNotFoundError):
-        return not step.is_readable  # It has lost its manifest.
-    return isinstance(error, CorruptArchiveError) and not isinstance(error, RefusedError)
 
 
 def _checked_step(step: Any) -> int:

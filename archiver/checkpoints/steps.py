@@ -13,6 +13,7 @@ from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any, NamedTuple
 
+from archiver.checkpoints.per_rank import NAME_IN_STREAM
 from archiver.checks import malformed
 from archiver.container.files.directory import read_manifest
 from archiver.container.files.leftovers import collect_writes
@@ -23,6 +24,7 @@ from archiver.container.format import manifest
 from archiver.errors import (
     ArchiveChangedError,
     ArchiveError,
+    ArchiveNotFoundError,
     CorruptArchiveError,
     PathInUseError,
     UnsupportedVersionError,
@@ -50,6 +52,7 @@ class Step(NamedTuple):
     nbytes: int | None = None
     """None if its manifest cannot be read. `created` is then a guess, on the late side."""
     is_link: bool = False
+    may_have_per_rank: bool = True
 
     def __hash__(self) -> int:
         return hash((self.created, self.number))
@@ -111,6 +114,11 @@ class StepFolder:
         with storage_errors(self.root.url, "list the checkpoints"):
             now = self._read(step.number) or self._lost(step.number)
         return now is None or (now.created, now.nbytes) != (step.created, step.nbytes)
+
+    def no_such_step(self, number: int, known: list[int]) -> ArchiveNotFoundError:
+        nearest = sorted(sorted(known, key=lambda other: abs(other - number))[:5])
+        remedy = f"The nearest are {nearest}." if nearest else "Check the path."
+        return ArchiveNotFoundError(f"{self.root.url}: there is no step {number}. {remedy}")
 
     def _list(self, before: dict[str, Step]) -> _Listing:
         def read(number: int) -> None:
@@ -241,7 +249,8 @@ def _described(number: int, found: manifest.Manifest, location: Location) -> Ste
     with malformed(location.url, manifest.NAME):
         created = datetime.fromisoformat(found.content.created.removesuffix("Z"))
     metrics = found.content.metrics or {}
-    return Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))
+    step = Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))
+    return step._replace(may_have_per_rank=NAME_IN_STREAM in found.content.names)
 
 
 def _unreadable(number: int, location: Location) -> Step:

@@ -41,6 +41,8 @@ class Turn:
         """The steps that later calls have saved while this turn was stopped."""
         self.overtakes: list[Turn] = []
         self.failure: BaseException | None = None
+        self.is_abandoned = False
+        """Whether the caller of `delegate` was interrupted, and may be changing its state."""
         self._runner: dict[None, _Runner] = {}
         self._over, self._announced = Latch(), Latch()
 
@@ -101,6 +103,32 @@ class Turn:
             write()
             return finished()
         decided.wait()
+        return future
+
+    def delegate(self, work: Callable[[Job], None], owner: Turns) -> Future[None]:
+        """Like `start`, but wait until `work` ends, or calls the function that it is given.
+
+        An error before then is raised here. Signals stop only the waiting caller, never `work`.
+        """
+        released, errors = Latch(), list[BaseException]()
+
+        def run() -> None:
+            try:
+                work(released.set)
+            except BaseException as error:
+                if released.is_set:
+                    raise
+                errors.append(error)
+            released.set()
+
+        try:
+            future = self.start(run, owner)
+            released.wait()
+        except BaseException:
+            self.is_abandoned = True
+            raise
+        if errors:
+            raise errors.pop()
         return future
 
     def _finish(self, write: Job, future: Future[None]) -> None:

@@ -7,6 +7,7 @@ state of `torch_attributes`, and readers that do not know that key ignore it.
 from __future__ import annotations
 
 import copyreg
+import math
 import sys
 import warnings
 import weakref
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from archiver import kinds
+from archiver.checks import require
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import expect
 from archiver.codecs.core.saver import Saver
@@ -87,6 +89,57 @@ def whole_tensor(tensor: Any) -> Any:
     return pieces[0].tensor if len(pieces) == 1 else None
 
 
+LocalShard = tuple[list[int], torch.Tensor]
+"""A shard's corner in the whole tensor, and its data."""
+
+
+def local_shards(tensor: Any) -> list[LocalShard]:
+    """Return the shards of a tensor that this rank holds, if not empty. A plain tensor is one.
+
+    Raises:
+        ValueError: They are not boxes of the whole tensor. The message says what to do.
+    """
+    if _is_sharded_tensor(tensor):
+        found = [(list(s.metadata.shard_offsets), s.tensor.detach()) for s in tensor.local_shards()]
+    elif _is_dtensor(tensor):
+        found = _local_box(tensor)
+    else:
+        found = [([0] * tensor.dim(), tensor)]
+    has_data = not any(local.is_meta for _, local in found)
+    require(has_data, "it is on the meta device. Give it memory first, as to_empty() does")
+    return [(corner, local) for corner, local in found if local.numel()]
+
+
+def _local_box(tensor: Any) -> list[LocalShard]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    for index, each in enumerate(placements):
+        is_box = not each.is_partial()
+        if factor := getattr(each, "split_factor", None):  # FSDP2 on top of tensor parallelism.
+            later = zip(placements[index + 1 :], mesh.shape[index + 1 :])
+            is_box = factor == math.prod(n for p, n in later if getattr(p, "dim", None) == each.dim)
+        require(is_box, f"its placement is {each!r}. Redistribute it to Shard or Replicate")
+    if mesh.get_coordinate() is None:
+        return []
+    shape, corner = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    with torch.no_grad():
+        local = tensor.to_local()
+    local = (local.wait() if hasattr(local, "wait") else local).detach()
+    require(
+        local.shape == shape or not (local.numel() or math.prod(shape)),
+        f"its shard has the shape {list(local.shape)}, and its placements give {list(shape)}. "
+        "Pass shape= and stride= to DTensor.from_local",
+    )
+    return [(list(corner), local)]
+
+
+def has_replicas(tensor: Any) -> bool:
+    """Whether other ranks hold the same shard of a distributed tensor as this one."""
+    axes = zip(tensor.placements, tensor.device_mesh.shape) if _is_dtensor(tensor) else ()
+    return any(each.is_replicate() and count > 1 for each, count in axes)
+
+
 class _Shards:
     """The shards that one dump has met."""
 
@@ -105,7 +158,7 @@ class _Shards:
             warnings.warn(
                 f"{saver.url}: this saves only the shard of {_named(record)}, not whole tensors. "
                 "That is right only if every rank saves to a path of its own. For one archive of "
-                "the whole model, call torch.distributed.checkpoint.save on every rank with "
+                "the whole model, save on every rank with Checkpoints(path, process_group=...) or "
                 "archiver.checkpoints.distributed.Writer, or gather the tensors first, as "
                 "full_tensor() does.",
                 stacklevel=2,
@@ -134,7 +187,7 @@ def check_loaded(loader: Loader, record: Any) -> None:
     warnings.warn(
         f"{loader.url}: this holds only the shard of {_named(record)}, and this process {process}. "
         "Load on each rank the archive that it saved. To load with other ranks, save with "
-        "archiver.checkpoints.distributed.Writer.",
+        "Checkpoints(path, process_group=...).",
         stacklevel=2,
     )
 

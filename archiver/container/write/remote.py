@@ -8,17 +8,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from archiver.container.files.base import PartDestination
+from archiver.container.files.base import ContainerWriter, PartDestination
 from archiver.container.format.chunk_codec import ChunkCodec
 from archiver.container.format.records import Chunk
+from archiver.container.write import reuse
 from archiver.container.write.parts import PartWriter
 from archiver.container.write.plans import StorePlan
 from archiver.errors import StorageError, storage_errors
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Access, Location, Sink
+
+KnownParts = dict[str, dict[str, str]]
+"""By write id, the revision of each part that this process wrote. See `reuse.remember`."""
 
 
 class RemoteParts(NamedTuple):
@@ -41,13 +45,28 @@ class RemotePartWriter(NamedTuple):
     def at(self, location: Location | None) -> RemotePartWriter:
         return self._replace(location=location)
 
-    def write(self, plans: Iterable[StorePlan]) -> list[RemoteParts]:
-        """Write and sync stores. Each call uses new names, so a task may safely run twice."""
+    def write(
+        self,
+        plans: Iterable[StorePlan],
+        base: Location | None = None,
+        known: KnownParts | None = None,
+    ) -> list[RemoteParts]:
+        """Write and sync stores. Each call uses new names, so a task may safely run twice.
+
+        Args:
+            base: An earlier archive, whose unchanged parts are reused.
+            known: What this process wrote last, which it need not verify again. It is updated.
+        """
         location = self.location
         assert location is not None
-        writer = PartWriter(_Folder(location, self), self.codec, Meter(), unique_prefix())
+        folder = _Folder(location, self)
+        writer = PartWriter(folder, self.codec, Meter(), unique_prefix())
         try:
             with storage_errors(location.url, "write this process's share of the archive"):
+                if base:
+                    for write_id, revisions in (known or {}).items():
+                        reuse.remember(write_id, revisions)
+                    writer.base = reuse.open_base(base, cast("ContainerWriter", folder), self.codec)
                 stores = writer.write(plans, last=True)
                 if not location.storage.remote:  # Only this machine can sync what it wrote.
                     paths, storage = map(location.child, writer.parts), location.storage
@@ -61,6 +80,9 @@ class RemotePartWriter(NamedTuple):
             ) from error
         finally:
             writer.abort()
+        if known is not None:
+            known.clear()
+            known[self.write_id] = writer.revisions
         return [
             RemoteParts(store.chunks, {each.part: writer.parts[each.part] for each in store.chunks})
             for store in stores
@@ -88,3 +110,11 @@ class _Folder(PartDestination):
 
     def create(self, name: str, size: int | None) -> Sink:
         return self.location.storage.create_with(self.location.child(name), size, self.access)
+
+    def copies_from(self, source: Location) -> bool:
+        return self.location.storage.copies_from(source.storage)
+
+    def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
+        if self.access and source.storage.access(source.path) != self.access:
+            return None  # A hard link has the access of its source.
+        return self.location.storage.copy(source, self.location.child(name), size, revision)
