@@ -116,36 +116,87 @@ def incremental(folder: Path, rounds: int) -> Iterator[Row]:
         yield row("save", r["step"], "a full durable save", r["full"], 0.25)
 
 
-def _on_a_rank(rank: int, folder: Path, rounds: int) -> dict[str, float]:
+def _sharded_state() -> dict[str, DTensor]:
     mesh = init_device_mesh("cpu", (2,))
     shards = work.tensors(64, GIB // 2)
-    state = {name: DTensor.from_local(shard, mesh, [Shard(0)]) for name, shard in shards.items()}
+    return {name: DTensor.from_local(shard, mesh, [Shard(0)]) for name, shard in shards.items()}
 
-    def together(function: Callable[[], object]) -> float:
-        dist.barrier()
-        return timed(lambda: (function(), dist.barrier()))
 
-    def save(name: str, make: Any) -> float:
-        if rank == 0:
-            harness.remove(folder / name)
-            os.sync()
-        return together(lambda: dcp.save(state, storage_writer=make(folder / name)))
+def _together(function: Callable[[], object]) -> float:
+    """Return the seconds until the call has ended on both ranks."""
+    dist.barrier()
+    return timed(lambda: (function(), dist.barrier()))
 
-    def load(name: str, make: Any) -> float:
-        return together(lambda: dcp.load(state, storage_reader=make(folder / name)))
 
-    saves = {"ours": Writer, "torch": dcp.FileSystemWriter}
-    loads = {"ours": Reader, "torch": dcp.FileSystemReader}
+def _clear(path: Path) -> None:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        harness.remove(path)
+        os.sync()
+
+
+def _on_a_rank(rank: int, folder: Path, rounds: int) -> dict[str, float]:
+    state = _sharded_state()
+    checkpoints = archiver.Checkpoints(folder / "ours", process_group=dist.group.WORLD)
+
+    def save(name: str) -> float:
+        _clear(folder / name)
+        return _together(saves[name])
+
+    saves = {
+        "ours": partial(checkpoints.save, 1, state),
+        "dcp": lambda: dcp.save(state, storage_writer=Writer(folder / "dcp")),
+        "torch": lambda: dcp.save(state, storage_writer=dcp.FileSystemWriter(folder / "torch")),
+    }
+    loads = {
+        "ours": partial(checkpoints.restore_into, state),
+        "dcp": lambda: dcp.load(state, storage_reader=Reader(folder / "dcp")),
+        "torch": lambda: dcp.load(state, storage_reader=dcp.FileSystemReader(folder / "torch")),
+    }
     return {
-        **medians({f"save {n}": partial(save, n, make) for n, make in saves.items()}, rounds),
-        **medians({f"load {n}": partial(load, n, make) for n, make in loads.items()}, rounds),
+        **medians({f"save {name}": partial(save, name) for name in saves}, rounds),
+        **medians({f"load {n}": partial(_together, load) for n, load in loads.items()}, rounds),
     }
 
 
 def ranks(folder: Path, rounds: int) -> Iterator[Row]:
     t, row = on_ranks(2, _on_a_rank, folder, rounds)[0], partial(Row, "1 GiB on 2 ranks")
-    yield row("save", t["save ours"], "`FileSystemWriter`", t["save torch"], 1)
-    yield row("load", t["load ours"], "`FileSystemReader`", t["load torch"], 1)
+    writer, reader = (
+        ("`FileSystemWriter`", t["save torch"]),
+        ("`FileSystemReader`", t["load torch"]),
+    )
+    yield row("`save`", t["save ours"], *writer, 1)
+    yield row("`restore_into`", t["load ours"], *reader, 0.7)
+    yield row("`Writer`", t["save dcp"], *writer, 1)
+    yield row("`Reader`", t["load dcp"], *reader, 1)
+
+
+def _blocking_a_rank(rank: int, folder: Path, rounds: int) -> dict[str, float]:
+    state = _sharded_state()
+    checkpoints = archiver.Checkpoints(folder / "ours", process_group=dist.group.WORLD)
+    group = dist.new_group()  # `async_save` must not use the group that the barriers use.
+
+    def blocked(name: str) -> float:
+        futures = []
+        elapsed = _together(lambda: futures.append(starts[name]()))
+        futures[0].result()
+        _clear(folder / name)
+        return elapsed
+
+    starts = {
+        "ours": partial(checkpoints.save, 1, state, background=True),
+        "torch": partial(
+            dcp.async_save, state, checkpoint_id=folder / "torch", process_group=group
+        ),
+    }
+    for name in starts:  # The first save of each is not counted.
+        blocked(name)
+    return medians({name: partial(blocked, name) for name in starts}, rounds)
+
+
+def ranks_background(folder: Path, rounds: int) -> Iterator[Row]:
+    t = on_ranks(2, _blocking_a_rank, folder, rounds)[0]
+    yield Row("1 GiB on 2 ranks", "time blocked", t["ours"], "`async_save`", t["torch"], 1)
 
 
 def scale(folder: Path, rounds: int) -> Iterator[Row]:
@@ -187,4 +238,5 @@ def _median_save(checkpoints: Any, steps: Iterator[int], state: Any) -> float:
 
 if __name__ == "__main__":
     parts = {"background": background, "incremental": incremental, "ranks": ranks, "scale": scale}
+    parts["ranks-background"] = ranks_background
     harness.main(parts, "checkpoints.md")

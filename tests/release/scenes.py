@@ -132,11 +132,15 @@ def checkpoints():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
 
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     return {
         "archiver": archiver,
         "torch": torch,
         "MyModule": MyModule,
-        "model": MyModule(),
+        "model": (model := MyModule()),
+        "optimizer": torch.optim.AdamW(model.parameters()),
         "state": {"weights": torch.ones(3)},
         "step": 1,
         "loss": 0.5,
