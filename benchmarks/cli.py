@@ -21,7 +21,7 @@ TENSORS = 64
 Writer = Callable[[Path, int], None]
 
 
-def _run(folder: Path, *command: object) -> tuple[float, float]:
+def run(folder: Path, *command: object) -> tuple[float, float]:
     """Return seconds and peak MiB. Bytecode is cached, as it is in an installation."""
     env = {**os.environ, "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
     env.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -37,7 +37,7 @@ def _run(folder: Path, *command: object) -> tuple[float, float]:
 
 def _times(folder: Path, commands: dict[str, list[object]], rounds: int) -> dict[str, float]:
     def seconds(name: str) -> float:
-        return _run(folder, *commands[name])[0]
+        return run(folder, *commands[name])[0]
 
     for name in commands:
         seconds(name)
@@ -95,7 +95,7 @@ def _write_table(path: Path, size: int) -> None:
 
 def _archive(folder: Path, name: str, size: int) -> None:
     fresh(_write_safetensors, folder / "in.safetensors", size)
-    _run(folder, ARCHIVER, "import", "in.safetensors", name)
+    run(folder, ARCHIVER, "import", "in.safetensors", name)
     harness.remove(folder / "in.safetensors")
 
 
@@ -133,7 +133,7 @@ def _convert(folder: Path, write: Writer, name: str, size: int, *steps: str) -> 
     for is_large in (False, True):
         fresh(write, folder / name, size if is_large else 4096)
         for number, step in enumerate(steps):
-            seconds, peak = _run(folder, ARCHIVER, *step.split())
+            seconds, peak = run(folder, ARCHIVER, *step.split())
             harness.remove(folder / step.split()[1])
             if is_large:
                 what = f"`{step}`: {seconds:.0f} s, {peak:.0f} MiB in all"

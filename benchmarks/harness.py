@@ -34,6 +34,18 @@ pages[:: 2 << 20] = bytes(len(pages) >> 21)
 """
 
 
+class Median(float):
+    """A median that remembers the lowest and the highest of its values."""
+
+    spread: tuple[float, float]
+
+
+def median_of(values: Sequence[float]) -> Median:
+    median = Median(statistics.median(values))
+    median.spread = min(values), max(values)
+    return median
+
+
 @dataclass(frozen=True)
 class Row:
     """One comparison. With no peer, `ours` is held against `target` directly."""
@@ -51,8 +63,14 @@ class Row:
         return self.ours if self.peer is None else self.ours / self.peer
 
     def markdown(self) -> str:
+        def number(value: float) -> str:
+            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
         def amount(value: float) -> str:
-            return f"{value:,.0f} {self.unit}" if value >= 100 else f"{value:.3g} {self.unit}"
+            text = f"{number(value)} {self.unit}"
+            if isinstance(value, Median) and value.spread[0] < value.spread[1]:
+                text += f" ({'–'.join(map(number, value.spread))})"
+            return text
 
         peer = "" if self.peer is None else f"{self.peer_name}: {amount(self.peer)}"
         ratio = "" if self.peer is None else f"{self.score:.{2 if self.score >= 0.01 else 4}f}×"
@@ -114,7 +132,7 @@ def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[
                 reclaim_memory()
                 reclaimed = time.monotonic()
             results[name].append(contenders[name]())
-    return {name: statistics.median(values) for name, values in results.items()}
+    return {name: median_of(values) for name, values in results.items()}
 
 
 def time_dumps(
@@ -190,7 +208,7 @@ def machine() -> str:
 def publish(rows: Sequence[Row], page: str, marker: str, rounds: int) -> None:
     """Replace what stands between `<!-- marker -->` and `<!-- end -->` in a doc page."""
     head = "| work | what | archiver | peer | ratio | target |\n" + "| --- " * 6 + "|"
-    runs = f"Medians of {rounds} interleaved rounds" if rounds > 1 else "One round"
+    runs = f"Medians and ranges of {rounds} interleaved rounds" if rounds > 1 else "One round"
     method = f"{runs}, on {machine()}."
     table = "\n".join([head, *(row.markdown() for row in rows), "", method])
     file = DOCS / page

@@ -11,6 +11,7 @@ import io
 import pathlib
 import pickle
 import random
+import tempfile
 import types
 import uuid
 import zoneinfo
@@ -30,10 +31,12 @@ import xarray as xr
 import zarr
 from scipy import sparse
 
+import archiver
 from archiver.foreign.graphlab import Image, SavedModel
 from archiver.training import Batch
 from archiver.training.keyed import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 from archiver.training.reserves import Reserves
+from tests.codecs.folders.trees import make
 from tests.codecs.frames import arrow_data, pandas_data
 
 
@@ -209,4 +212,7 @@ def _our_own():
         sequence_dense_features={"a": JaggedTensor(torch.ones(3, 1), lengths)},
         reserves=Reserves(pa.record_batch({"a": [1, 2]})),
     )
-    return [batch, [Image(1, 1, 1, "raw", b"a"), SavedModel("a", {"a": b"a"})]]
+    with tempfile.TemporaryDirectory() as root:
+        files = {"a/b": b"12", "a/up": "../c", "c": b"", "empty": None}
+        folder = archiver.loads(archiver.dumps(archiver.Folder(make(pathlib.Path(root), files))))
+    return [batch, folder, [Image(1, 1, 1, "raw", b"a"), SavedModel("a", {"a": b"a"})]]

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 
+from archiver import ArchiveError, Folder
 from archiver.tables import Table
 
 _MOST_ITEMS = 1 << 16
@@ -18,6 +19,9 @@ def touch(value, depth=2):
         value.validate(full=True)
     elif type(value) is Table:
         list(value.collect())  # Later reads do not check again, so they must not fail.
+    elif type(value) is Folder:
+        with suppress(ArchiveError):
+            dict(value)
     elif library in _READERS:
         with suppress(Exception):
             if max(math.prod(value.shape), *value.shape, 0) <= _MOST_ITEMS:

@@ -8,6 +8,7 @@ import fractions
 import math
 import os
 import pickle
+import random
 import shutil
 import sys
 import types
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 
 import archiver
@@ -153,7 +155,23 @@ def graphlab():
     return {}
 
 
+def _photos():
+    rng, root = random.Random(0), Path("photos")
+    names = [f"{kind}/{number}.jpg" for kind in ("cats", "dogs") for number in range(20)]
+    for name in (*names, "upload.tmp"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(rng.randbytes(30_000))
+    (root / "README.md").write_text("Photos of cats and dogs.\n")
+    labels = pa.table({"file": names, "label": [name[:3] for name in names]})
+    pq.write_table(labels, root / "labels.parquet")
+    return {}
+
+
+folders = shipping = _photos
+
+
 def cli():
+    _photos()
     state = _state()
     state["losses"] = [round(4 / (1 + step / 50), 3) for step in range(100)]
     state["step"] = state.pop("step")

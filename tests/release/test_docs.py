@@ -27,6 +27,7 @@ VARYING = {
     r"w-\d{8}T\d{6}Z-[0-9a-f]{20}": "WRITE ID",
     r"\d+\.\d+\.\d+(\.post\d+)?(\+\w+)?": "VERSION",
     r"SHA256:\S+": "FINGERPRINT",
+    r"\d{3} B(?=  └─ labels|\nfile  )": "A PARQUET FILE'S SIZE",
     r"[\d.]+ MiB stored": "SIZE stored",
     r" +$": "",
 }
@@ -58,10 +59,9 @@ def steady(output):
 
 def run_command(command, expected):
     """Return what is wrong with the command's result, or nothing."""
-    program, *arguments = shlex.split(command, comments=True)
-    assert program == "archiver", command
+    function = f'archiver() {{ {shlex.quote(sys.executable)} -m archiver "$@"; }}'
     done = subprocess.run(
-        [sys.executable, "-m", "archiver", *arguments],
+        ["bash", "-o", "pipefail", "-c", f"{function}\n{command}"],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",

@@ -147,6 +147,15 @@ def test_lazy_frames_and_datasets():
     assert after.to_dict() == before.to_dict() and list(loaded["column"]) == [0, 1]
 
 
+def test_a_folder_of_files(tmp_path):
+    folder = archiver.load(SAMPLES.parent / "1.1/folder.zip")
+    assert folder == {"a/link": b"#!", "a/é.txt": b"text", "run": b"#!"}
+    folder.extract(tmp_path)
+    assert (tmp_path / "empty").is_dir() and (tmp_path / "a/link").is_symlink()
+    status = (tmp_path / "run").stat()
+    assert status.st_mode & 0o100 and status.st_mtime == 1_700_000_000
+
+
 def test_every_kind_has_a_sample():
     manifests = [file.read_bytes() for file in SAMPLES.parent.rglob("manifest.json")]
     manifests += [zipfile.ZipFile(f).read("manifest.json") for f in SAMPLES.parent.rglob("*.zip")]
