@@ -130,6 +130,7 @@ class Archive:
         *,
         columns: Iterable[Any] | None = None,
         rows: slice | None = None,
+        filters: Any = None,
     ) -> pyarrow.RecordBatchReader:
         """Return a reader of a table's rows, which fetches and verifies only the chunks it needs.
 
@@ -138,12 +139,58 @@ class Archive:
         Args:
             select: The way to a `Table`, or to one of pandas, Arrow or polars, as in `load`.
             columns: Names, in the order wanted. By default, all but those of Python objects.
-            rows: A slice of row numbers.
+            rows: A slice of row numbers, which count the table's rows before `filters`.
+            filters: The rows to keep: a list of conditions such as `("id", ">=", 100)` that must
+                all hold, a list of such lists of which one must, or a `pyarrow.compute.Expression`.
+
+        Raises:
+            SelectionError: There is no such key or column.
+            UsageError: The value is not a table, or `rows` or `filters` does not fit it.
         """
         from archiver.tree.scanning import scan
 
         self._contents.require_reader("be scanned")
-        return scan(self._root(), select, columns, rows)
+        return scan(self._root(), select, columns, rows, filters)
+
+    def dataset(self, select: Any = None) -> Any:
+        """Return a table as a `pyarrow.dataset.Dataset`, for DuckDB and other query engines.
+
+        Each query reads only the columns that it uses, and skips by its filter as `scan` does.
+        Keep the archive open while the dataset is used.
+
+        Args:
+            select: The way to the table, as in `scan`.
+
+        Raises:
+            SelectionError: There is no such key.
+            UsageError: The value is not a table.
+        """
+        from archiver.tree.queries import Dataset
+
+        return Dataset(*self._table(select))
+
+    def scan_polars(self, select: Any = None) -> Any:
+        """Return a table as a `polars.LazyFrame`, whose queries read only what they need.
+
+        Keep the archive open until they have run.
+
+        Args:
+            select: The way to the table, as in `scan`.
+
+        Raises:
+            SelectionError: There is no such key.
+            UsageError: The value is not a table, or polars cannot hold its columns.
+        """
+        from archiver.tree.queries import lazy_frame
+
+        return lazy_frame(*self._table(select))
+
+    def _table(self, select: Any) -> tuple[Node, pyarrow.Schema]:
+        from archiver.tree.scanning import find_table, scan_table
+
+        self._contents.require_reader("be scanned")
+        node = find_table(self._root(), select)
+        return node, scan_table(node).schema
 
     def close(self) -> None:
         self._first = None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -113,6 +114,41 @@ def columns(folder: Path, rounds: int) -> Iterator[Row]:
     yield Row("2 of 50 columns, 1M rows", what, scan(), "asked for", 16 * rows / MIB, 1.2, "MiB")
 
 
+def filters(folder: Path, rounds: int) -> Iterator[Row]:
+    path, first = folder / "archive", 12_345_678
+
+    def scan(archive: archiver.Archive) -> int:
+        wanted = [("id", ">=", first), ("id", "<", first + 100)]
+        return archive.scan(filters=wanted).read_all().num_rows
+
+    def query(archive: archiver.Archive) -> int:
+        rows = duckdb.connect().from_arrow(archive.dataset())
+        return len(rows.filter(f"id >= {first} and id < {first + 100}").select("price").fetchall())
+
+    def mib_read(find: Callable[[archiver.Archive], int]) -> float:
+        for _ in range(2):  # The first time, imports read files too.
+            before = _bytes_read()
+            with archiver.open(path) as archive:
+                assert find(archive) == 100
+        return (_bytes_read() - before) / MIB
+
+    fresh(lambda: archiver.dump(mixed(4).assign(id=np.arange(4 * ROWS)), path, durable=False))
+    size = sum(file.stat().st_size for file in harness.files_of(path)) / MIB
+    for what, find in {"bytes read by `scan`": scan, "bytes read by DuckDB": query}.items():
+        yield Row("100 of 20M sorted rows", what, fresh(mib_read, find), "table", size, 0.1, "MiB")
+    harness.remove(path)
+
+    def dumps() -> dict[str, float]:
+        frame = mixed()
+        savers = {name: partial(SAVERS[name], frame) for name in ("ours", "Feather")}
+        return time_dumps(savers, folder, rounds)
+
+    times = fresh(dumps)
+    yield Row(
+        "5M mixed rows", "dump with statistics", times["ours"], "Feather", times["Feather"], 1
+    )
+
+
 def memory(folder: Path, rounds: int) -> Iterator[Row]:
     path, source = folder / "archive", folder / "parquet"
     dump = partial(archiver.dump, path=path, durable=False)
@@ -154,6 +190,7 @@ PARTS = {
     "wide": partial(_against, "5,000 columns of 1,000 rows", wide, {"Feather": 1.0}),
     "scaling": scaling,
     "columns": columns,
+    "filters": filters,
     "memory": memory,
 }
 

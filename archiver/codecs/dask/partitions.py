@@ -26,7 +26,7 @@ from archiver.codecs.core.saver import Saver
 from archiver.codecs.dask import threaded
 from archiver.codecs.dask.saving import _run_on_cluster
 from archiver.codecs.frames.sections import SectionWriter, Written
-from archiver.codecs.frames.writing import KIND, Rows
+from archiver.codecs.frames.writing import KIND, Rows, measurers_of
 from archiver.container.format.records import Chunk, View
 from archiver.container.write.unordered import UnorderedPlan, UnorderedWriter
 from archiver.errors import ArchiveError, UnpicklableError, printable
@@ -77,7 +77,8 @@ class Source:
         data, names, _ = self._dump_nested(rest, f"{self._url}: in a partition of {self.label}")
         self._names.update(names)
         self._digests[number] = _digest(data)
-        self._written[number] = self._sections.write(writer, rows, data)
+        measurers = measurers_of(*self.schema()) if rows else []
+        self._written[number] = self._sections.write(writer, rows, data, measurers)
 
     def _complete(self, sources: _Sources, writer: UnorderedWriter) -> Sequence[Chunk]:
         sources.compute(writer)

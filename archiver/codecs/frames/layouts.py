@@ -26,7 +26,7 @@ class Layout(Enum):
     EXTENSION = auto()
 
 
-_NOT_A_TIME = -(2**63)
+NOT_A_TIME = -(2**63)
 _ITEM = pa.int8()
 _LARGE = (pa.large_binary(), pa.large_string(), pa.large_list(_ITEM), pa.large_list_view(_ITEM))
 _LARGE_IDS = {kind.id for kind in _LARGE}
@@ -112,7 +112,7 @@ def mark_nulls(array: pa.Array, codes: bool = False) -> pa.Array:
     floating = pa.types.is_floating(array.type)
     dtype = f"{'f' if floating else 'i'}{array.type.byte_width}"
     values = numbers(array.buffers()[1], dtype, array.offset, len(array))
-    missing = values != values if floating else values < 0 if codes else values == _NOT_A_TIME
+    missing = values != values if floating else values < 0 if codes else values == NOT_A_TIME
     return from_numpy(array.type, values, ~missing)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 
 import pyarrow as pa
@@ -21,14 +21,16 @@ def batches(
     rows: range,
     read: Callable[[Iterable[Read]], None],
     known: Dictionaries,
+    skipped: Container[int] = (),
 ) -> Iterator[pa.RecordBatch]:
     """Yield a batch for each partition that has some of the rows, which must step forwards.
 
     `known` keeps the dictionaries that were used last, so that a later call need not read them.
+    The `skipped` partitions are not read.
     """
     kinds = dict(zip(columns, schema.types))
     marked = set(frame.meta.get("marked", ()))
-    for group in _groups(frame, kinds, rows):
+    for group in _groups(frame, kinds, rows, skipped):
         fetch = Fetch(frame, known)
         cells: dict[tuple[int, int], pa.Array] = {}
         for partition in group:
@@ -66,7 +68,9 @@ def _within(rows: range, partition: slice) -> range:
     return range(inside.start - partition.start, inside.stop - partition.start, inside.step)
 
 
-def _groups(frame: FrameStore, columns: Iterable[int], rows: range) -> Iterator[list[int]]:
+def _groups(
+    frame: FrameStore, columns: Iterable[int], rows: range, skipped: Container[int]
+) -> Iterator[list[int]]:
     """Group partitions, so that threads have work. Groups start small, for a reader that stops."""
     if not rows:
         return
@@ -74,7 +78,7 @@ def _groups(frame: FrameStore, columns: Iterable[int], rows: range) -> Iterator[
     group: list[int] = []
     size, most = 0, 1
     for partition in range(first, last + 1):
-        if not _within(rows, frame.rows_of(partition)):
+        if partition in skipped or not _within(rows, frame.rows_of(partition)):
             continue
         more = sum(sum(frame.cells[partition][column][2:]) for column in columns)
         if len(group) == most or (group and size + more > _AHEAD_BYTES):

@@ -18,6 +18,7 @@ import pyarrow as pa
 from archiver.checks import require
 from archiver.codecs.frames import writing
 from archiver.codecs.frames.reading import FrameStore
+from archiver.codecs.frames.statistics import Measurer
 from archiver.codecs.frames.writing import KIND, PartitionMeta, Rows
 from archiver.container.format.records import Chunk, Store
 from archiver.container.write.plans import StorePlan, cut
@@ -40,7 +41,9 @@ class SectionWriter:
         self._dictionaries: list[list[int]] = []
         self._lock = threading.Lock()
 
-    def write(self, writer: UnorderedWriter, rows: Rows | None, rest: bytes) -> Written:
+    def write(
+        self, writer: UnorderedWriter, rows: Rows | None, rest: bytes, measurers: Sequence[Measurer]
+    ) -> Written:
         partitions: list[PartitionMeta] = []
         dictionaries: list[list[int]] = []
 
@@ -52,7 +55,7 @@ class SectionWriter:
 
         batches = [(rows, list(writing.spans_of(rows)))] if rows else []
         size = len(rest) + sum(weight for _, spans in batches for _, _, weight in spans)
-        cells = writing.CellWriter(partitions, add_dictionary, len(rows.columns) if rows else 0)
+        cells = writing.CellWriter(partitions, add_dictionary, len(measurers), measurers)
         tail = list(cut(rest))
         chunks = writer.write(StorePlan(KIND, {}, size, chain(cells.pieces(batches), tail)), 0)
         return Written(partitions, dictionaries, chunks, len(tail))

@@ -6,7 +6,7 @@ Cells are encoded only as the container asks for them, so the copies fit in the 
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypedDict
@@ -17,6 +17,7 @@ import pyarrow as pa
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import encoding, layouts, schemas
 from archiver.codecs.frames.layouts import Layout, layout_of
+from archiver.codecs.frames.statistics import Measurer, Statistics
 from archiver.container.format.records import CHUNK_BYTES, View
 from archiver.container.write.plans import Piece, StorePlan, cut
 
@@ -32,7 +33,11 @@ _WIDE_COLUMNS = 256
 _RECENT_DICTIONARIES = 4
 
 
-class PartitionMeta(TypedDict):
+class OptionalPartitionMeta(TypedDict, total=False):
+    statistics: list[Statistics]
+
+
+class PartitionMeta(OptionalPartitionMeta):
     rows: int
     cells: list[list[int]]
 
@@ -138,9 +143,16 @@ def save(
         meta["dictionaries"].append(cell)
         return len(meta["dictionaries"]) - 1
 
-    pieces = CellWriter(meta["partitions"], add_dictionary, len(schema)).pieces(batches)
+    # A frame of one partition has nothing to skip, and there may be thousands of such frames.
+    measurers = [] if size is not None and len(spans) == 1 else measurers_of(schema, extra)
+    pieces = CellWriter(meta["partitions"], add_dictionary, len(schema), measurers).pieces(batches)
     view["store"] = saver.add_store(StorePlan(KIND, meta, size, pieces, divisible=True))
     return saver.add_view(view)
+
+
+def measurers_of(schema: pa.Schema, extra: Mapping[str, Any]) -> list[Measurer]:
+    marked = set(extra.get("marked", ()))
+    return [Measurer(kind, number in marked) for number, kind in enumerate(schema.types)]
 
 
 def schema_text(schema: pa.Schema) -> str:
@@ -188,9 +200,11 @@ class CellWriter:
         partitions: list[PartitionMeta],
         add_dictionary: Callable[[list[int]], int],
         columns: int,
+        measurers: Sequence[Measurer],
     ) -> None:
         """`add_dictionary` records a dictionary's cell, and returns its number."""
         self._partitions, self._add_dictionary = partitions, add_dictionary
+        self._measurers = measurers
         self._wide = columns > _WIDE_COLUMNS
         self._position = 0
         self._ready: list[Piece] = []
@@ -203,12 +217,12 @@ class CellWriter:
     ) -> Iterator[Piece]:
         for rows, spans in batches:
             for start, stop, _ in spans:
-                cells = []
+                partition: PartitionMeta = {"rows": stop - start, "cells": []}
                 for number, column in enumerate(rows.columns):
-                    cells.append(self._cell(number, column.take(start, stop)))
+                    self._add_cell(partition, number, column.take(start, stop))
                     if self._ready:
                         yield from self._take_ready()
-                self._partitions.append({"rows": stop - start, "cells": cells})
+                self._partitions.append(partition)
             del rows, spans  # Free this batch of a stream before the next one is read.
         self._join_small()
         yield from self._take_ready()
@@ -217,7 +231,15 @@ class CellWriter:
         ready, self._ready = self._ready, []
         return ready
 
-    def _cell(self, column: int, values: Any) -> list[int]:
+    def _add_cell(self, partition: PartitionMeta, column: int, values: Any) -> None:
+        is_private = False
+        if self._measurers:
+            values, found = self._measurers[column].measure(one_array(values))
+            partition.setdefault("statistics", []).append(found)
+            is_private = self._measurers[column].copies
+        partition["cells"].append(self._cell(column, values, is_private))
+
+    def _cell(self, column: int, values: Any, is_private: bool = False) -> list[int]:
         if isinstance(values, np.ndarray):
             numbers = [len(values), 0, values.nbytes]
             width = values.itemsize if values.itemsize in (2, 4, 8) else 0
@@ -228,7 +250,7 @@ class CellWriter:
             numbers, buffers = encoder.numbers, encoder.buffers
         cell = [self._position, *numbers]
         for buffer, width in buffers:
-            self._add(buffer, width)
+            self._add(buffer, width, is_private)
         if not self._wide:
             self._join_small()
         return cell
@@ -242,12 +264,12 @@ class CellWriter:
         recent[:] = [(values, number), *recent[: _RECENT_DICTIONARIES - 1]]
         return number
 
-    def _add(self, buffer: memoryview, width: int) -> None:
+    def _add(self, buffer: memoryview, width: int, is_private: bool) -> None:
         size = len(buffer)
         self._position += size
         if size >= _SMALL_BYTES:
             self._join_small()
-            self._ready += cut(buffer, width)
+            self._ready += cut(buffer, width, is_private=is_private)
             return
         self._small_width = width if not self._small or width == self._small_width else 0
         self._small.append(buffer)

@@ -81,14 +81,18 @@ class Splitter:
         return rows, (kind, *layout, columns.dtypes, columns.held | columns.objects, recipe, *more)
 
     def schema(self) -> tuple[pa.Schema, dict[str, Any]]:
-        """Return the store's schema and its optional metadata, once all partitions are split."""
-        types = self._types
+        """Return the store's schema and its optional metadata.
+
+        The first partition with rows decides the schema and `marked`. Any may add to the rest.
+        """
+        with self._lock:
+            types, left_out = self._types, self._left_out.copy()
         if types is None:  # No partition has rows.
             types = {key: _type(each) for key, each in _stored(_take_apart(self._meta)[0]).items()}
         extra = {
             "marked": [number for number, (_, marked) in enumerate(types.values()) if marked],
-            "objects": [name for name, _ in self._left_out],
-            "mixed": [number for number, key in enumerate(types) if key in self._left_out],
+            "objects": [name for name, _ in left_out],
+            "mixed": [number for number, key in enumerate(types) if key in left_out],
         }
         return pa.schema([(name, kind) for (name, _), (kind, _) in types.items()]), extra
 

@@ -98,7 +98,7 @@ def _reduced(kind: Any, obj: Any, args: tuple[Any, ...]) -> Any:
     return kind, args if type(obj) in (pl.DataFrame, pl.Series) else (*args, type(obj))
 
 
-def _cleaned(field: pa.Field) -> pa.Field:
+def cleaned(field: pa.Field) -> pa.Field:
     """Drop the metadata by which polars would look up a class, or take bytes for pointers."""
     require(not isinstance(field.type, pa.BaseExtensionType), "a column has an extension type")
     kept = {k: v for k, v in (field.metadata or {}).items() if k.startswith(_KEPT_METADATA)}
@@ -113,7 +113,7 @@ def read_frame(fetch: Fetch, view: View) -> _Loaded:
 
     loaded = _Loaded(fetch.frame.rows, [])
     for column, stored in enumerate(fetch.frame.schema):
-        field = schemas.map_fields(stored, _cleaned)
+        field = schemas.map_fields(stored, cleaned)
         parts: list[Any] = [None] * len(fetch.frame.partitions)
         transient = layout_of(field.type) not in _ZERO_COPY
         for partition in fetch.frame.partitions:
