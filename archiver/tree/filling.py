@@ -193,8 +193,12 @@ class _Filling:
             self._found.others.append(fault)
         elif saved and _has_memory(target):
             self._moves.append(Move(saved, target))
-        elif not _is_array(value := self._build(node.raw)) or getattr(value, "is_meta", False):
-            self._misfit(name, f"a {printable(node.type)} with no data", "an array")
+        elif not _is_array(value := self._build(node.raw)):
+            self._misfit(name, f"a {printable(node.type)}", "an array")
+        elif getattr(value, "is_meta", False):
+            self._misfit(name, "a tensor on meta, with no data", "an array")
+        elif hasattr(value, "_mask") and not hasattr(target, "_mask"):
+            self._misfit(name, "a masked array", "an array that would lose the mask")
         elif value.shape != target.shape or is_tensor(value) != is_tensor(target):
             self._misfit(name, f"a {printable(node.type)} of shape {list(value.shape)}", "another")
         else:

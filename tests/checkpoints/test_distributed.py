@@ -103,6 +103,13 @@ def test_an_async_save_is_a_step_like_any_other(tmp_path):
     checkpoints.prune()
     assert checkpoints.steps() == [2]
     check_plain_load(checkpoints.load())
+    with archiver.open(checkpoints.path(2)) as archive:
+        lazy, target = archive.lazy("model"), {k: v.double() * 0 for k, v in whole().items()}
+    same(whole()["rows"][[3000, 0, 1501], 1::7], lazy["rows"][[3000, 0, 1501], 1::7])
+    same(whole()["columns"][3, 40:60].flip(0), lazy["columns"][3, 59:39:-1])
+    archiver.load_into(target, checkpoints.path(2), select="model")
+    same({name: tensor.double() for name, tensor in whole().items()}, target)
+    del lazy  # A step is not deleted while this process has a lazy array of it.
 
     checkpoints.save(3, "better", metrics={"loss": 0.1})
     assert [path.name for path in tmp_path.iterdir()] == ["step-00000003"]

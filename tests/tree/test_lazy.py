@@ -176,6 +176,7 @@ def test_reading_casts_and_converts(saved):
         (lambda a: a[::0], ValueError, "cannot be indexed"),
         (lambda a: a.read("nonsense"), TypeError, "not a dtype of torch"),
         (lambda a: a.read(device="nowhere"), ValueError, "device='nowhere'"),
+        (archiver.dumps, archiver.UnpicklableError, "cannot save"),
         (np.asarray, TypeError, "NumPy lacks"),
     ],
 )

@@ -1,6 +1,7 @@
 """`load_into` fills modules and dicts in place, from archives and from other libraries' files."""
 
 import copy
+import io
 import warnings
 from collections import OrderedDict
 
@@ -8,12 +9,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import archiver
 from tests.helpers import MIB, bytes_read, forged_manifest
-
-pytestmark = pytest.mark.quick
+from tests.keys import ALICE, ALICE_PUB, BOB_PUB
 
 
 class Net(nn.Module):
@@ -60,6 +62,7 @@ def dumped(obj, tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.quick
 def test_a_module_keeps_its_own_memory(saved):
     model = Net(2)
     addresses = [each.data_ptr() for each in model.parameters()]
@@ -261,7 +264,8 @@ def test_targets_that_cannot_be_written_are_all_refused(tmp_path):
     state |= {"real": np.ones(3, complex), "empty": torch.ones(3, device="meta")}
     target = {"fine": np.zeros(3), "frozen": np.frombuffer(bytes(24)), "real": torch.zeros(3)}
     target |= {"broadcast": torch.zeros(1).expand(3), "text": np.zeros(3, "U1")}
-    target |= {"empty": torch.zeros(3)}
+    target |= {"empty": torch.zeros(3), "masked": np.zeros(3), "number": np.zeros(())}
+    state |= {"masked": np.ma.array([1, 2, 3], mask=[0, 1, 0]), "number": np.float64(1)}
     path = dumped(state, tmp_path)
 
     with pytest.raises(archiver.MismatchError) as caught:
@@ -376,3 +380,51 @@ def test_a_saved_module_that_holds_itself_is_refused(tmp_path):
 
     with pytest.raises(archiver.RefusedError, match="holds itself"):
         archiver.load_into(nn.Linear(2, 2), dumped(model, tmp_path))
+
+
+@st.composite
+def tensors_of(draw, shape):
+    """Draw a tensor with any dtype, order of axes and steps. Also return the one that it views."""
+    order, step = draw(st.permutations(range(len(shape)))), draw(st.integers(1, 2))
+    dtype = draw(st.sampled_from([torch.bool, torch.int8, torch.bfloat16, torch.float64]))
+    whole = (torch.rand([shape[axis] * step for axis in order]) * 9).to(dtype)
+    part = whole[(*[slice(None, None, step)] * len(shape), ...)]
+    return part.permute([order.index(axis) for axis in range(len(shape))]), whole
+
+
+@settings(max_examples=60)
+@given(st.data(), st.lists(st.integers(0, 4), max_size=3), st.sampled_from([None, "zstd"]))
+def test_any_layout_and_dtype_is_filled_as_torch_would_copy_it(data, shape, compression):
+    (source, _), (target, memory) = data.draw(tensors_of(shape)), data.draw(tensors_of(shape))
+    expected = memory.clone()
+    expected.as_strided(target.shape, target.stride()).copy_(source)
+
+    archiver.load_into(target, io.BytesIO(archiver.dumps(source, compression=compression)))
+
+    assert torch.equal(memory, expected)
+
+
+def test_a_signed_model_is_filled_from_every_back_end(place):
+    place.dump(Net(1).state_dict(), sign_with=ALICE)
+    model = Net(2)
+
+    with pytest.raises(archiver.SignatureError):
+        archiver.load_into(model, place.url, signed_by=BOB_PUB)
+    with pytest.raises(archiver.UsageError, match="verify=False"):
+        archiver.load_into(model, place.url, signed_by=ALICE_PUB, verify=False)
+    assert_same(model, Net(2))
+    archiver.load_into(model, place.url, signed_by=ALICE_PUB)
+
+    assert_same(model, Net(1))
+
+
+def test_torchs_setting_to_swap_parameters_is_followed(tmp_path):
+    path, model = dumped(Net(1).state_dict(), tmp_path), Net(2)
+    del model.rnn  # torch cannot swap the parameters of an LSTM.
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        archiver.load_into(model, path, strict=False)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+    assert torch.equal(model.head.weight, Net(1).head.weight)

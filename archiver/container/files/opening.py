@@ -22,6 +22,7 @@ from archiver.errors import (
     CorruptArchiveError,
     PathInUseError,
     UsageError,
+    shown,
     storage_errors,
 )
 from archiver.storage import StorageOptions, is_device, is_file_object, locate
@@ -220,6 +221,12 @@ def _explain_absence(location: Location) -> NoReturn:
         cause = (
             f"the folder has no {manifest.NAME}: its first dump has not finished, or the file "
             "was removed. Dump again, or restore the archive from a copy."
+        )
+    elif models := sorted(name for name in entries if name.endswith(".safetensors")):
+        indexes = (name for name in entries if name.endswith(".safetensors.index.json"))
+        cause = (
+            f"this folder is not an archive: it has no {manifest.NAME}. To open the tensors in "
+            f"it, name the file {shown(min(indexes, default=models[0]))}."
         )
     elif entries or (not storage.remote and storage.kind(location.path) == "folder"):
         cause = f"this folder is not an archive: it has no {manifest.NAME}. Check the path."

@@ -8,6 +8,7 @@ from typing import Any
 
 from archiver.container.format.records import ALIGNMENT
 from archiver.storage.base import Source
+from archiver.storage.buffers import read_split
 
 _TAIL_BYTES = 66 << 10
 """Enough to hold a zip's end record, and the whole index of most zips that archiver writes."""
@@ -21,6 +22,8 @@ class SourceFile(io.RawIOBase):
         self._owner: SourceFile | None = None
         self.tail = source.tail(_TAIL_BYTES)
         self.size = source.size()
+        self.requests = 1
+        """Into how many parallel requests a large read is split."""
         self._position = 0
 
     def reopened(self) -> SourceFile:
@@ -40,7 +43,7 @@ class SourceFile(io.RawIOBase):
             raise EOFError("a read past the end of the file")
         start = offset - (self.size - len(self.tail))
         if start < 0:
-            self.source.read_into(offset, buffers)
+            read_split(self.source, offset, buffers, self.requests)
             return
         for buffer in buffers:
             buffer[:] = memoryview(self.tail)[start : start + len(buffer)]

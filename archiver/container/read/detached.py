@@ -19,6 +19,7 @@ from archiver.container.format.records import Chunk
 from archiver.container.read.reader import ArchiveReader, ChunkReader
 from archiver.errors import storage_errors
 from archiver.storage.base import Buffer, DeniedError, Location, Source, replaced_error
+from archiver.storage.buffers import read_split
 
 _open_readers: weakref.WeakKeyDictionary[ChunkReader, Sequence[Chunk]] = weakref.WeakKeyDictionary()
 
@@ -134,13 +135,14 @@ class FileRange(Source):
                     raise replaced_error(location.url)
                 file.read_at(self._start + offset, buffers)
             return
-        try:  # The answer tells the revision, which saves a request for the last bytes.
+        try:  # Each answer tells the revision, which saves a request for the last bytes.
             with closing(location.storage.open(location.path)) as source:
-                source.read_into(self._start + offset, buffers)
-                revision = source.revision
+                source.revision = source.revision or self._version[1]
+                requests = location.storage.requests_per_thread
+                read_split(source, self._start + offset, buffers, requests)
         except (FileNotFoundError, EOFError):
-            revision = None
-        if revision != self._version[1]:
+            raise replaced_error(location.url) from None
+        if source.revision != self._version[1]:
             raise replaced_error(location.url)
 
 

@@ -72,6 +72,8 @@ class Contents:
                 if tensors := safetensors_files.recognise(found, path, location):
                     found, self._metadata = tensors, tensors.metadata
                     self.files |= tensors.shards
+            for file, location in self.files.items():
+                file.requests = location.storage.requests_per_thread
             found = found if isinstance(found, PickleFile) else detection.recognise(found)
         opened = found
         self.url: str = opened.url

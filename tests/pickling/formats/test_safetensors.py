@@ -79,6 +79,8 @@ def test_shards_may_be_links_as_in_the_cache_of_hugging_face(tmp_path):
         (tmp_path / name).symlink_to(f"blobs/{number}")
 
     assert_same(archiver.load(tmp_path / INDEX), TENSORS)
+    with pytest.raises(archiver.ArchiveNotFoundError, match=f"name the file '{INDEX}'"):
+        archiver.open(tmp_path)
 
 
 @pytest.mark.parametrize(
