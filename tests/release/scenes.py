@@ -81,6 +81,10 @@ def usage():
     }
 
 
+def arrays():
+    return {"model": _model(), "torch": torch}
+
+
 def security():
     package = _package("mypackage", Config=type("Config", (), {}))
     archiver.dump({"weights": np.eye(2), "config": package.Config()}, "received")
