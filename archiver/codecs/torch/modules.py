@@ -32,6 +32,7 @@ _ONLY_DESCRIBE = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
     Tensor.requires_grad.__get__,  # type: ignore[attr-defined]
+    torch._C._set_grad_enabled,
 }
 _IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
 
