@@ -131,7 +131,8 @@ class _Tree:
 
     def _detached(self, source: Source) -> Source | None:
         if isinstance(source, StoreSource):
-            return self._detacher and source.through(self._detacher.reader(source.chunks).read)
+            detacher = self._detacher
+            return source.through(detacher.reader(source.chunks).read) if detacher else None
         if isinstance(source, RawData):
             return source.detached(self._contents.files)
         return source if isinstance(source, MemorySource) else None

@@ -72,5 +72,5 @@ def _on_axis(part: Any, count: int, axis: int, where: str) -> tuple[Picks, int, 
         )
     if not rows.ndim:
         return range(first % count, first % count + 1), 1, 0
-    picks, places = np.unique(rows.astype(np.int64) % max(count, 1), return_inverse=True)
-    return picks, 1, places.reshape(rows.shape)
+    unique, places = np.unique(rows.astype(np.int64) % max(count, 1), return_inverse=True)
+    return unique, 1, places.reshape(rows.shape)

@@ -31,10 +31,10 @@ _TORCH_COMPLAINT = "Error(s) in loading state_dict"
 _ONLY_DESCRIBE = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "layout")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
-    Tensor.requires_grad.__get__,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__get__,
     torch._C._set_grad_enabled,
 }
-_IS_META = Tensor.is_meta.__get__  # type: ignore[attr-defined]
+_IS_META = Tensor.is_meta.__get__
 
 
 class Members(NamedTuple):
@@ -52,7 +52,8 @@ class Members(NamedTuple):
 
 
 def members_of(root: Module) -> Members:
-    tensors, unsaved, extra_states, judges_keys = {}, dict[str, Tensor](), [], False
+    tensors, unsaved = dict[str, Tensor](), dict[str, Tensor]()
+    extra_states, judges_keys = [], False
     hooked = [""] if _overrides(root, "load_state_dict") else []
     for name, module in root.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
@@ -60,13 +61,13 @@ def members_of(root: Module) -> Members:
         for key, buffer in module._buffers.items():
             if buffer is not None:
                 is_saved = key not in module._non_persistent_buffers_set
-                (tensors if is_saved else unsaved)[prefix + key] = buffer  # type: ignore[assignment]
+                (tensors if is_saved else unsaved)[prefix + key] = buffer
         if _overrides(module, "set_extra_state"):
             extra_states.append(prefix + EXTRA_STATE)
         if module._load_state_dict_pre_hooks or _overrides(module, "_load_from_state_dict"):
             hooked.append(prefix)
         judges_keys |= bool(module._load_state_dict_post_hooks)
-    return Members(dict(tensors), unsaved, extra_states, tuple(hooked), judges_keys)
+    return Members(tensors, unsaved, extra_states, tuple(hooked), judges_keys)
 
 
 def _overrides(module: Module, name: str) -> bool:

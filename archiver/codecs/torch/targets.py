@@ -32,7 +32,7 @@ def footprint(tensor: torch.Tensor) -> Footprint:
     width, space, address = tensor.itemsize, tensor.device, tensor.data_ptr()
     strides = tuple(step * width for step in tensor.stride())
     if tensor.is_meta:
-        space, address = tensor.untyped_storage(), int(tensor.storage_offset()) * width  # type: ignore[assignment]
+        space, address = tensor.untyped_storage(), int(tensor.storage_offset()) * width
     meaning = tensor.dtype, tensor.is_conj(), tensor.is_neg()
     where = None if tensor.is_cpu else space
     return Footprint(where, address, tuple(tensor.shape), strides, width, meaning)
