@@ -107,6 +107,7 @@ def load(
     *,
     trusted: Trusted = (),
     select: Any = None,
+    like: Any = None,
     mmap: bool = False,
     verify: bool = True,
     device: Any = None,
@@ -123,6 +124,9 @@ def load(
             types. True allows everything, as pickle does. Lambdas and local classes need that.
         select: A key, or a tuple of keys, indices and names of attributes. Only that value is
             read, and only what it uses must be trusted.
+        like: A JAX tree, whose leaves may be `jax.ShapeDtypeStruct`. The result has its structure
+            and shardings, and the saved leaves. Its node types need no trust. If it does not
+            match, this raises a `MismatchError` that lists every difference.
         mmap: Map large arrays copy-on-write, instead of reading them.
         verify: False skips the digests of the bulk data.
         device: Where tensors that were saved on an accelerator go; or a dict, device by device.
@@ -135,6 +139,7 @@ def load(
     options = LoadOptions(
         trusted=trusted,
         select=select,
+        like=like,
         mmap=mmap,
         verify=verify,
         device=device,
@@ -208,6 +213,7 @@ def loads(
     *,
     trusted: Trusted = (),
     select: Any = None,
+    like: Any = None,
     verify: bool = True,
     device: Any = None,
     rename: Mapping[str, Any] | None = None,
@@ -224,6 +230,7 @@ def loads(
     options = LoadOptions(
         trusted=trusted,
         select=select,
+        like=like,
         verify=verify,
         device=device,
         rename=rename,

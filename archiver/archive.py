@@ -87,6 +87,7 @@ class Archive:
         *,
         trusted: Trusted = (),
         select: Any = None,
+        like: Any = None,
         mmap: bool = False,
         verify: bool = True,
         device: Any = None,
@@ -97,13 +98,14 @@ class Archive:
         options = LoadOptions(
             trusted=trusted,
             select=select,
+            like=like,
             mmap=mmap,
             verify=verify,
             device=device,
             rename=rename,
             progress=progress,
         )
-        if select is None:
+        if options.select is None:
             return load_first(self._contents, options)
         return load_part(self._root(), options)
 

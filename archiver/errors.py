@@ -96,7 +96,7 @@ class ArgumentTypeError(UsageError, TypeError):
 
 
 class MismatchError(UsageError, RuntimeError):
-    """What was saved does not fit the target of `load_into`. The message lists every mismatch."""
+    """What was saved does not fit `like=` or the target of `load_into`. It lists every mismatch."""
 
 
 class DuplicatedKeysError(UsageError):

@@ -30,6 +30,7 @@ class Unpickler:
         *,
         trusted: Trusted = (),
         select: Any = None,
+        like: Any = None,
         mmap: bool = False,
         verify: bool = True,
         device: Any = None,
@@ -41,6 +42,7 @@ class Unpickler:
         options = LoadOptions(
             trusted=trusted,
             select=select,
+            like=like,
             mmap=mmap,
             verify=verify,
             device=device,

@@ -3,6 +3,7 @@
 import io
 import resource
 import struct
+import sys
 import zipfile
 from pathlib import Path
 
@@ -14,8 +15,19 @@ from archiver.storage.fileobj import MemorySource
 _SIZES = struct.Struct("<HI")
 
 
+class _WithoutJax:
+    """JAX aborts if a cap keeps it from starting its threads, so the codec must do without it."""
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name == "archiver.codecs.jax.shardings":
+            raise ModuleNotFoundError("No module named 'jax'", name="jax")
+
+
 def cap(spare_bytes):
     """Let this process map only so much more, so that what asks for too much gets an error."""
+    if _WithoutJax not in sys.meta_path:
+        sys.meta_path.insert(0, _WithoutJax)
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (mapped + spare_bytes, hard))

@@ -21,6 +21,7 @@ import dask.bag as db
 import dask.dataframe as dd
 import datasets
 import joblib
+import ml_dtypes
 import numcodecs
 import numpy as np
 import pandas as pd
@@ -48,7 +49,8 @@ def plain():
 def by_codec():
     """Return objects that load only from an archive."""
     libraries = _arrow, _pandas, _polars, _scipy, _torch_layouts, _labelled, _lazy, _our_own
-    return [obj for library in libraries for obj in library()]
+    halves = np.ones(2, ml_dtypes.bfloat16)
+    return [*(obj for library in libraries for obj in library()), [halves, halves[0]]]
 
 
 def other_files():

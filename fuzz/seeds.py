@@ -11,6 +11,7 @@ import numpy as np
 import archiver
 from fuzz import forging, graphlab, memory, tables
 from tests.foreign.graphlab import samples
+from tests.helpers import ROOT
 
 
 def _dumped(*objects, **options):
@@ -45,7 +46,7 @@ def archives():
     from fuzz import objects
 
     dumped = [memory.unzipped(_dumped(obj)) for obj in (*objects.plain(), *objects.by_codec())]
-    return [*dumped, *table_stores()[::3], _boxes(), _imported_graph()]
+    return [*dumped, *table_stores()[::3], _boxes(), _imported_graph(), _jax()]
 
 
 def _boxes():
@@ -59,6 +60,11 @@ def _boxes():
     forging.write_manifest(files, record)
     forging.write_stream(files, b"carchiver.kinds\ntorch_boxes\nK\0\x85R.")
     return files
+
+
+def _jax():
+    """This one is read from a file, since JAX must not start in a process that forks."""
+    return memory.unzipped((ROOT / "tests/release/samples/1.1/jax.zip").read_bytes())
 
 
 def _imported_graph():

@@ -498,7 +498,7 @@ class Checkpoints:
 
 def _import_codecs() -> None:
     """Import now what the usual state needs, since a signal handler cannot finish an import."""
-    for package in ("numpy", "torch"):
+    for package in ("numpy", "torch", "jax"):
         for name in table.REDUCER_MODULES[package] if package in sys.modules else ():
             registry.module(name)
 

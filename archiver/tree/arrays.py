@@ -20,7 +20,9 @@ if TYPE_CHECKING:  # These import NumPy, which a listing does without.
     from archiver.storage.base import Source
 
 _BOXES = f"{kinds.PREFIX}torch_boxes"
-_DENSE_KINDS = {kinds.PREFIX + name for name in ("numpy_array", "torch_tensor", "torch_empty")}
+_DENSE_KINDS = {
+    kinds.PREFIX + name for name in ("jax_array", "numpy_array", "torch_tensor", "torch_empty")
+}
 _WRAPPERS = {
     *(kinds.PREFIX + name for name in ("numpy_subclass", "torch_parameter", "torch_subclass")),
     *(labelled.ARRAY, labelled.VARIABLE, labelled.LABELS),
@@ -29,6 +31,8 @@ _WRAPPERS = {
 
 def unwrapped(node: Node) -> Node:
     """Return the plain array inside a Parameter or another subclass, or else the node."""
+    if held := members.boxed(node.raw):
+        node = node.at(held)
     for _ in range(2):  # A DataArray holds a Variable.
         name = node.raw.name if type(node.raw) is Call else None
         if name in _WRAPPERS and (info := table.kind_info(name)):
@@ -152,6 +156,19 @@ def _numpy_dtype(node: Node) -> Any:
     return dtype
 
 
+def _without_ml_dtypes(node: Node) -> str | None:
+    """Where ml_dtypes is missing, a bfloat16 or float8 array is read as such a tensor would be."""
+    name = members.ml_dtype(node.raw) or ""
+    is_torch_s = name.startswith(("bfloat", "float8")) and name in table.TORCH_DTYPES.split()
+    if not is_torch_s or not node.view["dtype"].startswith("<"):
+        return None
+    try:
+        import ml_dtypes  # noqa: F401
+    except ModuleNotFoundError:
+        return name
+    return None
+
+
 def _unloaded(node: Node, view: SuppliedView) -> Unloaded | None:
     from archiver.codecs.numpy.unloaded import Unloaded
     from archiver.storage.fileobj import MemorySource
@@ -159,6 +176,8 @@ def _unloaded(node: Node, view: SuppliedView) -> Unloaded | None:
     name, dtype = node.raw.name or "", view["dtype"]
     if "torch" in name or view.get("type") == "torch.Tensor":
         require(dtype in table.TORCH_DTYPES.split(), f"{dtype!r} is not a dtype")
+    elif (short := _without_ml_dtypes(node)) is not None:
+        dtype = short
     else:
         dtype = _numpy_dtype(node)
         require(not dtype.hasobject, "not a dtype of raw bytes")

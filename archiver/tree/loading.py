@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from contextlib import closing, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from archiver.errors import MissingLibraryError
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.loading import Building, Loading
 from archiver.pickling.load.options import LoadOptions
@@ -12,16 +13,35 @@ from archiver.runtime.gc_pause import gc_paused
 from archiver.tree.node import Node, naming_damage
 from archiver.tree.selection import select
 
+if TYPE_CHECKING:
+    from archiver.tree.like import Match
+
 
 def load_next(loading: Loading, *, last: bool = False) -> Any:
     """Parse and load the next dump. `last` promises that no other will be asked for."""
     contents, keys = loading.contents, loading.options.select
+    match = _match(loading.options.like, loading.building)
 
     def choose(root: Any) -> Any:
-        return select(Node(root, contents), keys, loading.building.build).raw
+        node = select(Node(root, contents), keys, loading.building.build)
+        return match.choose(node) if match else node.raw
 
     with naming_damage(contents):
-        return loading.load(last=last, choose=None if keys is None else choose)
+        obj = loading.load(last=last, choose=None if keys is None else choose)
+    return match.finish(obj) if match else obj
+
+
+def _match(like: Any, building: Building) -> Match | None:
+    if like is None:
+        return None
+    try:
+        from archiver.tree.like import Match
+    except ModuleNotFoundError as error:
+        raise MissingLibraryError(
+            f"{building.loader.url}: like= needs JAX: {error}. Install object-archiver[jax], or "
+            "use archiver.load_into for NumPy and torch."
+        ) from error
+    return Match(like, building)
 
 
 def load_first(contents: Contents, options: LoadOptions) -> Any:
@@ -40,5 +60,9 @@ def load_part(root: Node, options: LoadOptions) -> Any:
     root.contents.check_open()
     building = Building(root.contents, options)
     building.order.add(root.raw)
+    match = _match(options.like, building)
     with naming_damage(root.contents):
-        return building.build(select(root, options.select, building.build).raw)
+        node = select(root, options.select, building.build)
+        return (
+            match.finish(building.build(match.choose(node))) if match else building.build(node.raw)
+        )

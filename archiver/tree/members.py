@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from archiver import kinds
 from archiver.codecs.core import table
-from archiver.pickling.parse.graph import IMMUTABLE, NAMED_TUPLE, Call, Symbol
+from archiver.pickling.parse.graph import IMMUTABLE, NAMED_TUPLE, Call, Symbol, persistent_id
 from archiver.tree import labelled
 
 MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 """The attributes in which a `torch.nn.Module` keeps its members, in the order of `state_dict`."""
+BOXED_NAMES = ("value", "_raw_value", "raw_value")
+"""The attribute in which a variable of flax keeps its array, in one version or another."""
 _NOT_SEQUENCES = {"builtins.set", "builtins.frozenset", "collections.OrderedDict"}
 
 
@@ -28,6 +31,9 @@ def entries_of(node: Any) -> Iterable[tuple[Any, Any]] | None:
         return node.items()
     if type(node) is not Call or table.kind_info(node.name):
         return None
+    if node.name == "flax.nnx.statelib.State":
+        held = dict(state_of(node)).get("_mapping")
+        return held.items() if type(held) is dict else None
     if node.pairs is None and len(node.args) == 1 and type(node.args[0]) is dict:
         return node.args[0].items()  # How a Counter pickles.
     empty = node.name in ("collections.OrderedDict", "collections.defaultdict")
@@ -85,6 +91,26 @@ def state_of(node: Any) -> Iterator[tuple[str, Any]]:
         for part in state if type(state) is tuple else (state,):
             if setter is None and type(part) is dict:
                 yield from ((name, each) for name, each in part.items() if type(name) is str)
+
+
+def boxed(node: Any) -> Any:
+    """Return the array in an `nnx.Variable` or a `Partitioned` of flax, or else None."""
+    if type(node) is not Call or not node.states:
+        return None
+    state = dict(state_of(node))
+    if "_var_metadata" not in state and node.name != "flax.core.meta.Partitioned":
+        return None
+    held = next((state[name] for name in BOXED_NAMES if name in state), None)
+    return held if persistent_id(held) is not None else None
+
+
+def ml_dtype(node: Any) -> str | None:
+    """Return the name of an array's dtype, if it is one of ml_dtypes', such as bfloat16."""
+    dtype = node.args[1] if type(node) is Call and len(node.args) == 2 else None
+    if type(dtype) is not Call or dtype.name != f"{kinds.PREFIX}numpy_dtype" or not dtype.args:
+        return None
+    name = dtype.args[0].name if type(dtype.args[0]) is Symbol else None
+    return name.removeprefix("ml_dtypes.") if name and name.startswith("ml_dtypes.") else None
 
 
 def module_members(node: Any, *, persistent_only: bool = False) -> list[Member] | None:

@@ -83,15 +83,19 @@ class Node:
         return cast(SuppliedView, views[number]) if is_known else {}
 
     @cached_property
-    def _data_view(self) -> SuppliedView:
-        """The view of the array inside a Parameter, a masked array or the like."""
-        raw = self.raw
+    def _data(self) -> Any:
+        """The graph node of the array inside a Parameter, a masked array or the like."""
+        raw = members.boxed(self.raw) or self.raw
         for _ in range(_MOST_WRAPPERS):
             info = table.kind_info(raw.name) if type(raw) is Call else None
             if info is None or info.inner is None or info.inner >= len(raw.args):
                 break
             raw = raw.args[info.inner]
-        return self._view(raw)
+        return raw
+
+    @cached_property
+    def _data_view(self) -> SuppliedView:
+        return self._view(self._data)
 
     @property
     def type(self) -> str:
@@ -100,7 +104,7 @@ class Node:
     @property
     def dtype(self) -> str | None:
         dtype = self._data_view.get("dtype")
-        return None if dtype is None else _numpy_name(str(dtype))
+        return None if dtype is None else members.ml_dtype(self._data) or _numpy_name(str(dtype))
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
@@ -157,6 +161,8 @@ class Node:
     def attributes(self) -> list[Member]:
         """Return its saved state. A torch module's tensors and submodules come first."""
         state = [Member(name, raw, True) for name, raw in members.state_of(self.raw)]
+        if held := members.boxed(self.raw):
+            state.append(Member("value", held, True))
         return [*(members.module_members(self.raw) or ()), *state]
 
     def members(self, *, private: bool = True) -> list[Member]:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 
 import archiver
+from archiver.codecs.core import table
 from tests.fidelity.corpus import same
 from tests.helpers import round_trip
 
@@ -64,12 +65,24 @@ def test_scalars(scalar):
     assert (type(loaded), loaded.dtype, repr(loaded)) == (type(scalar), scalar.dtype, repr(scalar))
 
 
-def test_a_third_partys_dtype_needs_only_its_own_name():
-    array = np.arange(9).astype(ml_dtypes.bfloat16)[::2]
+@pytest.mark.parametrize("trusted", [(), [ml_dtypes.bfloat16], True])
+def test_the_types_of_ml_dtypes_need_no_trust(trusted):
+    for name in table.ML_DTYPES.split():
+        dtype = np.dtype(cls := getattr(ml_dtypes, name))
+        array = np.arange(9 * dtype.itemsize, dtype="u1").view(dtype)[::2]
+        for value in (array, array[1], array.view(dtype.newbyteorder()), array.view([("a", cls)])):
+            loaded = round_trip(value, trusted=trusted)
+            assert (type(loaded), loaded.dtype) == (type(value), value.dtype)
+            assert loaded.tobytes() == value.tobytes()
+
+
+def test_a_third_partys_dtype_needs_only_its_own_name(monkeypatch):
+    monkeypatch.delitem(table.ALLOWED, "ml_dtypes.uint4")
+    array = np.arange(9).astype(ml_dtypes.uint4)[::2]
     with pytest.raises(archiver.UntrustedError) as caught:
         round_trip(array)
-    assert caught.value.names == ["ml_dtypes.bfloat16"]
-    same(array, round_trip(array, trusted=[ml_dtypes.bfloat16]))
+    assert caught.value.names == ["ml_dtypes.uint4"]
+    same(array, round_trip(array, trusted=[ml_dtypes.uint4]))
 
 
 def test_an_array_that_owned_its_data_can_be_resized():

@@ -69,7 +69,8 @@ def test_the_modules_that_plain_pickle_names_stay_importable():
 
 def test_every_error_is_exported_or_refines_one_that_is():
     for module in pkgutil.walk_packages(archiver.__path__, "archiver."):
-        if module.name != "archiver.__main__":
+        imports_jax = module.name.startswith(("archiver.codecs.jax.", "archiver.tree.like"))
+        if module.name != "archiver.__main__" and not imports_jax:
             importlib.import_module(module.name)
     pending = [archiver.ArchiveError]
     while pending:

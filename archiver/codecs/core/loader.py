@@ -6,6 +6,7 @@ All the stores that a load needs are fetched in one parallel batch before anythi
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,10 @@ class Loader:
         It is None if this archive is itself nested. The function can be pickled, and still works
         after the archive is closed.
         """
+        self.placements: dict[int, Any] = {}
+        """Where `like=` wants JAX arrays to go, by their persistent ids."""
+        self._released: set[int] = set()
+        self._warned: set[str] = set()
         self._meter = meter or Meter()
         self._views = reader.manifest.content.views if reader else []
         self._stores = reader.manifest.stores if reader else []
@@ -73,6 +78,22 @@ class Loader:
         number = view["store"]
         require(self._stores[number].kind == kind, f"store {number} is not of kind {kind}")
         return self._values[id(view)]
+
+    def release(self, view: View) -> None:
+        """Forget the value of a store that belongs to one view alone, since it is being copied.
+
+        A store is released only once, so a small file cannot fill memory with copies of it.
+        """
+        if (number := view.get("store")) is not None:
+            require(number not in self._released, f"store {number} is used twice")
+            self._released.add(number)
+            self._values[id(view)] = None
+
+    def warn(self, message: str) -> None:
+        """Give a warning, once in a load."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{self.url}: {message}", stacklevel=2)
 
     @property
     def reader(self) -> ArchiveReader:

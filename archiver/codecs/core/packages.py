@@ -11,6 +11,7 @@ from archiver.errors import MissingLibraryError, printable
 _DISTRIBUTIONS = {
     **{name: name for name in ("cloudpickle", "numpy", "pandas", "polars", "pyarrow", "scipy")},
     **{name: name for name in ("dask", "datasets", "numcodecs", "xarray", "zarr")},
+    **{name: name for name in ("jax", "jaxlib", "ml_dtypes")},
     "sklearn": "scikit-learn",
     "torch": "torch",
 }

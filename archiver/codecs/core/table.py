@@ -68,6 +68,8 @@ KINDS: dict[str, KindInfo] = {
     "torch_mkldnn": KindInfo("torch.layouts", "torch.Tensor", inner=0),
     "torch_constant": KindInfo("torch.values", "torch constant"),
     "torch_generator": KindInfo("torch.values", "torch.Generator"),
+    "jax_array": KindInfo("jax.loading", "jax.Array", view=True),
+    "jax_device": KindInfo("jax.loading", "jax.Device"),
     "arrow_table": KindInfo("arrow.tables", "pyarrow.Table", view=True),
     "arrow_batch": KindInfo("arrow.tables", "pyarrow.RecordBatch", view=True),
     "arrow_array": KindInfo("arrow.tables", "pyarrow.Array", view=True),
@@ -185,6 +187,8 @@ REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     "pathlib": ("python.stdlib",),
     "zoneinfo": ("python.stdlib",),
     "numpy": ("numpy.arrays", "numpy.dtypes", "numpy.random"),
+    "jax": ("jax.saving",),
+    "jaxlib._jax": ("jax.saving",),
     "dateutil": ("python.zones",),
     "pytz": ("python.zones",),
     "pandas": ("pandas.saving", "pandas.values"),
@@ -207,6 +211,11 @@ NUMPY_BIT_GENERATORS = {
     "Philox": "_philox",
     "SFC64": "_sfc64",
 }
+ML_DTYPES = """
+    bcomplex32 bfloat16 complex32 float4_e2m1fn float6_e2m3fn float6_e3m2fn float8_e3m4 float8_e4m3
+    float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e5m3fnu
+    float8_e8m0fnu int1 int2 int4 uint1 uint2 uint4
+"""
 POLARS_DTYPES = """
     Array Binary Boolean Categorical Date Datetime Decimal Duration Enum Extension Float16 Float32
     Float64 Int8 Int16 Int32 Int64 Int128 List Map Null Object String Struct Time UInt8 UInt16
@@ -282,6 +291,7 @@ _OTHER_NAMES: dict[str, dict[str, str]] = {
         "numpy.random._philox": "Philox",
         "numpy.random._sfc64": "SFC64",
     },
+    "numpy.ml_types": {"ml_dtypes": ML_DTYPES},
     "huggingface.datasets": {"datasets.dataset_dict": "DatasetDict"},
     "polars.dtypes": {"polars.datatypes.classes": POLARS_DTYPES},
     "torch.values": {

@@ -21,13 +21,15 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import dtypes, sharing, subclasses
-from archiver.container.format.records import Store, View
+from archiver.container.format.records import ALIGNMENT, Store, View
 from archiver.container.write.plans import StorePlan
 
 _NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")
 _POINTER_BYTES = np.dtype(object).itemsize
 _SLOT_BYTES = 8
 """An object array's offsets and strides are recorded as if a pointer had this size."""
+ON_HOST = object()
+"""In `Loader.placements`, asks for a JAX array as a NumPy array."""
 
 
 class _Arrays:
@@ -66,7 +68,8 @@ def _rescale(record: View, unit: int, new_unit: int) -> View:
 
 def number_width(dtype: np.dtype[Any]) -> int:
     width = dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
-    return width if dtype.kind in "fciumM" and width in (2, 4, 8) else 0
+    is_number = dtype.kind in "fciumM" or dtype.isbuiltin == dtypes.USER_DEFINED
+    return width if is_number and width in (2, 4, 8) else 0
 
 
 def add_view(dtype: Any, shape: tuple[int, ...], saver: Saver) -> tuple[View, Any]:
@@ -128,7 +131,9 @@ def _open_raw(store: Store, views: list[View], loader: Loader) -> Incoming:
         # The array then owns its data, as most saved arrays did, and can be resized.
         memory, owner = np.empty(views[0]["shape"], views[0]["dtype"]), views[0]
     else:
-        memory = np.empty(stored.size, np.uint8)
+        # On a CPU, JAX uses aligned memory as it is, and copies any other.
+        memory = np.empty(stored.size + ALIGNMENT, np.uint8)
+        memory = memory[-memory.__array_interface__["data"][0] % ALIGNMENT :][: stored.size]
     return Incoming((memory, owner), stored.reads(_bytes_of(memory).data), mapped is not None)
 
 
@@ -159,10 +164,13 @@ def _slots_in(dtype: Any) -> int:
 
 def _view_and_dtype(loader: Loader, number: Any, dtype: Any) -> tuple[View, Any]:
     view = loader.view(number)
-    return view, dtypes.checked(view["dtype"] if dtype is None else dtype)
+    dtype = dtypes.checked(view["dtype"] if dtype is None else dtype)
+    if dtype.isbuiltin == dtypes.USER_DEFINED and view["dtype"].startswith(">"):
+        dtype = dtype.newbyteorder(">")  # Release 1.0.0 wrote the byte order in the view alone.
+    return view, dtype
 
 
-def _build_array(loader: Loader, number: Any, given: Any = None) -> Any:
+def build_array(loader: Loader, number: Any, given: Any = None) -> Any:
     view, dtype = _view_and_dtype(loader, number, given)
     require(not dtype.hasobject and dtype.subdtype is None, "objects cannot be made of raw bytes")
     if "store" not in view:
@@ -211,7 +219,7 @@ def _fill(loader: Loader, array: Any, state: Any) -> None:
 REDUCERS = {np.ndarray: _reduce_array}
 STORES = {"numpy": _open_raw, "numpy-objects": _open_objects}
 RULES = kind_rules(
-    numpy_array=_build_array,
+    numpy_array=build_array,
     numpy_objects=_build_objects,
     numpy_unfilled=_build_unfilled,
     numpy_fill=_fill,

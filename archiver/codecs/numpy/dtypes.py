@@ -15,7 +15,7 @@ from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 
 _CODE = re.compile(r"[<>|=]?([biufcSUVO]\d*|[lLqQiIgG]|[mM]8(\[\d*[A-Za-z]{1,2}\])?)")
-_USER_DEFINED = 2
+USER_DEFINED = 2
 
 
 def from_code(code: Any) -> np.dtype[Any]:
@@ -28,7 +28,7 @@ def is_plain(dtype: np.dtype[Any]) -> bool:
     """Whether `dtype.str` describes a dtype completely."""
     if dtype.metadata is not None or dtype.names is not None or dtype.subdtype is not None:
         return False
-    if dtype.isbuiltin == _USER_DEFINED or not _CODE.fullmatch(dtype.str):
+    if dtype.isbuiltin == USER_DEFINED or not _CODE.fullmatch(dtype.str):
         return False
     return np.dtype(dtype.str).type is dtype.type
 
@@ -83,8 +83,8 @@ def _reduce_dtype(dtype: np.dtype[Any], saver: Saver) -> Any:
         spec = {"coerce": dtype.coerce}  # type: ignore[attr-defined]
         if hasattr(dtype, "na_object"):
             spec["na_object"] = dtype.na_object
-    elif dtype.isbuiltin == _USER_DEFINED:  # Such as ml_dtypes.bfloat16.
-        spec = dtype.type
+    elif dtype.isbuiltin == USER_DEFINED:  # Such as ml_dtypes.bfloat16.
+        spec = dtype.type if dtype.isnative else [dtype.type, dtype.byteorder]
     elif not _CODE.fullmatch(dtype.str):
         return NotImplemented
     else:  # Where C's long and long long are the same size, only the letter tells them apart.
@@ -97,6 +97,10 @@ def build_dtype(loader: Loader, spec: Any, metadata: Any = None) -> np.dtype[Any
     dtype: np.dtype[Any]
     if isinstance(spec, type) and issubclass(spec, np.generic):
         dtype = np.dtype(spec)
+    elif type(spec) is list:
+        cls, order = spec
+        require(isinstance(cls, type) and issubclass(cls, np.generic), "not a type of NumPy's")
+        dtype = np.dtype(cls).newbyteorder(expect(order, str))
     elif type(spec) is tuple:
         base, shape = spec
         dtype = np.dtype((checked(base), tuple(expect(n, int) for n in expect(shape, tuple))))

@@ -73,6 +73,9 @@ class View(TypedDict, total=False):
     device: str
     layout: str
     coalesced: bool
+    weak: bool
+    key: str
+    sharding: Mapping[str, Any]
     scalar: bool
     library: str
     columns: Sequence[tuple[str, str]]

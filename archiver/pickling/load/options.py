@@ -14,6 +14,7 @@ from archiver.runtime.progress import Progress
 class LoadOptions:
     trusted: Trusted = ()
     select: Any = None
+    like: Any = None
     mmap: bool = False
     verify: bool = True
     device: Any = None
@@ -22,6 +23,8 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "trusted", listed(self.trusted))  # It may be an iterator.
+        if self.like is not None and self.select is None:
+            object.__setattr__(self, "select", ())  # Like a selection, it builds only some nodes.
 
     def for_nested(self) -> LoadOptions:
         """Return the options for an archive inside a store, which is always loaded whole."""

@@ -1,0 +1,21 @@
+"""JAX starts threads, so it stays out of the test processes, which fork."""
+
+from pathlib import Path
+
+from tests.helpers import ROOT, python
+
+FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+
+
+def test_in_a_process_with_jax(tmp_path):
+    tests = Path(__file__).with_name("with_jax.py")
+    options = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
+    script = "import sys, pytest; sys.exit(pytest.main())"
+    done = python(script, tests, *options, env=FOUR_DEVICES, cwd=ROOT, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_example():
+    output = python(ROOT / "examples/resume_jax.py").stdout
+    assert output.count("SIGKILL at step") == 2
+    assert "The weights are those of the run never killed." in output
