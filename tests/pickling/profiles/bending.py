@@ -164,7 +164,10 @@ def _try_seeds(name, seeds, load, seconds, notes):
     for seed in seeds:
         notes[0] = seed
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        data = bent_pickle(name, seed)
+        try:
+            data = bent_pickle(name, seed)
+        except RecursionError:  # An object has become its own argument.
+            continue
         try:
             model = load(data)
         except archiver.ArchiveError:

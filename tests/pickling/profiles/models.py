@@ -117,6 +117,11 @@ def _variants():
             FRAME,
             FRAME["city"].cat.codes,
         ),
+        "boosting that stops by a score": (
+            make("HistGradientBoostingRegressor", early_stopping=True, scoring="r2"),
+            X,
+            Y,
+        ),
         "boosting with codes": (
             make("HistGradientBoostingRegressor", categorical_features=[1], min_samples_leaf=2),
             CODES,

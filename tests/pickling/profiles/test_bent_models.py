@@ -80,6 +80,7 @@ CASES = [
     (TREE, "n_features_in_", 1, "another number of features"),
     (TREE, "n_features_in_", GONE, "no 'n_features_in_'"),
     ("RandomForestClassifier", "estimators_/2/n_features_in_", 1, "another number of features"),
+    ("RandomForestClassifier", "n_features_in_", 1, "another number of features"),
     (BOOSTED, "estimators_/0/0", NARROW, "another number of features"),
     (BOOSTED, "estimators_/1/0", make("DecisionTreeRegressor"), "no 'tree_'"),
     (BOOSTED, "estimators_/1/0", make("FrozenEstimator", NARROW), "a stage is not"),
@@ -156,6 +157,14 @@ def test_a_bent_state_is_refused(name, path, new, complaint):
     for data in (pickle.dumps(model), archiver.dumps(model)):
         with pytest.raises(archiver.RefusedError, match=complaint):
             archiver.loads(data, trusted=[PROFILE])
+
+
+@pytest.mark.parametrize("name", ["AdaBoostRegressor", "BaggingRegressor", "IsolationForest"])
+def test_a_tree_that_is_wider_than_its_ensemble_refuses_to_predict(name):
+    wide = make("DecisionTreeRegressor").fit(np.tile(X, 50), Y)
+    model = round_trip(bent(name, "estimators_/0", wide), trusted=[PROFILE])
+    with pytest.raises(ValueError, match="expecting 200 features"):
+        model.predict(X)
 
 
 def test_listing_a_class_beside_the_profile_keeps_its_checks():

@@ -2,11 +2,14 @@
 
 import io
 import pickle
+import pkgutil
 import re
 from functools import partial
 
 import joblib
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import sklearn
 from scipy import sparse
@@ -17,7 +20,18 @@ import archiver
 from archiver.pickling.profiles.catalog import find
 from archiver.pickling.profiles.sklearn import names
 from tests.helpers import ROOT, python, round_trip
-from tests.pickling.profiles.models import CLASSES, TEXTS, VARIANTS, X, Y, fitted, make, predictions
+from tests.pickling.profiles.models import (
+    CLASSES,
+    FRAME,
+    TEXTS,
+    VARIANTS,
+    X,
+    Y,
+    fitted,
+    make,
+    predictions,
+)
+from tests.pickling.test_trust import Reduces
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -58,6 +72,51 @@ def test_a_model_loads_from_other_formats(name, dumps):
     assert_predicts_alike(archiver.loads(dumps(fitted(name).model), trusted=PROFILE), name)
 
 
+@pytest.mark.parametrize("dumps", [archiver.dumps, with_joblib, pickle.dumps])
+@pytest.mark.parametrize("dtype", [object, "string[python]", "string[pyarrow]", None])
+def test_columns_may_be_given_as_an_index(dumps, dtype):
+    columns = pd.Index(["city", "a", "b"], dtype=dtype, name="labels")[1:]
+    step = make("SimpleImputer", missing_values=pd.NA)
+    model = make("ColumnTransformer", [("fill", step, columns)]).fit(FRAME)
+    loaded = archiver.loads(dumps(model), trusted=[PROFILE])
+    pd.testing.assert_index_equal(loaded.transformers[0][2], columns)
+    assert (loaded.transform(FRAME) == model.transform(FRAME)).all()
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(2),
+        pd.Index([0.5, 1.5]),
+        pd.Index(["a", None], dtype="string[python]"),
+        pd.Index([1, 2], dtype="int64[pyarrow]"),
+    ],
+)
+def test_other_pandas_objects_in_a_pickle_need_their_own_trust(index):
+    frame = pd.DataFrame({"a": ["x", None]}, index)
+    data, trusted = pickle.dumps([fitted("Ridge").model, frame]), [PROFILE]
+    for _ in range(6):
+        try:
+            loaded = archiver.loads(data, trusted=trusted)
+        except archiver.UntrustedError as error:
+            trusted += error.names
+    pd.testing.assert_frame_equal(loaded[1], frame)
+    assert names.LABELS.intersection(trusted)
+
+
+@pytest.mark.parametrize(
+    ("length", "offset", "ends"),
+    [(1, 0, [0, 99]), (2, 0, [0, 9, 1]), (99, 0, [0, 1]), (1, 99, [0, 1]), (1, -1, [0, 1])],
+)
+def test_labels_that_point_outside_their_bytes_are_refused(length, offset, ends):
+    buffers = [None, pa.py_buffer(np.array(ends, "i8").tobytes()), pa.py_buffer(b"a")]
+    bent = Reduces(
+        pa.lib._restore_array, ((pa.large_string(), length, 0, offset, buffers, [], None),)
+    )
+    with pytest.raises(archiver.RefusedError, match="_restore_array refuses"):
+        archiver.loads(pickle.dumps(bent), trusted=[PROFILE])
+
+
 def test_the_docs_list_the_estimators_that_are_left_out():
     section = (ROOT / "docs/profiles.md").read_text().partition("### What is left out")[2]
     assert set(re.findall(r"The estimator `(\w+)`", section)) == LEFT_OUT
@@ -67,8 +126,8 @@ def test_the_docs_list_the_estimators_that_are_left_out():
 
 
 def test_every_name_in_the_profile_exists():
-    for name in PROFILE.names - {names.ENTROPY}:
-        assert callable(find(name)), name
+    for name in PROFILE.names:
+        assert pkgutil.resolve_name(name) is not None, name
 
 
 def test_no_class_has_a_hook_that_was_not_reviewed():

@@ -34,6 +34,7 @@ Check = Callable[[Any, State], None]
 _BY_BASE: dict[str, tuple[str | None, Check]] = {}
 _MAX_CLUSTERS = 1 << 22  # The C code multiplies their number by 256 in an int.
 _LABELS = "biufUSOMm"
+_NUMBERS: tuple[type, ...] = (Number, np.generic, np.ndarray)
 _LINKS = ("HalfLogitLink", "IdentityLink", "LogLink", "LogitLink")
 
 
@@ -54,9 +55,15 @@ def checks_of(cls: type) -> list[tuple[str | None, Check]]:
 
 @_checks("BaseDecisionTree", "tree_")
 def _decision_tree(model: Any, state: State) -> None:
-    """Forests and bagging need no check: each of their trees checks the width of its input."""
+    """A tree checks the width of its input, even inside an ensemble."""
     require(is_a(state["tree_"], "Tree"), "tree_ is not a Tree")
     require(state["tree_"].n_features == width(state), "tree_ has another number of features")
+
+
+@_checks("BaseForest", "estimators_")
+def _forest(model: Any, state: State) -> None:
+    for each in expect(state["estimators_"], list):
+        require(width(vars(each)) == width(state), "a tree has another number of features")
 
 
 @_checks("BaseLoss")
@@ -275,7 +282,11 @@ def _isotonic(model: Any, state: State) -> None:
 
 
 @_checks("CountVectorizer DictVectorizer", "vocabulary_")
-def _vocabulary(model: Any, state: State, name: str = "vocabulary_") -> None:
+def _vocabulary(model: Any, state: State) -> None:
+    _check_columns(state, "vocabulary_")
+
+
+def _check_columns(state: State, name: str) -> None:
     columns = state[name] = dict(expect(state[name], dict))
     kinds = set(map(type, columns.values()))
     fits = all(each is int or issubclass(each, np.integer) for each in kinds)
@@ -292,7 +303,7 @@ def _multi_label(model: Any, state: State) -> None:
     labels = own(state, "classes_", _LABELS, None)
     require(len(set(labels)) == len(labels), "classes_ has a label twice")
     if state.get("_cached_dict") is not None:
-        _vocabulary(model, state, "_cached_dict")
+        _check_columns(state, "_cached_dict")
 
 
 @_checks("LabelBinarizer", "classes_")
@@ -309,10 +320,8 @@ def _check_searchable(labels: Any, what: str) -> None:
     elif len(labels) and labels[-1] is not None and not isinstance(labels[-1], str | bytes):
         last = labels[-1]
         require(np.ndim(last) == 0 and not isinstance(last, set | frozenset), f"bad {what}")
-        if isinstance(last, Number | np.generic | np.ndarray):
-            numbers = [
-                each for each in labels if isinstance(each, Number | np.generic | np.ndarray)
-            ]
+        if isinstance(last, _NUMBERS):
+            numbers: list[Any] = [each for each in labels if isinstance(each, _NUMBERS)]
             require(not any(last < each for each in numbers), f"{what} is unsorted")
 
 

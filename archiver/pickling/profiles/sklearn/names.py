@@ -217,13 +217,34 @@ MULTINOMIAL = "sklearn._loss._loss.__pyx_unpickle_CyHalfMultinomialLoss"
 SPLINE = "scipy.interpolate._bsplines.BSpline"
 PARTIAL = "functools.partial"
 VECTORIZE, GETATTR = "numpy.vectorize", "builtins.getattr"
-ENTROPY = "scipy.stats._discrete_distns.randint_gen._entropy"
-"""`randint` stores `vectorize(self._entropy)`. These three names are allowed only for that."""
+METHODS = dotted(
+    {
+        "scipy.stats._discrete_distns.randint_gen": "_entropy",
+        "sklearn.ensemble._hist_gradient_boosting.gradient_boosting.BaseHistGradientBoosting": (
+            "_raw_predict"
+        ),
+    }
+)
+"""The methods that objects store bound to themselves. VECTORIZE and GETATTR serve only these."""
+
+NEW_INDEX = "pandas.core.indexes.base._new_Index"
+NEW_PANDAS_ARRAY = "pandas._libs.arrays.__pyx_unpickle_NDArrayBacked"
+NEW_ARROW_ARRAY, ARROW_TYPE = "pyarrow.lib._restore_array", "pyarrow.lib.type_for_alias"
+LABELS = {NEW_INDEX, NEW_PANDAS_ARRAY, NEW_ARROW_ARRAY, ARROW_TYPE} | dotted(
+    {
+        "pandas": "Index NA StringDtype",
+        "pandas._libs.missing": "NA",
+        "pandas.arrays": "ArrowStringArray StringArray",
+        "pandas.core.indexes.base": "Index",
+        "pyarrow.lib": "py_buffer",
+    }
+)
+"""The names in a plain pickle of an index of column labels, and of pandas' missing value."""
 
 NAMES = frozenset().union(
     *(CLASSES, FUNCTIONS, C_LOSSES, DISTANCES, SEARCH_TREES, MAKERS),
-    *(SPARSE, DISTRIBUTIONS, FROZEN, NUMBER_TYPES),
-    (TREE, BUNCH, TRIPLET, MULTINOMIAL, SPLINE, PARTIAL, VECTORIZE, GETATTR, ENTROPY),
+    *(SPARSE, DISTRIBUTIONS, FROZEN, NUMBER_TYPES, METHODS, LABELS),
+    (TREE, BUNCH, TRIPLET, MULTINOMIAL, SPLINE, PARTIAL, VECTORIZE, GETATTR),
 )
-SHARED = {*FUNCTIONS, *NUMBER_TYPES, *DISTRIBUTIONS, *FROZEN, PARTIAL, VECTORIZE, GETATTR}
+SHARED = {*FUNCTIONS, *NUMBER_TYPES, *DISTRIBUTIONS, *FROZEN, *LABELS, PARTIAL, VECTORIZE, GETATTR}
 """The names that lose their rule if the caller trusts them by name."""

@@ -49,10 +49,14 @@ def rule(name: str, review: Review) -> Rule:
         return review.rule(_new_native, _finish_native)
     if name == names.MULTINOMIAL:
         return Rule(_multinomial_loss, set_state=lambda loader, loss, state: loss)
-    if name == names.ENTROPY:
+    if name in names.LABELS:
+        from archiver.pickling.profiles.sklearn import labels  # It imports pandas.
+
+        return labels.rule(name, review)
+    if name in names.METHODS:
         return Rule(value=_never_called)
     if name == names.GETATTR:
-        return Rule(partial(_entropy_method, review))
+        return Rule(partial(_own_method, review))
     if name == names.VECTORIZE:
         return review.rule(lambda: object.__new__(np.vectorize), _finish_vectorize)
     if name == names.PARTIAL:
@@ -73,11 +77,15 @@ def rule(name: str, review: Review) -> Rule:
 
 def _finish(model: Any, state: Any, review: Review) -> None:
     """Check and set the attributes of a class that is written in Python."""
-    cls = type(model)
+    cls: Any = type(model)
     state = {} if state is None else expect(state, dict)
     state = {sys.intern(expect(name, str)): value for name, value in state.items()}
     for name in state:
         require(name[:2] != "__", f"it has the attribute {name}, which other code may obey")
+    # Histogram boosting that stops early by a scorer leaves its own method in an attribute.
+    method = state.get("_raw_predict")
+    if rebinds := type(method) is MethodType and method == MethodType(_never_called, model):
+        del state["_raw_predict"]
     for name in _reserved(cls).intersection(state):
         raise ValueError(f"its attribute {name} would hide the one that its class defines")
     if type(state.get("stack_method_")) is list:
@@ -91,6 +99,8 @@ def _finish(model: Any, state: Any, review: Review) -> None:
         model.__setstate__(state)
     else:
         vars(model).update(state)
+    if rebinds:
+        model._raw_predict = model._raw_predict
 
 
 @cache
@@ -135,8 +145,11 @@ def _never_called(*args: Any, **kwargs: Any) -> None:
     raise ValueError("a function is called that the profile has not loaded")
 
 
-def _entropy_method(review: Review, loader: Loader, owner: Any, name: Any) -> MethodType:
-    if full_name(type(owner)) not in names.DISTRIBUTIONS or expect(name, str) != "_entropy":
+def _own_method(review: Review, loader: Loader, owner: Any, name: Any) -> MethodType:
+    """Return an inert stand-in for a method in `names.METHODS`."""
+    methods = {f"{full_name(base)}.{expect(name, str)}" for base in type(owner).__mro__}
+    is_entropy = full_name(type(owner)) in names.DISTRIBUTIONS and name == "_entropy"
+    if review.trusts(owner) or not (is_entropy or methods & names.METHODS):
         raise review.untrusted(names.GETATTR, f"on a {type(owner).__name__}")
     return MethodType(_never_called, owner)
 

@@ -26,17 +26,8 @@ from archiver.pickling.profiles.sklearn import names
 from archiver.pickling.profiles.sklearn.parts import State, check_stored, full_name
 
 _SCALARS = (
-    *(
-        np.number,
-        np.bool_,
-        np.character,
-        np.datetime64,
-        np.dtype,
-        complex,
-        range,
-        Decimal,
-        Fraction,
-    ),
+    *(np.number, np.bool_, np.character, np.datetime64, np.dtype),
+    *(complex, range, Decimal, Fraction),
     *(datetime.date, datetime.time, datetime.timedelta, np.random.RandomState, np.random.Generator),
 )
 _TYPES = (bool, complex, dict, float, int, list, object, str, np.bool_, np.object_, np.str_)
@@ -93,14 +84,14 @@ def _walk(root: Any, name: str, where: str, review: Review) -> None:
 
 def _parts(value: Any, place: str, where: str, review: Review) -> Iterable[Any]:
     """Refuse a value that a model may not hold in this place, or return the values inside it."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is np.ndarray:
         return _items(value, where, review)
     if cls in (list, tuple, set, frozenset):
         return value
     if cls is dict:
         return (*value, *value.values())
-    if (name := _name(cls)) in names.NAMES and name not in _HOLDERS:
+    if (name := _name(cls)) in _PARTS:
         fits = name not in _PLACES or place in _PLACES[name].split()
         require(fits, f"{where} holds a {cls.__name__}, which cannot be checked there")
         return value if name == names.TRIPLET else ()
@@ -141,7 +132,8 @@ def _parts(value: Any, place: str, where: str, review: Review) -> Iterable[Any]:
 
 
 _name = cache(full_name)
-_HOLDERS = names.SPARSE | {names.PARTIAL}
+_PARTS = names.NAMES - names.SPARSE - names.LABELS - {names.PARTIAL}
+"""The classes whose own rules check all that they hold."""
 
 
 def _items(values: Any, where: str, review: Review) -> Iterable[Any]:
