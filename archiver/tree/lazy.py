@@ -120,7 +120,8 @@ class _Tree:
             self._sources[source] = self._detached(source)
         detached = self._sources[source]
         origin = Origin(node.where, self._threads, None if detached else self._contents)
-        library = "torch" if saved.is_tensor else "numpy"
+        is_jax = arrays.unwrapped(node).type.startswith("jax.")
+        library = "torch" if saved.is_tensor else "jax" if is_jax else "numpy"
         return LazyArray(saved.with_source(detached or source), library, origin)
 
     @cached_property

@@ -94,7 +94,7 @@ class LazyArray:
 
         Args:
             dtype: A dtype of the array's library. Each chunk is cast as it is read.
-            device: Where a tensor goes. By default, the CPU.
+            device: Where a tensor goes, by default the CPU. For JAX, a device or a sharding.
 
         Raises:
             UsageError: There is no such dtype or device, or the items cannot be cast.
@@ -102,14 +102,14 @@ class LazyArray:
         with _failures(self._origin.where):
             result = self._new(self._shape, dtype, device, self._library == "torch")
             self._fill(result, None)
-            return result
+            return self._of_library(result, device)
 
     def __getitem__(self, index: Any) -> Any:
         wanted, flips, rest = indexing.split(index, self._shape, self._origin.where)
         with _failures(self._origin.where):
             result = self._new([*map(len, wanted)], None, None, self._library == "torch")
             self._fill(result, wanted, flips)
-            return result[rest]
+            return self._of_library(result[rest], None)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         saved, where = self._saved, self._origin.where
@@ -182,6 +182,24 @@ class LazyArray:
             gather.run(threads, Meter())
         if is_backwards:
             last.put((...,), raw)
+
+    def _of_library(self, result: Any, device: Any) -> Any:
+        """Turn a NumPy array into a JAX array, if that was saved and JAX is installed."""
+        if self._library != "jax":
+            return result
+        try:
+            from archiver.codecs.jax import shardings
+        except ModuleNotFoundError as error:
+            if error.name != "jax" or device is not None:
+                raise
+            return result
+        try:
+            return shardings.put(np.asarray(result), shardings.placement_on(device))
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"{self._origin.where}: JAX cannot hold it as {result.dtype} with "
+                f"device={shown(device)}: {printable(error)}"
+            ) from error
 
     def __reduce__(self) -> Any:
         saved = self._saved

@@ -103,6 +103,14 @@ def placement_of(like: Any) -> Placement | None:
     return None if sharding is None else Placement(sharding, getattr(like, "committed", True))
 
 
+def placement_on(device: Any) -> Placement:
+    """`device` is a device, a sharding, the name of a platform, or None for the default."""
+    try:
+        return Placement(jax.devices(device)[0] if isinstance(device, str) else device)
+    except RuntimeError as error:
+        raise ValueError(error) from None
+
+
 def needs_x64(dtype: Any) -> bool:
     """Whether JAX, as it is configured, would cut this dtype down to 32 bits."""
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype

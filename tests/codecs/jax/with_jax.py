@@ -333,6 +333,25 @@ def test_like_applies_to_each_dump(path):
         assert [each.weight.item() for each in unpickler] == [0, 1]
 
 
+def test_a_lazy_array_gives_jax_arrays(path):
+    table = sharded(noise((4, 6), "bfloat16"), None, "x")
+    archiver.dump({"table": table, "count": jnp.arange(3), "key": jax.random.key(1)}, path)
+    with archiver.open(path) as archive:
+        lazy = archive.lazy()
+
+    rows, whole = lazy["table"][[3, 0], ::-2], lazy["table"].read(device=table.sharding)
+    assert isinstance(rows, jax.Array) and bits(rows) == bits(np.asarray(table)[[3, 0], ::-2])
+    assert (whole.sharding, bits(whole)) == (table.sharding, bits(table))
+    assert isinstance(lazy["count"][2], jax.Array) and lazy["key"].read().tolist() == [0, 1]
+    assert lazy["count"].read(jnp.float16, jax.devices()[1]).device == jax.devices()[1]
+    assert lazy["count"].read(np.int64, "cpu").dtype == np.int64
+    for device in ("nowhere", 3):
+        with pytest.raises(archiver.UsageError, match="device="):
+            lazy["count"].read(device=device)
+    archiver.load_into({"table": (target := np.zeros((4, 6), table.dtype))}, path, strict=False)
+    assert bits(target) == bits(table)
+
+
 # Other processes
 
 

@@ -1,6 +1,8 @@
 """`archiver.open` and `load` take safetensors files, whole or in shards."""
 
+import io
 import json
+import random
 import sys
 
 import numpy as np
@@ -123,3 +125,17 @@ def test_without_torch_the_tensors_are_numpy_arrays(tmp_path, monkeypatch):
                 np.testing.assert_array_equal(found, TENSORS[name].numpy(), strict=True)
         with pytest.raises(archiver.MissingLibraryError, match="torch"):
             archive.load(select="a.weight")
+
+
+def test_a_mutated_header_is_read_or_raises_an_archive_error():
+    whole, rng = safetensors.torch.save(TENSORS | {"big": torch.ones(2)}), random.Random(0)
+    refused = 0
+    for _ in range(400):
+        data = bytearray(whole)
+        data[rng.randrange(len(data))] = rng.choice(b'0189-[]{}",:.e ')
+        try:
+            with archiver.open(io.BytesIO(data)) as archive:
+                assert_same({k: v.read() for k, v in archive.lazy().items()}, archive.load())
+        except archiver.ArchiveError:
+            refused += 1
+    assert 200 < refused < 400
