@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from archiver import api
 from archiver.container.files.removal import remove_archive
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
-from archiver.errors import MissingLibraryError, UsageError, storage_errors
+from archiver.errors import MissingLibraryError, SignatureError, UsageError, storage_errors
 from archiver.pickling.load.trust import Trusted, listed
 from archiver.pickling.save import planner
 from archiver.pickling.save.options import DumpOptions
@@ -99,10 +99,14 @@ class ArchiverIO(CheckpointIO):
 
     def _must_read(self, path: Path) -> bool:
         """Whether a checkpoint is one that Lightning cannot read, or must not read unchecked."""
-        if self._signed_by:
-            return True
-        if (path / _SHARDED_MARK).is_file():
-            return False
+        is_sharded = (path / _SHARDED_MARK).is_file()
+        if is_sharded and self._signed_by:
+            raise SignatureError(
+                f"{path}: Lightning wrote this folder of shards by itself, so it is not signed. "
+                "Have the strategy save full checkpoints, or leave out signed_by=."
+            )
+        if is_sharded or self._signed_by:
+            return not is_sharded
         _pin_working_folder()
         with api.open(path) as archive:
             return archive.version is not None

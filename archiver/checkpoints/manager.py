@@ -21,7 +21,7 @@ from archiver.checkpoints.per_rank import own_values, skipped_message
 from archiver.checkpoints.ranks import Ranks
 from archiver.checkpoints.recovery import Recovery
 from archiver.checkpoints.retention import Best, Mode, Policy
-from archiver.checkpoints.steps import Step, StepFolder, latest_of, step_name
+from archiver.checkpoints.steps import Step, StepFolder, is_described_by, latest_of, step_name
 from archiver.checkpoints.turns import Turn, Turns, finished
 from archiver.codecs.core import registry, table
 from archiver.container.files.opening import Format
@@ -53,6 +53,7 @@ from archiver.runtime.gc_pause import transferring
 from archiver.runtime.progress import Meter, Progress
 from archiver.runtime.threads import run_all
 from archiver.storage import PathOrFile, StorageOptions, locate, pin
+from archiver.storage.base import replaced_error
 
 if TYPE_CHECKING:
     from archiver.checkpoints.distributed.saving import SharedSave
@@ -238,7 +239,7 @@ class Checkpoints:
                 self._turns.raise_failure()
             shared.take(state, *describe())
 
-        def work(release: Callable[[], None]) -> None:
+        def work(release: Callable[[], object]) -> None:
             with self._ranks.call("save"), shared.planned():
                 if background and not is_inline:
                     shared.detach(self._host_copy)
@@ -346,6 +347,8 @@ class Checkpoints:
 
         def read(step: Step) -> tuple[Any, list[str]]:
             state, skipped = self._load_whole(step.number, options), list[str]()
+            if self._ranks.size > 1 and self._folder.has_changed(step):
+                raise replaced_error(self.path(step.number))
             if step.may_have_per_rank:
                 state = own_values(state, self._ranks, skipped)
             return state, skipped
@@ -390,6 +393,9 @@ class Checkpoints:
                 closing(Contents(self.path(found.number), *opening)) as contents,
                 closing(Meter(checked.progress, "Loading")) as meter,
             ):
+                location, manifest = self._folder.location(found.number), contents.manifest
+                if manifest and not is_described_by(found, manifest, location):
+                    raise replaced_error(location.url)
                 restoring = Restoring(contents, checked, self._ranks, strict)
                 restoring.read(state, meter)
             return restoring
@@ -423,7 +429,8 @@ class Checkpoints:
 
         recovery = Recovery(self._folder, ranks, read)
         # A collective call must not mix its messages with those of another thread.
-        found = self._turns.take(work) if ranks.size > 1 else self._turns.read(work)
+        is_collective = self._is_collective and ranks is self._ranks
+        found = self._turns.take(work) if is_collective else self._turns.read(work)
         for message in recovery.warnings:
             warnings.warn(message, stacklevel=3)
         return found

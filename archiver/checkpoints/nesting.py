@@ -7,6 +7,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
+from archiver.errors import UnpicklableError, printable
 from archiver.pickling.parse.graph import ATOMS
 
 _MOST_ATOMS = 100
@@ -50,7 +51,7 @@ def replaced(root: Any, change: Change, place: str = "", *, in_place: bool = Fal
     is copied, unless `in_place`.
 
     Raises:
-        ValueError: A container that must be copied holds itself.
+        UnpicklableError: A container that must be copied holds itself.
     """
     return _Walk(change, in_place).visit(root, place)
 
@@ -75,7 +76,10 @@ class _Walk:
         if not (new := {key: each for key, each in new.items() if each is not inner[key]}):
             return value
         if id(value) in self._met_again and not self._in_place:
-            raise ValueError(f"the {type(value).__name__} at {place or 'the top'} holds itself")
+            raise UnpicklableError(
+                f"ranks cannot save the {type(value).__name__} at {printable(place) or 'the top'}, "
+                "because it holds itself. Take that reference out of the state."
+            )
         if isinstance(value, tuple):
             result = like_tuple(value, {**inner, **new}.values())
         else:

@@ -27,6 +27,11 @@ class _Setback(NamedTuple):
 
 
 class Recovery(Generic[_T]):
+    """On several ranks, `read` must raise if the step is no longer the one that was listed.
+
+    Otherwise two ranks could read two different saves of one step.
+    """
+
     def __init__(self, folder: StepFolder, ranks: Ranks, read: Callable[[Step], _T]) -> None:
         self._folder, self._ranks, self._read = folder, ranks, read
         self._damaged: dict[Step, str] = {}
@@ -83,7 +88,7 @@ class Recovery(Generic[_T]):
 
     def _attempt(self, step: Step) -> _T | _Setback:
         try:
-            result = self._read(step)
+            return self._read(step)
         except ArchiveError as error:
             if self._folder.has_changed(step):
                 return _Setback(None)
@@ -91,8 +96,6 @@ class Recovery(Generic[_T]):
                 raise
             self._first_error = self._first_error or error
             return _Setback(str(error))
-        # Otherwise two ranks could read two different saves of one step.
-        return _Setback(None) if self._ranks.size > 1 and self._folder.has_changed(step) else result
 
 
 def _is_damage(error: ArchiveError, step: Step) -> bool:

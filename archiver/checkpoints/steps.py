@@ -253,6 +253,12 @@ def _described(number: int, found: manifest.Manifest, location: Location) -> Ste
     return step._replace(may_have_per_rank=NAME_IN_STREAM in found.content.names)
 
 
+def is_described_by(step: Step, found: manifest.Manifest, location: Location) -> bool:
+    """Whether a manifest is that of the very save which a listing found."""
+    now = _described(step.number, found, location)
+    return (now.created, now.nbytes) == (step.created, step.nbytes)
+
+
 def _unreadable(number: int, location: Location) -> Step:
     times = filter(None, map(started, write_ids_in(location)))
     return Step(max((time + timedelta(seconds=1) for time in times), default=_UNKNOWN), number, {})

@@ -10,7 +10,7 @@ import signal
 import threading
 import weakref
 from collections import OrderedDict, namedtuple
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -41,11 +41,13 @@ from torch.utils._pytree import tree_map_only
 import archiver
 from archiver import Checkpoints, RankError, UnpicklableError, UsageError
 from archiver.checkpoints import Best, Latest, PerRank
+from archiver.checkpoints.recovery import Recovery
 from archiver.container.write.remote import RemotePartWriter
 from tests.checkpoints.ranks import Pool, on_ranks
 from tests.checkpoints.test_distributed import PLACEMENTS, whole
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, bytes_read
+from tests.keys import ALICE, ALICE_PUB, BOB_PUB
 
 Pair = namedtuple("Pair", "first second")
 
@@ -109,7 +111,7 @@ def on_save(group, url, options, background):
 
 @pytest.mark.parametrize(
     ("backend", "count", "background"),
-    [("local", 2, False), ("local", 3, True), ("s3", 2, True)],
+    [("local", 2, False), ("local", 3, True), ("s3", 2, True), ("hdfs", 2, False)],
     indirect=["backend"],
 )
 def test_ranks_save_one_archive_of_whole_tensors(ranks, backend, count, background):
@@ -182,6 +184,10 @@ def on_differences(group, path):
     for match, value in refused.items():
         with pytest.raises(UnpicklableError, match=rf"cannot save \['a'\].*{match}"):
             checkpoints.save(1, {"a": value})
+    cycle = [rows]
+    cycle.append(cycle)
+    with pytest.raises(UnpicklableError, match=r"list at \['a'\], because it holds itself"):
+        checkpoints.save(1, {"a": cycle})
     with pytest.raises(UsageError, match="rank 0 saves step 0, but rank 1 saves step 1"):
         checkpoints.save(rank, {})
     with pytest.raises(UsageError, match="the metric 'loss' is a str"):
@@ -390,6 +396,48 @@ def test_all_ranks_go_back_when_only_one_meets_damage(ranks, tmp_path):
     ranks.run(2, on_damage, tmp_path)
 
 
+def on_replaced_step(group, path):
+    def attempt_late(recovery, step):
+        """Once, another job saves the step again when rank 0 has read it, and rank 1 has not."""
+        patch.undo()
+        result = recovery._attempt(step) if group.rank() == 0 else None
+        dist.barrier(group)
+        if group.rank() == 0:
+            return result
+        Checkpoints(path, durable=False).save(1, {"age": "new"})
+        return recovery._attempt(step)
+
+    checkpoints, patch = Checkpoints(path, process_group=group, durable=False), pytest.MonkeyPatch()
+    for in_place in (False, True):
+        checkpoints.save(1, state := {"age": "old"})
+        patch.setattr(Recovery, "_attempt", attempt_late)
+        found = (checkpoints.restore_into(state), state) if in_place else checkpoints.restore()
+        assert found == (1, {"age": "new"})
+
+
+def test_the_ranks_never_read_two_saves_of_one_step(ranks, tmp_path):
+    ranks.run(2, on_replaced_step, tmp_path)
+
+
+def on_signing(group, path):
+    options = {"sign_with": ALICE, "compression": "zstd", "metadata": {"run": "a"}}
+    checkpoints = Checkpoints(path / "run", process_group=group, durable=False, **options)
+    checkpoints.save(1, [split(group, torch.ones(MIB))], metadata={"rank": group.rank()})
+    state = [split(group, torch.zeros(MIB))]
+    with pytest.raises(archiver.SignatureError):
+        checkpoints.restore_into(state, signed_by=BOB_PUB)
+    assert not state[0].to_local().any()
+    assert checkpoints.restore_into(state, signed_by=ALICE_PUB) == 1
+    assert state[0].to_local().all()
+
+
+def test_the_options_of_a_dump_apply_to_every_ranks_shards(ranks, tmp_path):
+    ranks.run(2, on_signing, tmp_path)
+    with archiver.open(Checkpoints(tmp_path / "run").path(1)) as archive:
+        assert archive.metadata == {"run": "a", "rank": 0}
+        assert sum(each.stored_nbytes for each in archive.stores) < MIB // 10
+
+
 def on_full_disk(group, path):
     def full(*args):
         write(*args)
@@ -446,7 +494,9 @@ def lose_a_rank(rank, path, victim):
     write = RemotePartWriter.write
     RemotePartWriter.write = die if rank == victim else write
     with pytest.raises(RankError, match=f"rank {victim} has died"):
-        checkpoints.save(1, {"w": state["w"] * 2})
+        checkpoints.save(1, {"w": state["w"] * 2}, background=bool(victim)).result()
+    with suppress(RankError):
+        checkpoints.wait()
     with pytest.raises(RankError, match="Restart the job"):
         checkpoints.restore()
 

@@ -14,6 +14,7 @@ import archiver
 from archiver.checkpoints.lightning import ArchiverIO, load_module
 from tests.checkpoints.ranks import on_ranks
 from tests.fidelity.corpus import same
+from tests.keys import ALICE_PUB
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -122,10 +123,14 @@ def test_the_fsdp_strategy_reads_what_it_wrote(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_removing_a_folder_of_shards_keeps_a_users_file(tmp_path):
+def test_a_folder_of_shards_has_no_signature_and_its_removal_keeps_a_users_file(tmp_path):
     for name in ("meta.pt", ".metadata", "__0_0.distcp", "notes.txt"):
         (tmp_path / name).touch()
-    ArchiverIO().remove_checkpoint(tmp_path)
+    plugin = ArchiverIO(signed_by=ALICE_PUB)
+    strategy = FSDPStrategy(cluster_environment=LightningEnvironment(), checkpoint_io=plugin)
+    with pytest.raises(archiver.SignatureError):
+        strategy.load_checkpoint(tmp_path)
+    plugin.remove_checkpoint(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 

@@ -139,7 +139,7 @@ class Share:
         jobs = [partial(hash_shard, number) for number in self._replicas]
         for place, value in self._common.items():
             if is_dense(value) and value.nbytes >= OWN_PART_BYTES:
-                jobs.append(partial(hash_value, place))  # type: ignore[arg-type]
+                jobs.append(partial(hash_value, place))
             else:
                 hash_value(place)
         run_all(jobs, Storage.threads)

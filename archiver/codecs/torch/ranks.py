@@ -110,28 +110,42 @@ def local_shards(tensor: Any) -> list[LocalShard]:
     return [(corner, local) for corner, local in found if local.numel()]
 
 
-def _local_box(tensor: Any) -> list[LocalShard]:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    mesh, placements = tensor.device_mesh, tensor.placements
+def _cuts(tensor: Any) -> list[tuple[int, int]]:
+    """Return the splits of a DTensor in their order, as an axis of the mesh and one of its own."""
+    placements, counts = tensor.placements, tensor.device_mesh.shape
+    cuts: list[tuple[int, int]] = []
+    last: list[tuple[int, int]] = []
     for index, each in enumerate(placements):
-        is_box = not each.is_partial()
-        if factor := getattr(each, "split_factor", None):  # FSDP2 on top of tensor parallelism.
-            later = zip(placements[index + 1 :], mesh.shape[index + 1 :])
+        if each.is_replicate():
+            continue
+        is_box = not each.is_partial() and hasattr(each, "dim")
+        # FSDP2 on top of tensor parallelism splits what the later axes of the mesh have left.
+        if factor := getattr(each, "split_factor", None):
+            later = zip(placements[index + 1 :], counts[index + 1 :])
             is_box = factor == math.prod(n for p, n in later if getattr(p, "dim", None) == each.dim)
         require(is_box, f"its placement is {each!r}. Redistribute it to Shard or Replicate")
-    if mesh.get_coordinate() is None:
+        (last if factor else cuts).append((index, each.dim))
+    return cuts + last[::-1]
+
+
+def _local_box(tensor: Any) -> list[LocalShard]:
+    mesh, cuts = tensor.device_mesh, _cuts(tensor)
+    if (coordinate := mesh.get_coordinate()) is None:
         return []
-    shape, corner = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    shape, corner = list(tensor.shape), [0] * tensor.dim()
+    for index, axis in cuts:
+        size = -(-shape[axis] // mesh.shape[index])  # As `torch.chunk` splits.
+        start = min(size * coordinate[index], shape[axis])
+        corner[axis], shape[axis] = corner[axis] + start, min(size, shape[axis] - start)
     with torch.no_grad():
         local = tensor.to_local()
     local = (local.wait() if hasattr(local, "wait") else local).detach()
     require(
-        local.shape == shape or not (local.numel() or math.prod(shape)),
-        f"its shard has the shape {list(local.shape)}, and its placements give {list(shape)}. "
+        list(local.shape) == shape or not (local.numel() or math.prod(shape)),
+        f"its shard has the shape {list(local.shape)}, and its placements give {shape}. "
         "Pass shape= and stride= to DTensor.from_local",
     )
-    return [(list(corner), local)]
+    return [(corner, local)]
 
 
 def has_replicas(tensor: Any) -> bool:
