@@ -6,9 +6,9 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from functools import partial
@@ -373,7 +373,7 @@ class Checkpoints:
             state: Usually a dict with the keys that were saved. It may leave out top-level keys.
             step: The step to read, instead of the latest.
             strict: False allows keys that only the step or only the state has.
-            options: Those of `archiver.load`.
+            options: Those of `archiver.load`, except `like`.
 
         Returns:
             The step, or None if nothing was ever saved. The state is then unchanged.
@@ -385,11 +385,17 @@ class Checkpoints:
         """
         from archiver.checkpoints.restoring import Restoring
 
+        if options.get("like") is not None:
+            raise UsageError(
+                f"{self._folder.root.url}: restore_into takes no like=. Use restore(like=...)."
+            )
+
         def read(found: Step) -> Restoring:
             rest = {"storage_options": self._options.storage_options, **options}
             opening = rest.pop("storage_options"), rest.pop("signed_by")
             checked = LoadOptions(**rest)
             with (
+                self._verifying_lazy(found.number, options),
                 closing(Contents(self.path(found.number), *opening)) as contents,
                 closing(Meter(checked.progress, "Loading")) as meter,
             ):
@@ -470,15 +476,19 @@ class Checkpoints:
         return api.load(self.path(step), **options)
 
     def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
+        with self._verifying_lazy(step, options):
+            return self._load(step, options)
+
+    @contextmanager
+    def _verifying_lazy(self, step: int, options: dict[str, Any]) -> Iterator[None]:
         """Verify what dask arrays will read later, while an older step can still take its place."""
         location = self._folder.location(step)
         earlier = detached.open_readers(location.url)
-        state = self._load(step, options)
+        yield
         lazy = detached.open_readers(location.url) if options.get("verify", True) else {}
         new = lazy.keys() - earlier.keys()
         checks = (partial(reader.read, map(Read, lazy[reader])) for reader in new)
         run_all(checks, location.storage.threads)
-        return state
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its error if it failed."""

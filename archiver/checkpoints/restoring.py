@@ -96,7 +96,7 @@ class Restoring:
         return partial(lambda index: self._built[index], len(self._wanted) - 1)
 
     def _match(self, target: Any, node: Node) -> _Result:
-        if not _has_parts(target):
+        if _is_generator(target) or not _has_parts(target):
             return partial(_updated, target, self._load(node))
         if node.is_mapping and (found := selection.entry(node, per_rank.KEY)):
             if len(values := found.items()) != self._ranks.size:
@@ -270,6 +270,11 @@ def _is_array(value: Any) -> bool:
     return is_dense and not footprint(value).repeats()
 
 
+def _is_generator(value: Any) -> bool:
+    is_numpys = any(_is_a(value, "numpy.random", name) for name in ("Generator", "RandomState"))
+    return is_numpys or type(value) is random.Random or _is_a(value, "torch", "Generator")
+
+
 def _is_optimizer_state(value: Any) -> bool:
     if not isinstance(value, dict) or not isinstance(value.get("state"), dict):
         return False
@@ -294,7 +299,7 @@ def _has_parts(value: Any) -> bool:
 
     def is_part(each: Any) -> bool:
         is_object = isinstance(each, PerRank) or nesting.is_stateful(each)
-        return is_object or _is_array(each) or _is_optimizer_state(each)
+        return is_object or _is_array(each) or _is_generator(each) or _is_optimizer_state(each)
 
     return _holds(value, is_part)
 

@@ -2,7 +2,9 @@
 
 import copy
 import random
+from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from archiver import MismatchError
 from archiver.checkpoints import PerRank
 from archiver.checkpoints.distributed import Writer
 from tests.fidelity.corpus import same
-from tests.helpers import python
+from tests.helpers import MIB, python
 
 pytestmark = pytest.mark.quick
 
@@ -75,8 +77,9 @@ def test_arrays_lists_and_generators_are_filled_and_the_rest_is_replaced(checkpo
 
     ours = {"a": random.Random(), "b": np.random.default_rng(), "c": torch.Generator()}
     theirs = {"a": random.Random(1), "b": np.random.default_rng(1), "c": torch.manual_seed(1)}
-    checkpoints.save(2, theirs)
-    checkpoints.restore_into(dict(ours))
+    checkpoints.save(2, {"nested": [PerRank({"c": theirs["c"]}), {"a": theirs["a"]}], **theirs})
+    checkpoints.restore_into({"nested": [PerRank({"c": ours["c"]}), {"a": ours["a"]}]})
+    checkpoints.restore_into({"b": ours["b"]})
     draws = [
         (each["a"].random(), each["b"].random(), torch.rand(1, generator=each["c"]).item())
         for each in (ours, theirs)
@@ -121,6 +124,17 @@ def test_a_smaller_model_or_optimizer_is_refused(checkpoints):
         checkpoints.restore_into({"optimizer": torch.optim.AdamW(smaller.parameters())})
 
 
+def test_damage_to_a_dask_array_is_found_while_an_older_step_can_take_its_place(checkpoints):
+    for step in (1, 2):
+        checkpoints.save(step, {"lazy": da.full(MIB, step, dtype="u1")})
+    part = max(Path(checkpoints.path(2)).rglob("*.bin"), key=lambda each: each.stat().st_size)
+    part.write_bytes(b"?" + part.read_bytes()[1:])
+    state = {"lazy": None}
+    with pytest.warns(UserWarning, match="step 2 is damaged"):
+        assert checkpoints.restore_into(state) == 1
+    assert state["lazy"].sum().compute() == MIB
+
+
 def test_a_step_can_be_named(checkpoints):
     for step in (1, 2):
         checkpoints.save(step, {"step": step})
@@ -128,6 +142,8 @@ def test_a_step_can_be_named(checkpoints):
     assert checkpoints.restore_into(state, step=1) == state["step"] == 1
     with pytest.raises(archiver.ArchiveNotFoundError, match=r"no step 3. The nearest are \[1, 2\]"):
         checkpoints.restore_into(state, step=3)
+    with pytest.raises(archiver.UsageError, match=r"Use restore\(like="):
+        checkpoints.restore_into(state, like=state)
 
 
 def test_per_rank_is_stored_as_plain_data(checkpoints):
