@@ -10,8 +10,14 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from archiver.archive import Archive
-from archiver.container.copying.copier import copy_archive
+from archiver.container.copying.copier import copy_archive, copy_encrypted
 from archiver.container.copying.revising import revised
+from archiver.container.encryption.envelope import audience
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    EncryptTo,
+    identities,
+)
 from archiver.container.files.opening import Format
 from archiver.container.format.compression import parse_level
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
@@ -46,6 +52,8 @@ def dump(
     compression: str | None = None,
     base: PathOrFile | None = None,
     sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
+    decrypt_with: DecryptWith = None,
     durable: bool = True,
     progress: Progress = False,
     storage_options: StorageOptions = None,
@@ -62,6 +70,10 @@ def dump(
         base: An earlier directory archive. Parts that have not changed are linked or copied from
             it on the server, and the new archive does not depend on it.
         sign_with: An Ed25519 private key, or the path of one, to sign the archive with.
+        encrypt_to: A public key, or several, as paths, text or objects. Only the holders of their
+            private keys can then read the archive.
+        decrypt_with: A private key that opens an encrypted `base`. A base that this process wrote
+            needs none.
         durable: False skips the syncs. The archive then survives a killed process, but not a
             power cut.
         progress: True for a bar, or a function that gets `(done, total)` in bytes.
@@ -72,6 +84,7 @@ def dump(
         metadata=checked_metadata(metadata),
         compression=compression,
         key=private_key(sign_with),
+        audience=audience(encrypt_to, decrypt_with),
         durable=durable,
         progress=progress,
         storage_options=storage_options,
@@ -86,6 +99,7 @@ def dumps(
     metadata: Mapping[str, Any] | None = None,
     compression: str | None = None,
     sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
     progress: Progress = False,
 ) -> bytes:
     """Return an object as the bytes of a zip archive. The options are those of `dump`."""
@@ -96,6 +110,7 @@ def dumps(
         metadata=metadata,
         compression=compression,
         sign_with=sign_with,
+        encrypt_to=encrypt_to,
         progress=progress,
     )
     return file.getvalue()
@@ -113,6 +128,7 @@ def load(
     device: Any = None,
     rename: Mapping[str, Any] | None = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> Any:
@@ -133,6 +149,8 @@ def load(
         rename: `{"old.module.Class": "new.module.Class"}`, applied before the trust check.
         signed_by: A public key, or several, as objects or paths. Unless one of them signed every
             byte that is read, this raises `SignatureError`. It grants no trust.
+        decrypt_with: A private key, or several, as objects or paths, for an encrypted archive.
+            Unless one of them is a recipient's, this raises `DecryptionError`.
         progress: True for a bar, or a function that gets `(done, total)` in bytes.
         storage_options: Credentials and settings for the URL's back end.
     """
@@ -146,10 +164,10 @@ def load(
         rename=rename,
         progress=progress,
     )
-    keys, attempts_left = public_keys(signed_by), _LOAD_ATTEMPTS
+    keys, attempts_left = (public_keys(signed_by), identities(decrypt_with)), _LOAD_ATTEMPTS
     while True:
         try:
-            with closing(Contents(path, storage_options, keys)) as contents:
+            with closing(Contents(path, storage_options, *keys)) as contents:
                 return load_first(contents, options)
         except ArchiveChangedError:  # Nothing has been built yet, so it is safe to start again.
             attempts_left -= 1
@@ -169,6 +187,7 @@ def load_into(
     device: Any = None,
     rename: Mapping[str, Any] | None = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> IncompatibleKeys:
@@ -203,7 +222,7 @@ def load_into(
         rename=rename,
         progress=progress,
     )
-    with closing(Contents(path, storage_options, signed_by)) as contents:
+    with closing(Contents(path, storage_options, signed_by, decrypt_with)) as contents:
         return fill(target, first_dump(contents, options.trusted), options, strict=strict)
 
 
@@ -218,6 +237,7 @@ def loads(
     device: Any = None,
     rename: Mapping[str, Any] | None = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     progress: Progress = False,
 ) -> Any:
     """Load the bytes of a zip archive or a plain pickle. The options are those of `load`."""
@@ -236,20 +256,25 @@ def loads(
         rename=rename,
         progress=progress,
     )
-    with closing(Contents(source, None, signed_by)) as contents:
+    with closing(Contents(source, None, signed_by, decrypt_with)) as contents:
         return load_first(contents, options)
 
 
 @public("archiver")
 def open(
-    path: PathOrFile, *, signed_by: SignedBy = None, storage_options: StorageOptions = None
+    path: PathOrFile,
+    *,
+    signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
+    storage_options: StorageOptions = None,
 ) -> Archive:
     """Open an archive to look at it. This reads the manifest, and nothing else yet.
 
     It also opens a pickle, a `torch.save` file, and a safetensors file or the index of its shards.
     With `signed_by`, as in `load`, the manifest is checked now, and the rest as it is read.
+    An encrypted archive that is opened without `decrypt_with` can only be verified.
     """
-    return Archive(Contents(path, storage_options, signed_by))
+    return Archive(Contents(path, storage_options, signed_by, decrypt_with))
 
 
 @public("archiver")
@@ -262,7 +287,9 @@ def copy(
     base: str | os.PathLike[str] | None = None,
     metadata: Mapping[str, Any] | None = None,
     sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     source_options: StorageOptions = None,
     target_options: StorageOptions = None,
     progress: Progress = False,
@@ -280,17 +307,28 @@ def copy(
         metadata: Added to the source's. The copy then loses its signatures, with a warning.
         sign_with: A private key, which signs the copy. The source is then read twice.
         signed_by: As in `load`: the source must have this signature.
+        encrypt_to: As in `dump`. The copy gets new keys.
+        decrypt_with: Decrypts the source, so the copy is plain unless it has `encrypt_to`. Without
+            it, an encrypted source is copied as it is. A copy that is encrypted or decrypted loses
+            the source's signatures, with a warning.
 
     Raises:
         CorruptArchiveError: The source is damaged. The target stays as it was.
         SignatureError: With `signed_by`, none of the keys signed the source.
+        DecryptionError: The source is encrypted, and the options need a key that was not given.
     """
     level = None if compression is ... else parse_level(compression)
-    added, key = checked_metadata(metadata), private_key(sign_with)
-    with closing(Contents(source, source_options, signed_by)) as contents:
-        reader = contents.require_reader("be copied")
+    added, key, to = checked_metadata(metadata), private_key(sign_with), audience(encrypt_to)
+    with closing(Contents(source, source_options, signed_by, decrypt_with)) as contents:
+        reader = contents.require_stored("be copied")
+        if added or to or compression is not ...:
+            contents.check_unlocked()
         opened = DumpOptions(format=format, storage_options=target_options).container(target)
         earlier = locate_base(base, target_options)
         with naming_damage(contents):
-            manifest, meter = revised(reader, added, key, progress), Meter(progress, "Copying")
-            copy_archive(reader, opened, level, compression is ..., meter, manifest, base=earlier)
+            manifest = revised(reader, added, key, progress, encrypts=to is not None)
+            how = level, compression is ..., Meter(progress, "Copying"), manifest
+            if to:
+                copy_encrypted(reader, opened, *how, to, key, earlier)
+            else:
+                copy_archive(reader, opened, *how, base=earlier)

@@ -42,7 +42,7 @@ class Archive:
     """
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._manifest = contents, contents.manifest
+        self._contents = contents
         self._first: Node | None = None
 
     def _root(self) -> Node:
@@ -58,12 +58,14 @@ class Archive:
     @property
     def version(self) -> str | None:
         """The format's version, such as "2.0". None for a plain pickle."""
-        return self._manifest.version if self._manifest else None
+        reader = self._contents.reader
+        return reader.manifest.version if reader else None
 
     @cached_property
     def stores(self) -> Sequence[StoreSummary]:
         """The bulk data: each store has a `kind`, `nbytes` and `stored_nbytes`."""
-        stores = self._manifest.stores if self._manifest else ()
+        manifest = self._contents.manifest
+        stores = manifest.stores if manifest else ()
         return tuple(StoreSummary(each.kind, each.nbytes, each.stored_nbytes) for each in stores)
 
     def untrusted(self) -> list[str]:
@@ -76,7 +78,7 @@ class Archive:
 
     def verify(self, *, progress: Progress = False) -> None:
         """Check every digest. Raise `CorruptArchiveError`, naming the objects that are damaged."""
-        reader = self._contents.require_reader("be verified")
+        reader = self._contents.require_stored("be verified")
         with closing(Meter(progress, "Verifying")) as meter:
             damage = reader.find_damage(meter)
         if damage:
@@ -205,4 +207,5 @@ class Archive:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Archive {self._contents.url!r}, {len(self.stores)} stores>"
+        about = "encrypted" if self._contents.is_locked else f"{len(self.stores)} stores"
+        return f"<Archive {self._contents.url!r}, {about}>"

@@ -69,6 +69,10 @@ class AlteredError(SignatureError, CorruptArchiveError):
     """`signed_by` was given, and the archive fails its digests: it is damaged or forged."""
 
 
+class DecryptionError(ArchiveError):
+    """The archive is encrypted, and `decrypt_with` is missing or is not a recipient's key."""
+
+
 class RebuildError(ArchiveError, pickle.UnpicklingError):
     """The archive is whole, but an object in it cannot be rebuilt in this process."""
 

@@ -27,6 +27,7 @@ _SPLIT = "Save small arrays stacked into larger ones, or in several archives."
 
 MANIFEST_BYTES = Limit(1 << 30, "the manifest is larger than {} bytes", _SPLIT)
 STORES = Limit(4_000_000, "there are more than {} stores", _SPLIT)
+RECIPIENTS = Limit(1_000, "there are more than {} recipients", "Let a group share one key.")
 METADATA_DEPTH = Limit(100, "it holds itself, or is more than {} levels deep", "Save it flatter.")
 TUPLE_DEPTH = Limit(10_000, "tuples are nested more than {} deep", "Save them as lists.")
 VALUE_DEPTH = Limit(

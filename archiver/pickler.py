@@ -8,6 +8,11 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
 
+from archiver.container.encryption.envelope import audience
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    EncryptTo,
+)
 from archiver.container.files.opening import Format
 from archiver.container.signing.keys import SignWith, private_key
 from archiver.errors import UsageError
@@ -43,6 +48,8 @@ class Pickler:
         compression: str | None = None,
         base: PathOrFile | None = None,
         sign_with: SignWith = None,
+        encrypt_to: EncryptTo = None,
+        decrypt_with: DecryptWith = None,
         durable: bool = True,
         progress: Progress = False,
         storage_options: StorageOptions = None,
@@ -56,6 +63,7 @@ class Pickler:
             metadata=checked_metadata(metadata),
             compression=compression,
             key=private_key(sign_with),
+            audience=audience(encrypt_to, decrypt_with),
             durable=durable,
             progress=progress,
             storage_options=storage_options,

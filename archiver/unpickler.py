@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from archiver.container.encryption.keys import (
+    DecryptWith,
+)
 from archiver.container.signing.keys import SignedBy
 from archiver.names import public
 from archiver.pickling.load.contents import Contents
@@ -36,6 +39,7 @@ class Unpickler:
         device: Any = None,
         rename: Mapping[str, Any] | None = None,
         signed_by: SignedBy = None,
+        decrypt_with: DecryptWith = None,
         progress: Progress = False,
         storage_options: StorageOptions = None,
     ) -> None:
@@ -49,7 +53,7 @@ class Unpickler:
             rename=rename,
             progress=progress,
         )
-        self._contents = Contents(path, storage_options, signed_by)
+        self._contents = Contents(path, storage_options, signed_by, decrypt_with)
         try:
             self._loading = Loading(self._contents, options)
         except BaseException:

@@ -61,9 +61,9 @@ def zipped(files, method=zipfile.ZIP_STORED, top=""):
     return data.getvalue()
 
 
-def opened(files):
+def opened(files, **options):
     """Do what `archiver.open` does with a directory of these files."""
-    return archiver.open(open_location(Location(_Folder(files), "a")))
+    return archiver.open(open_location(Location(_Folder(files), "a")), **options)
 
 
 class _Folder(Storage):

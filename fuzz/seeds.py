@@ -4,7 +4,7 @@ import io
 import pickle
 import zipfile
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -21,17 +21,18 @@ def _dumped(*objects, **options):
     return file.getvalue()
 
 
-def _small_zips():
+def _small_zips(**options):
+    dumped = partial(_dumped, **options)
     ramp = np.arange(1024, dtype="f4")
     return [
-        _dumped({"a": [1, 2.5], "b": ramp[:4], "c": ramp[2:9]}, metadata={"loss": [0.5]}),
-        _dumped([ramp, np.zeros(64, "u1")], compression="zstd"),
-        _dumped(ramp[:3], "second", np.array([None, "a"])),
+        dumped({"a": [1, 2.5], "b": ramp[:4], "c": ramp[2:9]}, metadata={"loss": [0.5]}),
+        dumped([ramp, np.zeros(64, "u1")], compression="zstd"),
+        dumped(ramp[:3], "second", np.array([None, "a"])),
     ]
 
 
-def containers():
-    return [memory.unzipped(data) for data in _small_zips()]
+def containers(**options):
+    return [memory.unzipped(data) for data in _small_zips(**options)]
 
 
 def zips():

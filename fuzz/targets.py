@@ -10,8 +10,9 @@ from itertools import islice
 from typing import NamedTuple
 
 import archiver
-from fuzz import forging, graphlab, memory, seeds, tables
+from fuzz import encrypted, forging, graphlab, memory, seeds, tables
 from fuzz.touching import touch
+from tests.keys import BOB_PUB
 
 _MOST_NODES = 40
 _MOST_DUMPS = 4
@@ -45,7 +46,8 @@ def opened(files):
         return archiver.open(io.BytesIO(files["file"]))
     if b'"table"' in files.get("manifest.json", b""):
         tables.session()
-    return memory.opened(files)
+    is_encrypted = b'"recipients"' in files.get("manifest.json", b"")
+    return memory.opened(files, decrypt_with=encrypted.IDENTITY if is_encrypted else None)
 
 
 def _look(archive):
@@ -128,6 +130,11 @@ TARGETS = {
     "manifest": ContainerWriter(
         seeds.containers,
         [*[forging.change_manifest] * 9, forging.change_chunk],
+        _each(_describe, _verify, _look, _load),
+    ),
+    "encrypted": ContainerWriter(
+        lambda: seeds.containers(encrypt_to=BOB_PUB),
+        [forging.change_manifest, *[encrypted.change_inner] * 2],
         _each(_describe, _verify, _look, _load),
     ),
     "zip": ContainerWriter(

@@ -37,7 +37,7 @@ def archive_bytes(path):
 
 def records(archive):
     """Return an open archive's stores as its manifest has them, with metadata and chunks."""
-    return archive._manifest.stores
+    return archive._contents.manifest.stores
 
 
 def digest(data):

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from archiver.container.add_signer import sign_archive
+from archiver.container.in_place import sign_archive
 from archiver.container.signing.keys import private_key
 from archiver.pickling.load.contents import Contents
 

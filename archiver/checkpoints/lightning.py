@@ -13,6 +13,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from archiver import api
+from archiver.container.encryption.envelope import audience
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    EncryptTo,
+    identities,
+)
 from archiver.container.files.removal import remove_archive
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
 from archiver.errors import MissingLibraryError, SignatureError, UsageError, storage_errors
@@ -54,15 +60,19 @@ class ArchiverIO(CheckpointIO):
         trusted: Trusted = (),
         compression: str | None = None,
         sign_with: SignWith = None,
+        encrypt_to: EncryptTo = None,
         signed_by: SignedBy = None,
+        decrypt_with: DecryptWith = None,
         durable: bool = True,
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
         self._trusted, self._signed_by = listed(trusted), public_keys(signed_by)
+        self._decrypt_with = identities(decrypt_with)
         self._options = DumpOptions(
             compression=compression,
             key=private_key(sign_with),
+            audience=audience(encrypt_to),
             durable=durable,
             storage_options=storage_options,
         )
@@ -84,7 +94,12 @@ class ArchiverIO(CheckpointIO):
         trusted = self._trusted is True or [*self._trusted, AttributeDict]
         options = self._options.storage_options
         return api.load(
-            path, trusted=trusted, device=device, signed_by=self._signed_by, storage_options=options
+            path,
+            trusted=trusted,
+            device=device,
+            signed_by=self._signed_by,
+            decrypt_with=self._decrypt_with,
+            storage_options=options,
         )
 
     def remove_checkpoint(self, path: _Path) -> None:
@@ -171,11 +186,17 @@ def load_module(
     trusted: Trusted = (),
     strict: bool | None = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     storage_options: StorageOptions = None,
     **hyperparameters: Any,
 ) -> _Module:
     """Do what `cls.load_from_checkpoint` does, which knows no plugins. The module is on the CPU."""
-    plugin = ArchiverIO(trusted=trusted, signed_by=signed_by, storage_options=storage_options)
+    plugin = ArchiverIO(
+        trusted=trusted,
+        signed_by=signed_by,
+        decrypt_with=decrypt_with,
+        storage_options=storage_options,
+    )
     checkpoint = plugin.load_checkpoint(path)
     if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
         url = locate(path, storage_options).url

@@ -21,9 +21,22 @@ from archiver.checkpoints.per_rank import own_values, skipped_message
 from archiver.checkpoints.ranks import Ranks
 from archiver.checkpoints.recovery import Recovery
 from archiver.checkpoints.retention import Best, Mode, Policy
-from archiver.checkpoints.steps import Step, StepFolder, is_described_by, latest_of, step_name
+from archiver.checkpoints.steps import (
+    Step,
+    StepFolder,
+    is_described_by,
+    latest_of,
+    step_name,
+    with_known_metrics,
+)
 from archiver.checkpoints.turns import Turn, Turns, finished
 from archiver.codecs.core import registry, table
+from archiver.container.encryption.envelope import audience
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    EncryptTo,
+    identities,
+)
 from archiver.container.files.opening import Format
 from archiver.container.format.records import Metadata
 from archiver.container.read import detached
@@ -74,6 +87,10 @@ class Checkpoints:
         process_group: A group of `torch.distributed`. Every rank of it must then make this object,
             and make the same calls of `save`, `restore`, `restore_into` and `prune`. The ranks
             write one archive for each step, with whole tensors.
+        decrypt_with: A private key for encrypted steps. It serves `restore` and `load`, reads the
+            steps' metrics, and lets the first save reuse the latest step.
+        public_metrics: With `encrypt_to`, leave the metrics readable by anyone. `Best` needs either
+            this or `decrypt_with`.
 
     The other options are those of `archiver.dump`, and apply to every save. Every method may be
     called from any thread, and from a signal handler.
@@ -90,13 +107,17 @@ class Checkpoints:
         metadata: Mapping[str, Any] | None = None,
         compression: str | None = None,
         sign_with: SignWith = None,
+        encrypt_to: EncryptTo = None,
+        decrypt_with: DecryptWith = None,
+        public_metrics: bool = False,
         durable: bool = True,
         progress: Progress = False,
         storage_options: StorageOptions = None,
     ) -> None:
         root = locate(path, storage_options, durable=durable)
         self._root = (str(path) if root.storage.remote else pin(root.path)).rstrip("/")
-        self._folder = StepFolder(root)
+        self._keys = identities(decrypt_with)
+        self._folder = StepFolder(root, self._keys)
         self._policies = retention.checked_policies(keep)
         self._incremental = incremental
         self._options = DumpOptions(
@@ -104,10 +125,12 @@ class Checkpoints:
             metadata=checked_metadata(metadata),
             compression=compression,
             key=private_key(sign_with),
+            audience=audience(encrypt_to, self._keys, public_metrics),
             durable=durable,
             progress=progress,
             storage_options=storage_options,
         )
+        retention.check_metrics_readable(self._policies, self._options.audience, root.url)
         self._turns, self._host_copy = Turns(), HostCopy()
         self._ranks, self._known_parts = Ranks(), KnownParts()
         self._is_collective = process_group is not None
@@ -136,15 +159,16 @@ class Checkpoints:
 
         Raises:
             StorageError: The steps cannot be listed.
+            DecryptionError: A step's metrics are encrypted, and `decrypt_with` does not open them.
         """
-        return dict(sorted((step.number, dict(step.metrics)) for step in self._listing()))
+        return dict(sorted((step.number, dict(step.metrics)) for step in self._with_metrics()))
 
     def best(self, metric: str, mode: Mode = "min") -> int | None:
         """Return the step with the lowest `metric`, or the highest.
 
         Return None if no step has it, with a warning unless there are no steps at all.
         """
-        policy, steps = Best(1, metric, mode), self._listing()
+        policy, steps = Best(1, metric, mode), self._with_metrics()
         found = min(retention.kept([policy], steps), default=None)
         if found is None and steps:
             names = sorted({name for step in steps for name in step.metrics})
@@ -159,6 +183,9 @@ class Checkpoints:
 
     def _listing(self) -> list[Step]:
         return self._turns.read(self._folder.steps)
+
+    def _with_metrics(self) -> list[Step]:
+        return with_known_metrics(self._listing())
 
     def save(
         self,
@@ -319,13 +346,14 @@ class Checkpoints:
         if reentry.depth.get():  # The stopped save may be using the steps that we would remove.
             return
         self._folder.sweep()
-        if to_delete := retention.expired(self._policies, steps):
+        best = [policy for policy in self._policies if isinstance(policy, Best)]
+        known = with_known_metrics if best else list
+        if to_delete := retention.expired(self._policies, known(steps)):
             # Another process may have saved them again, or removed the steps that we rely on.
-            best = [policy for policy in self._policies if isinstance(policy, Best)]
             self._folder.forget(to_delete | retention.kept(best, steps))
             retention.warn_of_unknown_metrics(best, steps)
             overtaken_by = turn.overtaken_by.copy()
-            to_delete &= retention.expired(self._policies, self._folder.steps(cached=True))
+            to_delete &= retention.expired(self._policies, known(self._folder.steps(cached=True)))
             for number in sorted(to_delete):
                 is_being_read = detached.open_readers(self._folder.location(number).url)
                 if not is_being_read and turn.overtaken_by == overtaken_by:
@@ -392,7 +420,7 @@ class Checkpoints:
 
         def read(found: Step) -> Restoring:
             rest = {"storage_options": self._options.storage_options, **options}
-            opening = rest.pop("storage_options"), rest.pop("signed_by")
+            opening = [*map(rest.pop, ("storage_options", "signed_by", "decrypt_with"))]
             checked = LoadOptions(**rest)
             with (
                 self._verifying_lazy(found.number, options),
@@ -427,6 +455,7 @@ class Checkpoints:
             with ranks.call(name):
                 options["trusted"] = listed(options.get("trusted"))
                 options["signed_by"] = public_keys(options.get("signed_by"))
+                options["decrypt_with"] = identities(options.get("decrypt_with")) or self._keys
                 only = None if step is None else _checked_step(step)
                 found = recovery.run(only, is_signed=bool(options["signed_by"]))
                 if found and finish:
@@ -472,8 +501,8 @@ class Checkpoints:
             raise self._folder.no_such_step(step, known) from None
 
     def _load(self, step: int, options: dict[str, Any]) -> Any:
-        options = {"storage_options": self._options.storage_options, **options}
-        return api.load(self.path(step), **options)
+        own = {"storage_options": self._options.storage_options, "decrypt_with": self._keys}
+        return api.load(self.path(step), **{**own, **options})
 
     def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
         with self._verifying_lazy(step, options):

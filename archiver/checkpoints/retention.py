@@ -10,6 +10,10 @@ from typing import Any, Literal
 
 from archiver.arguments import whole_number
 from archiver.checkpoints.steps import Step
+from archiver.container.encryption.envelope import Audience
+from archiver.container.encryption.keys import (
+    Identity,
+)
 from archiver.errors import UsageError
 from archiver.names import public
 
@@ -131,3 +135,16 @@ def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
                 "one number; other things go in the state or in metadata."
             ) from None
     return numbers
+
+
+def check_metrics_readable(policies: Sequence[Policy], to: Audience | None, url: str) -> None:
+    """Refuse `Best` for steps whose metrics the writer could not read back."""
+    if to is None or to.public_metrics or not any(isinstance(each, Best) for each in policies):
+        return
+    own = {key.fingerprint for key in to.base_keys if isinstance(key, Identity)}
+    if own.isdisjoint(key.fingerprint for key in to.recipients):
+        raise UsageError(
+            f"{url}: Best must read the metrics of earlier steps, and encrypt_to hides them. Pass "
+            "the private key of a recipient as decrypt_with, or pass public_metrics=True to leave "
+            "the metrics readable by anyone."
+        )

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from archiver.checkpoints.per_rank import NAME_IN_STREAM
 from archiver.checks import malformed
+from archiver.container.encryption import envelope
 from archiver.container.files.directory import read_manifest
 from archiver.container.files.leftovers import collect_writes
 from archiver.container.files.opening import OtherFile, OtherFolder, open_location
@@ -26,6 +27,7 @@ from archiver.errors import (
     ArchiveError,
     ArchiveNotFoundError,
     CorruptArchiveError,
+    DecryptionError,
     PathInUseError,
     UnsupportedVersionError,
     storage_errors,
@@ -53,6 +55,8 @@ class Step(NamedTuple):
     """None if its manifest cannot be read. `created` is then a guess, on the late side."""
     is_link: bool = False
     may_have_per_rank: bool = True
+    hidden_because: str = ""
+    """If its metrics are encrypted, the message of the error."""
 
     def __hash__(self) -> int:
         return hash((self.created, self.number))
@@ -67,6 +71,14 @@ def latest_of(steps: list[Step]) -> Step | None:
     return next((step for step in reversed(steps) if step.is_readable), None)
 
 
+def with_known_metrics(steps: list[Step]) -> list[Step]:
+    """Return the steps, or raise rather than take hidden metrics for none."""
+    for step in steps:
+        if step.hidden_because:
+            raise DecryptionError(f"The metrics of a step cannot be read. {step.hidden_because}")
+    return steps
+
+
 class _Listing(NamedTuple):
     steps: dict[str, Step]
     uncommitted: list[int]
@@ -74,8 +86,8 @@ class _Listing(NamedTuple):
 
 
 class StepFolder:
-    def __init__(self, root: Location) -> None:
-        self.root = root
+    def __init__(self, root: Location, keys: envelope.Keys | None = None) -> None:
+        self.root, self._keys = root, keys
         self._known: dict[str, Step] = {}
         self._uncommitted: list[int] = []
 
@@ -180,9 +192,8 @@ class StepFolder:
                 container.file.close()
                 raise CorruptArchiveError
             with closing(container):
-                step = _described(
-                    number, manifest.decode(container.manifest, location.url), location
-                )
+                found = manifest.decode(container.manifest, location.url)
+            step = _described(number, found, location, self._keys)
         except FileNotFoundError:
             return None
         except (CorruptArchiveError, UnsupportedVersionError):
@@ -233,9 +244,11 @@ class StepFolder:
                 _sweep_step(self.location(number))
 
 
-def describe_steps(path: Any, storage_options: StorageOptions = None) -> list[dict[str, Any]]:
+def describe_steps(
+    path: Any, storage_options: StorageOptions = None, keys: envelope.Keys | None = None
+) -> list[dict[str, Any]]:
     """Return a folder's steps in numeric order, as JSON values."""
-    steps = StepFolder(locate(path, storage_options)).steps()
+    steps = StepFolder(locate(path, storage_options), keys).steps()
     latest = latest_of(steps)
     reports = []
     for step in sorted(steps, key=lambda step: step.number):
@@ -245,17 +258,26 @@ def describe_steps(path: Any, storage_options: StorageOptions = None) -> list[di
     return reports
 
 
-def _described(number: int, found: manifest.Manifest, location: Location) -> Step:
+def _described(
+    number: int, found: manifest.Manifest, location: Location, keys: envelope.Keys | None
+) -> Step:
+    hidden_because = ""
+    if found.is_locked and found.content.metrics is None:
+        try:
+            found = envelope.opened(found, keys, location.url)
+        except DecryptionError as error:
+            hidden_because = str(error)
     with malformed(location.url, manifest.NAME):
         created = datetime.fromisoformat(found.content.created.removesuffix("Z"))
     metrics = found.content.metrics or {}
     step = Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))
-    return step._replace(may_have_per_rank=NAME_IN_STREAM in found.content.names)
+    may_have = found.is_locked or NAME_IN_STREAM in found.content.names
+    return step._replace(may_have_per_rank=may_have, hidden_because=hidden_because)
 
 
 def is_described_by(step: Step, found: manifest.Manifest, location: Location) -> bool:
     """Whether a manifest is that of the very save which a listing found."""
-    now = _described(step.number, found, location)
+    now = _described(step.number, found, location, None)
     return (now.created, now.nbytes) == (step.created, step.nbytes)
 
 

@@ -67,7 +67,15 @@ SignedBy = Annotated[
         help="Demand this public key's signature. Of several, any one.",
     ),
 ]
-"""Pass it on as `signed_by or None`: the library refuses an empty list."""
+"""Pass it on as `signed_by or None`: the library refuses an empty list. So too the next two."""
+EncryptTo = Annotated[
+    list[str] | None,
+    Option("--encrypt-to", metavar="KEY", help="A recipient's public key. Repeat it for each."),
+]
+DecryptWith = Annotated[
+    list[str] | None,
+    Option("--decrypt-with", metavar="KEY", help="A private key's file, for an encrypted archive."),
+]
 StorageSettings = Annotated[
     list[str] | None,
     Option("--storage-option", metavar="KEY=VALUE", help="For a URL, such as anon=true."),

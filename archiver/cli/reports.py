@@ -134,13 +134,17 @@ def facts(report: Report) -> list[Line]:
         add("writer", ", ".join(f"{name} {version}" for name, version in report["writer"].items()))
         packed = f", with {', '.join(report['compression'])}" if report["compression"] else ""
         sizes = format_size(report["nbytes"]), format_size(report["stored_nbytes"])
-        add(
-            "size",
-            f"{sizes[0]} in {counted(report['stores'], 'store')}; {sizes[1]} stored{packed}",
+        inside = (
+            "" if "locked" in report else f"{sizes[0]} in {counted(report['stores'], 'store')}; "
         )
+        add("size", f"{inside}{sizes[1]} stored{packed}")
         add("digests", report["digests"])
         signers = [each["fingerprint"] + _VALIDITY[each["valid"]] for each in report["signers"]]
         add("signers", *signers or ["none"])
+        add("encrypted", *(f"to {printable(name, 80)}" for name in report["recipients"]))
+        if "locked" in report:
+            add("content", "hidden: pass --decrypt-with to see it", style="yellow")
+            return aligned(rows)
         entries = report["metadata"].items()
         texts = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in entries]
         add("metadata", *[printable(text, 400) for text in texts] or ["none"])
@@ -265,6 +269,9 @@ def damage(report: Report) -> Iterator[Line]:
         return
     yield [("damaged", "bold red"), f"  {report['path']}"]
     yield from _some("Faults:", "bold", report["faults"])
+    if "locked" in report:
+        yield ["It is encrypted. To see which values are lost, pass --decrypt-with."]
+        return
     yield from _some("Lost:", "bold red", [_place(place) for place in report["damaged"]], None)
     yield from _some("Whole, and can be selected:", "bold green", [*map(_place, report["intact"])])
     if not report["intact"]:

@@ -8,9 +8,15 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from archiver.archive import Archive
+from archiver.container.encryption.envelope import Audience, audience
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    EncryptTo,
+    identities,
+)
 from archiver.container.signing.keys import PublicKey, SignedBy, SignWith, private_key, public_keys
 from archiver.errors import SignatureError, UsageError
 from archiver.federation import receiving, sending
@@ -22,6 +28,8 @@ from archiver.storage import StorageOptions, locate
 
 if TYPE_CHECKING:
     from archiver.tables import Session
+
+_Keys = TypeVar("_Keys")
 
 
 @public("archiver.federation")
@@ -35,6 +43,9 @@ class Federation:
         session: Where received Tables live. By default, where `archiver.load` would put them.
         sign_with: This party's private key, or the path of it.
         peers: Each sender's public key, or several. With it, a message must bear one's signature.
+        encrypt_to: Each recipient's public key, or several. It is often the same as `peers`. With
+            it, every message is encrypted, and a party that has no key here is sent nothing.
+        decrypt_with: This party's private key, for the encrypted messages that it receives.
         trusted: What loading a message may call, as in `archiver.load`.
         storage_options: Credentials and settings for the URL's back end.
     """
@@ -48,6 +59,8 @@ class Federation:
         session: Session | None = None,
         sign_with: SignWith = None,
         peers: Mapping[Party, SignedBy] | None = None,
+        encrypt_to: Mapping[Party, EncryptTo] | None = None,
+        decrypt_with: DecryptWith = None,
         trusted: Trusted = (),
         storage_options: StorageOptions = None,
     ) -> None:
@@ -56,12 +69,13 @@ class Federation:
         self._root = locate(url, storage_options)
         self._job_id, self._party = checked_text(job_id, "job_id"), party
         self._in_session = _loading_into(session)
-        self._key, self._peers = private_key(sign_with), _checked_peers(peers)
+        self._key, self._peers = private_key(sign_with), _checked_keys(peers, "peers", public_keys)
+        self._audiences = _checked_keys(encrypt_to, "encrypt_to", audience)
         if self._key and self._peers is not None:
             self._peers.setdefault(party, (self._key.public,))
         self._trusted = listed(trusted)
         Trust(self._trusted)  # A malformed name is an error now, not after a long wait.
-        self._receiver = receiving.Receiver()
+        self._receiver = receiving.Receiver(identities(decrypt_with))
 
     def remote(self, value: Any, name: str, tag: str, parties: Iterable[Party]) -> None:
         """Send anything that `dump` takes. On return it is stored, and the caller may change it.
@@ -73,7 +87,15 @@ class Federation:
         recipients = dict.fromkeys(checked_parties(parties, "parties"))
         slots = [Slot(self._root, self._job_id, name, tag, self._party, to) for to in recipients]
         if slots:
-            sending.send(value, slots, self._key)
+            sending.send(value, {s: self._audience(s.recipient) for s in slots}, self._key)
+
+    def _audience(self, recipient: Party) -> Audience | None:
+        if self._audiences is not None and recipient not in self._audiences:
+            raise UsageError(
+                f"{self._root.url}: encrypt_to has no key for {recipient!r}, so nothing was sent. "
+                "Add its public key."
+            )
+        return None if self._audiences is None else self._audiences[recipient]
 
     def get(
         self, name: str, tag: str, parties: Iterable[Party], timeout: float | None = None
@@ -125,14 +147,18 @@ def _loading_into(session: Any) -> Callable[[], AbstractContextManager[None]]:
     return partial(loading_into, session)
 
 
-def _checked_peers(peers: Any) -> dict[Party, tuple[PublicKey, ...]] | None:
-    if peers is None:
+def _checked_keys(
+    given: Any, name: str, parse: Callable[[Any], _Keys | None]
+) -> dict[Party, _Keys] | None:
+    if given is None:
         return None
-    if not isinstance(peers, Mapping):
-        raise UsageError(f"peers must map parties to public keys, and is a {type(peers).__name__}.")
+    if not isinstance(given, Mapping):
+        raise UsageError(
+            f"{name} must map parties to public keys, and is a {type(given).__name__}."
+        )
     checked = {}
-    for party in checked_parties(list(peers), "the keys of peers"):
-        if (keys := public_keys(peers[party])) is None:
-            raise UsageError(f"peers has None for {party!r}. Give its public key.")
+    for party in checked_parties(list(given), f"the keys of {name}"):
+        if (keys := parse(given[party])) is None:
+            raise UsageError(f"{name} has None for {party!r}. Give its public key.")
         checked[party] = keys
     return checked

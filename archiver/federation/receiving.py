@@ -12,6 +12,9 @@ from typing import Any
 
 from archiver.archive import Archive
 from archiver.checks import UPGRADE
+from archiver.container.encryption.keys import (
+    DecryptWith,
+)
 from archiver.container.files.atomic_file import staging_root
 from archiver.container.files.base import ContainerReader
 from archiver.container.files.leftovers import collect_writes
@@ -42,7 +45,8 @@ SlotKeys = Mapping[Slot, Sequence[PublicKey] | None]
 class Receiver:
     """Takes each message once, though a retry or a failed removal may leave it in its slot."""
 
-    def __init__(self) -> None:
+    def __init__(self, decrypt_with: DecryptWith) -> None:
+        self._decrypt_with = decrypt_with
         self._taken = OrderedDict[str, str]()
         """The write id of the last message, by the slot's path."""
 
@@ -53,7 +57,8 @@ class Receiver:
             _wait(list(keys), start, limit)
             with ExitStack() as held:
                 # Every signature is checked before any message can run trusted code.
-                found = {s: held.enter_context(closing(_opened(s, keys[s]))) for s in keys}
+                opened = (_opened(slot, keys[slot], self._decrypt_with) for slot in keys)
+                found = dict(zip(keys, (held.enter_context(closing(each)) for each in opened)))
                 ids = {slot: _write_id(contents) for slot, contents in found.items()}
                 repeats = [s for s in keys if self._taken.get(s.location.path) == ids[s]]
                 if not repeats:
@@ -62,7 +67,7 @@ class Receiver:
                 for slot in repeats:  # One that was altered is refused, and stays.
                     Archive(found[slot]).verify()
             for slot in repeats:
-                _remove(slot, ids[slot])
+                _remove(slot, ids[slot], self._decrypt_with)
             _pause(repeats, start, limit)
         for slot, write_id in ids.items():
             self._consume(slot, write_id)
@@ -75,7 +80,7 @@ class Receiver:
         if len(self._taken) > _MOST_REMEMBERED:
             self._taken.popitem(last=False)
         try:
-            _remove(slot, write_id)
+            _remove(slot, write_id, self._decrypt_with)
         except ArchiveError as error:
             warnings.warn(f"a message was received, and may be there still. {error}", stacklevel=4)
 
@@ -99,7 +104,7 @@ def _pause(awaited: Sequence[Slot], start: float, limit: float) -> None:
     time.sleep(min(max(shortest, waited * share), longest, limit - waited))
 
 
-def _opened(slot: Slot, keys: Sequence[PublicKey] | None) -> Contents:
+def _opened(slot: Slot, keys: Sequence[PublicKey] | None, decrypt_with: DecryptWith) -> Contents:
     """Open a message, having checked its signature and its envelope. Its stream is not yet read."""
     location = slot.location
     refusal = SignatureError if keys else CorruptArchiveError
@@ -109,7 +114,10 @@ def _opened(slot: Slot, keys: Sequence[PublicKey] | None) -> Contents:
         found.file.close()
         raise refusal(f"{location.url}: this file is not a message. Remove it, and ask again.")
     found.location = None  # The file is about to go, so no value may count on reading it later.
-    contents = Contents(found, None, keys)
+    contents = Contents(found, None, keys, decrypt_with)
+    if contents.is_locked:
+        contents.close()
+        contents.check_unlocked()
     if misfits := slot.misfits(contents.metadata):
         contents.close()
         version = contents.metadata.get("federation")
@@ -130,13 +138,13 @@ def _write_id(message: Contents) -> str:
     return message.manifest.write_id
 
 
-def _remove(slot: Slot, write_id: str) -> None:
+def _remove(slot: Slot, write_id: str, decrypt_with: DecryptWith) -> None:
     """Once the slot is free its sender may fill it again, and that message must stay."""
 
     def is_current() -> bool:
         if not slot.is_filled():
             return False
-        with closing(_opened(slot, None)) as message:
+        with closing(_opened(slot, None, decrypt_with)) as message:
             return _write_id(message) == write_id
 
     location = slot.location

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from archiver.container.encryption.envelope import Audience, opened, own_keys
 from archiver.container.files.base import ContainerWriter
 from archiver.container.files.zip_writer import ZipFileWriter
 from archiver.container.format import manifest
-from archiver.container.signing import signatures
 from archiver.container.signing.keys import PrivateKey
+from archiver.container.write.writer import new_manifest
 from archiver.errors import ArchiveError, ConflictError, GaveUpError, PathInUseError, storage_errors
 from archiver.federation.parties import listing
 from archiver.federation.slots import Slot
@@ -22,8 +23,11 @@ from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, Job, Sink
 
 
-def send(value: Any, slots: Sequence[Slot], key: PrivateKey | None) -> None:
-    planner.dump(value, _Zips(slots, key), DumpOptions(metadata=slots[0].envelope, key=key))
+def send(value: Any, slots: Mapping[Slot, Audience | None], key: PrivateKey | None) -> None:
+    """Either every slot has an audience, or none has."""
+    first = next(iter(slots))
+    options = DumpOptions(metadata=first.envelope, key=key, audience=slots[first])
+    planner.dump(value, _Zips(slots, key), options)
 
 
 def _unread(slot: Slot) -> ConflictError:
@@ -51,8 +55,8 @@ class _Zips(ContainerWriter):
 
     concurrent = False
 
-    def __init__(self, slots: Sequence[Slot], key: PrivateKey | None) -> None:
-        self._slots, self._key = slots, key
+    def __init__(self, slots: Mapping[Slot, Audience | None], key: PrivateKey | None) -> None:
+        self._slots, self._audiences, self._key = list(slots), slots, key
         self._zips = [_zip_for(slot) for slot in slots]
         first = self._zips[0]
         self.url, self.write_id, self.threads = first.url, first.write_id, first.threads
@@ -76,6 +80,8 @@ class _Zips(ContainerWriter):
         """`first` is the first slot's manifest. If one delivery fails, the others still happen."""
         failures: dict[int, ArchiveError] = {}
         decoded = manifest.decode(first, self.url) if len(self._slots) > 1 else None
+        if decoded and decoded.is_locked:
+            decoded = opened(decoded, own_keys(), self.url)
 
         def deliver(number: int) -> None:
             slot, target = self._slots[number], self._zips[number]
@@ -97,9 +103,8 @@ class _Zips(ContainerWriter):
 
     def _addressed(self, old: manifest.Manifest, slot: Slot) -> bytes:
         addressed = replace(old.content, metadata=slot.envelope)
-        content = manifest.encode_content(addressed, old.codec, old.stream, old.stores)
-        records = [signatures.record(content, self._key)] if self._key else []
-        return manifest.encode(content, old.write_id, old.parts, old.stream, old.stores, records)
+        layout = old.write_id, old.parts, old.stream, old.stores
+        return new_manifest(addressed, old.codec, *layout, self._key, self._audiences[slot])
 
     def abort(self) -> None:
         for each in self._zips:

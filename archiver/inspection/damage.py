@@ -18,14 +18,14 @@ from archiver.tree.node import Node, dumps_of
 
 
 def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:
-    reader = contents.require_reader("be verified")
+    reader = contents.require_stored("be verified")
     manifest = reader.manifest
     with closing(Meter(progress, "Verifying")) as meter:
         faults = reader.find_damage(meter)
     stores = [manifest.stream, *manifest.stores]
     hit = {n for n, store in enumerate(manifest.stores) if faults.keys() & store.chunks}
     survey = _Survey(hit, faults)
-    if faults.keys() & manifest.stream.chunks:
+    if faults.keys() & manifest.stream.chunks or (faults and contents.is_locked):
         survey.damaged.append("")
     elif faults:
         for root in dumps_of(contents):
@@ -39,6 +39,7 @@ def check(contents: Contents, progress: Progress = False) -> dict[str, Any]:
         "faults": sorted(set(faults.values())),
         "damaged": survey.damaged,
         "intact": survey.intact,
+        **({"locked": True} if contents.is_locked else {}),
         **({"signer": reader.signer.fingerprint} if reader.signer else {}),
     }
 

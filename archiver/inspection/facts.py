@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from archiver.codecs.core import table
+from archiver.container.encryption.envelope import fingerprints
 from archiver.container.files.directory import DirectoryReader
 from archiver.container.format.manifest import Manifest
 from archiver.container.signing import signatures
@@ -25,6 +26,8 @@ _VERSION = re.compile(r"[0-9][A-Za-z0-9.!]*")
 
 def facts_of(contents: Contents) -> dict[str, Any]:
     """The names come from the stream itself: the manifest's list could be wrong or forged."""
+    if contents.is_locked:
+        return {"path": contents.url, **_of_archive(contents), "locked": True}
     names: set[str] = set()
     code: dict[int, dict[str, Any]] = {}
     roots = []
@@ -53,7 +56,7 @@ def _of_file(contents: Contents) -> dict[str, Any]:
 
 
 def _of_archive(contents: Contents) -> dict[str, Any]:
-    reader = contents.require_reader("be described")
+    reader = contents.require_stored("be described")
     manifest, content = reader.manifest, reader.manifest.content
     stores = [manifest.stream, *manifest.stores]
     methods = {chunk.compression for store in stores for chunk in store.chunks}
@@ -69,6 +72,7 @@ def _of_archive(contents: Contents) -> dict[str, Any]:
         "compression": sorted({method.partition("-")[0] for method in methods if method}),
         "digests": manifest.codec.algorithm,
         "signers": _signers(manifest),
+        "recipients": fingerprints(manifest),
     }
 
 

@@ -11,6 +11,10 @@ import pyarrow as pa
 from archiver.arguments import argument, whole_number
 from archiver.codecs.arrow.streams import Stream
 from archiver.codecs.frames import encoding
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    EncryptTo,
+)
 from archiver.container.files.opening import Format
 from archiver.container.signing.keys import SignedBy, SignWith
 from archiver.errors import (
@@ -57,7 +61,9 @@ def shuffle(
     format: Format | None = None,
     compression: str | None = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
     progress: Progress = False,
     source_options: StorageOptions = None,
     target_options: StorageOptions = None,
@@ -75,7 +81,7 @@ def shuffle(
     The other options are those of `load`, `dump` and `copy`.
     """
     salt_hash, limit = hashing.salted(salt), whole_number("memory_limit", memory_limit)
-    with closing(Contents(source, source_options, signed_by)) as contents:
+    with closing(Contents(source, source_options, signed_by, decrypt_with)) as contents:
         (store, where), *others = find_tables(contents, select)
         if others:
             first, second = (
@@ -100,6 +106,7 @@ def shuffle(
             metadata=contents.metadata,
             compression=compression,
             sign_with=sign_with,
+            encrypt_to=encrypt_to,
             progress=progress,
             storage_options=target_options,
         )

@@ -16,6 +16,10 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from archiver.arguments import whole_number
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    identities,
+)
 from archiver.container.format.chunk_codec import DIGESTS, FAST
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import ArchiveChangedError, UsageError, shown
@@ -54,6 +58,7 @@ class BatchReader(IterableDataset):
         seed: Shuffles the partitions, and the rows in each, anew for each epoch.
         even: As in `slice_rows`.
         signed_by: As in `load`: one of these keys must have signed each archive.
+        decrypt_with: As in `load`.
         storage_options: Credentials and settings for the URLs' back end.
     """
 
@@ -70,13 +75,14 @@ class BatchReader(IterableDataset):
         seed: int | None = None,
         even: bool = True,
         signed_by: SignedBy = None,
+        decrypt_with: DecryptWith = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._seed = None if seed is None else whole_number("seed", seed, None)
         self._even = bool(even)
         self._recipe = Recipe(features, labels, sample_weights, reserves)
-        listed, keys = _listed(paths), public_keys(signed_by)
+        listed, keys = _listed(paths), (public_keys(signed_by), identities(decrypt_with))
         self._tables = [
             table
             for path, options in zip(listed, options_by_path(listed, storage_options))

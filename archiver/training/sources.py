@@ -11,9 +11,17 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from archiver.container.encryption.keys import (
+    DecryptWith,
+)
 from archiver.container.format.chunk_codec import DIGESTS, FAST
 from archiver.container.signing.keys import SignedBy
-from archiver.errors import ArchiveChangedError, ArchiveNotFoundError, SignatureError
+from archiver.errors import (
+    ArchiveChangedError,
+    ArchiveNotFoundError,
+    DecryptionError,
+    SignatureError,
+)
 from archiver.pickling.load.contents import Contents
 from archiver.storage import StorageOptions, locate
 from archiver.storage.local import LocalStorage
@@ -24,19 +32,21 @@ from archiver.tree.scanning import Scan
 
 _MOST_OPEN = 16
 
+Keys = tuple[SignedBy, DecryptWith]
+
 
 class Origin(NamedTuple):
     """How to open an archive again, and to tell that it is the same."""
 
     path: str
     options: StorageOptions
-    signed_by: SignedBy
+    keys: Keys
     content_digest: str
 
     def open(self) -> Contents:
         try:
-            contents = Contents(self.path, self.options, self.signed_by)
-        except (ArchiveNotFoundError, SignatureError) as error:
+            contents = Contents(self.path, self.options, *self.keys)
+        except (ArchiveNotFoundError, DecryptionError, SignatureError) as error:
             raise self._changed() from error
         if _content_digest(contents) != self.content_digest:
             contents.close()
@@ -61,18 +71,18 @@ class Table(NamedTuple):
 
 
 def _content_digest(contents: Contents) -> str:
-    return contents.manifest.content_digest if contents.manifest else ""
+    return contents.reader.manifest.content_digest if contents.reader else ""
 
 
 def describe(
-    path: str, select: Any, options: StorageOptions, signed_by: SignedBy, recipe: Recipe
+    path: str, select: Any, options: StorageOptions, keys: Keys, recipe: Recipe
 ) -> Iterator[Table]:
     """Yield an archive's tables, and bind the recipe to them."""
     location = locate(path, options)
     is_local = isinstance(location.storage, LocalStorage)  # Then a later chdir must not matter.
     path = f"file://{location.path}" if is_local else path  # In a URL, `$` is not expanded again.
-    with closing(Contents(path, options, signed_by)) as contents:
-        origin = Origin(path, options, signed_by, _content_digest(contents))
+    with closing(Contents(path, options, *keys)) as contents:
+        origin = Origin(path, options, keys, _content_digest(contents))
         for store, where in find_tables(contents, select):
             if recipe.wants_all:
                 recipe.add_other_columns(Scan(contents, store, where, None).schema.names)

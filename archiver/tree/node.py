@@ -271,10 +271,10 @@ def naming_damage(contents: Contents) -> Iterator[None]:
 def damage_error(
     contents: Contents, causes: Collection[str], chunks: Collection[Chunk]
 ) -> CorruptArchiveError:
-    assert contents.manifest is not None
-    damaged, places = set(chunks), list[str]()
-    stores = {n for n, s in enumerate(contents.manifest.stores) if not damaged.isdisjoint(s.chunks)}
-    with suppress(ArchiveError):  # The stream may be damaged too.
+    assert contents.reader is not None
+    damaged, places, listed = set(chunks), list[str](), contents.reader.manifest.stores
+    stores = {n for n, store in enumerate(listed) if not damaged.isdisjoint(store.chunks)}
+    with suppress(ArchiveError):  # The stream may be damaged too, or encrypted.
         for root in dumps_of(contents) if stores else ():
             places += root.places_of(stores)
     text = f"{contents.url}: {_some(list(dict.fromkeys(causes)), '; ')}."

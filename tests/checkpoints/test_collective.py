@@ -45,9 +45,10 @@ from archiver.checkpoints.recovery import Recovery
 from archiver.container.write.remote import RemotePartWriter
 from tests.checkpoints.ranks import Pool, on_ranks
 from tests.checkpoints.test_distributed import PLACEMENTS, whole
+from tests.encryption.planted import WORD, assert_hidden, files_below, secret
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, bytes_read
-from tests.keys import ALICE, ALICE_PUB, BOB_PUB
+from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB
 
 Pair = namedtuple("Pair", "first second")
 
@@ -574,3 +575,21 @@ def on_memory(group, path):
 
 def test_a_save_does_not_keep_the_state_alive(ranks, tmp_path):
     assert ranks.run(2, on_memory, tmp_path) == [[True, True]] * 2
+
+
+def on_encrypted(group, url):
+    state = {"model": split(group, torch.from_numpy(secret()[WORD])), "own": PerRank(group.rank())}
+    with Checkpoints(url, process_group=group, encrypt_to=BOB_PUB) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, state, background=True)
+        filled = {"model": torch.zeros_like(state["model"]), "own": PerRank(None)}
+        assert checkpoints.restore_into(filled, decrypt_with=BOB) == 2
+        assert checkpoints.restore(decrypt_with=BOB)[1]["own"].value == filled["own"].value
+    return torch.equal(filled["model"].to_local(), state["model"].to_local()), filled["own"].value
+
+
+def test_ranks_encrypt_their_shards_and_reuse_them(ranks, tmp_path):
+    assert ranks.run(2, on_encrypted, tmp_path) == [(True, 0), (True, 1)]
+    assert_hidden(files_below(tmp_path))
+    large = [part for part in parts(tmp_path / "step-00000002") if part.stat().st_size >= MIB]
+    assert [part.stat().st_nlink > 1 for part in large] == [True, True]

@@ -201,6 +201,10 @@ def cli():
     return {}
 
 
+def encryption():
+    return {"state": _state()}
+
+
 def signing():
     archiver.dump(_state(), "model.zip")
     return {}

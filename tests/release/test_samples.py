@@ -163,6 +163,7 @@ def test_every_kind_has_a_sample():
 
     names = {name for content in contents for name in content["names"]}
     assert [kind for kind in table.KINDS if f"archiver.kinds.{kind}" not in names] == []
-    assert {store["kind"] for each in contents for store in each["stores"]} == {*table.STORE_KINDS}
+    kinds = {store["kind"] for each in contents for store in each["stores"]}
+    assert kinds == {*table.STORE_KINDS, "encrypted"}
     for form in (b'"zstd"]', b'"zstd-planes"]', b'"extents"', b'"plain"]', b'"archive"]'):
         assert any(form in manifest for manifest in manifests)

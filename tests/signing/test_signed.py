@@ -18,7 +18,7 @@ import pytest
 
 import archiver
 from archiver import SignatureError
-from archiver.container import add_signer
+from archiver.container import in_place
 from archiver.container.format.manifest import seal
 from tests.helpers import MIB, ROOT, bytes_read, forge_stream, forged_manifest
 from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB, CAROL, CAROL_PUB, sign
@@ -345,7 +345,7 @@ def test_a_zip_that_a_user_made_again_stays_signed_and_keeps_their_files(tmp_pat
 def test_two_signers_at_once_lose_no_signature(place, monkeypatch):
     """Each is held after its last check until the other has come as far, or has given up."""
     place.dump(np.arange(10.0), sign_with=CAROL)
-    check, checked = add_signer._check_unchanged, threading.Barrier(2)
+    check, checked = in_place._check_unchanged, threading.Barrier(2)
 
     def check_and_wait(*args):
         check(*args)
@@ -356,7 +356,7 @@ def test_two_signers_at_once_lose_no_signature(place, monkeypatch):
         with contextlib.suppress(archiver.ConflictError, archiver.ArchiveChangedError):
             return sign(place.url, key) and key
 
-    monkeypatch.setattr(add_signer, "_check_unchanged", check_and_wait)
+    monkeypatch.setattr(in_place, "_check_unchanged", check_and_wait)
     with ThreadPoolExecutor(2) as threads:
         signers = list(filter(None, threads.map(try_to_sign, [ALICE, BOB])))
     assert signers

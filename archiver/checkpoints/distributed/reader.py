@@ -26,6 +26,10 @@ from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, synchronize
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    identities,
+)
 from archiver.container.format.records import View
 from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignedBy, public_keys
@@ -59,10 +63,11 @@ class Reader(StorageReader):
         verify: bool = True,
         rename: Mapping[str, Any] | None = None,
         signed_by: SignedBy = None,
+        decrypt_with: DecryptWith = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._path, self._storage_options = path, storage_options
-        self._signed_by = public_keys(signed_by)
+        self._keys = public_keys(signed_by), identities(decrypt_with)
         self._options = LoadOptions(trusted=trusted, verify=verify, rename=rename)
 
     @classmethod
@@ -73,7 +78,7 @@ class Reader(StorageReader):
         self._path = checkpoint_id or self._path
 
     def read_metadata(self) -> Metadata:
-        self._contents = contents = Contents(self._path, self._storage_options, self._signed_by)
+        self._contents = contents = Contents(self._path, self._storage_options, *self._keys)
         paths = contents.manifest.content.distributed_keys if contents.manifest else None
         if contents.reader is None or paths is None:
             contents.close()

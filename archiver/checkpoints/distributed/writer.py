@@ -21,6 +21,10 @@ from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, synchronize
 from archiver.codecs.torch.shards import ShardedTensor
+from archiver.container.encryption.envelope import audience
+from archiver.container.encryption.keys import (
+    EncryptTo,
+)
 from archiver.container.signing.keys import SignWith, private_key
 from archiver.container.write.remote import RemoteParts
 from archiver.container.write.writer import ArchiveWriter
@@ -45,8 +49,8 @@ class _Shard(NamedTuple):
 class Writer(StorageWriter):
     """Pass as `storage_writer=` to `save` or `async_save`. Every rank must reach `path`.
 
-    `metrics` are for the policies of `Checkpoints`. The other options are those of `dump`. Only
-    the coordinator needs `sign_with`.
+    `metrics` and `public_metrics` are as in `Checkpoints`. The other options are those of `dump`.
+    Only the coordinator needs `sign_with` and `encrypt_to`.
     """
 
     def __init__(
@@ -57,6 +61,8 @@ class Writer(StorageWriter):
         metrics: Mapping[str, Any] | None = None,
         compression: str | None = None,
         sign_with: SignWith = None,
+        encrypt_to: EncryptTo = None,
+        public_metrics: bool = False,
         durable: bool = True,
         storage_options: StorageOptions = None,
     ) -> None:
@@ -66,6 +72,7 @@ class Writer(StorageWriter):
             metadata=checked_metadata(metadata),
             compression=compression,
             key=private_key(sign_with),
+            audience=audience(encrypt_to, None, public_metrics),
             durable=durable,
             storage_options=storage_options,
         )

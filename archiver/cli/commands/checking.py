@@ -11,6 +11,7 @@ from archiver.cli.application import command
 from archiver.cli.failures import CHECK_FAILED, explain
 from archiver.cli.options import (
     STANDARD_STREAM,
+    DecryptWith,
     Json,
     Path,
     SignedBy,
@@ -18,6 +19,7 @@ from archiver.cli.options import (
     source_of,
     storage_options_of,
 )
+from archiver.container.encryption.keys import identities
 from archiver.errors import CorruptArchiveError, SignatureError, UsageError
 from archiver.pickling.load.contents import Contents
 from archiver.storage import options_by_path
@@ -27,15 +29,18 @@ from archiver.storage import options_by_path
 def _verify(
     path: Path,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
-    """Check every digest, and name what is damaged."""
+    """Check every digest, and name what is damaged. An encrypted archive needs no key."""
     from archiver.inspection import damage
 
     source, options = source_of(path), storage_options_of(storage)
     try:
-        with closing(Contents(source, options, signed_by or None)) as contents:
+        with closing(
+            Contents(source, options, signed_by or None, decrypt_with or None)
+        ) as contents:
             found = damage.check(contents, terminal.shows_progress())
     except SignatureError as error:
         found = damage.refused(source, options, explain(error))
@@ -50,6 +55,7 @@ def _diff(
     old: Annotated[str, Argument(metavar="A", help="An archive, or a pickle. - is stdin.")],
     new: Annotated[str, Argument(metavar="B", help="What to compare it with.")],
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
@@ -58,10 +64,11 @@ def _diff(
 
     if old == new == STANDARD_STREAM:
         raise UsageError("stdin can be read only once. Name a path for A or for B.")
+    keys = signed_by or None, identities(decrypt_with or None)
     for_old, for_new = options_by_path([old, new], storage_options_of(storage))
     with (
-        closing(Contents(source_of(old), for_old, signed_by or None)) as before,
-        closing(Contents(source_of(new), for_new, signed_by or None)) as after,
+        closing(Contents(source_of(old), for_old, *keys)) as before,
+        closing(Contents(source_of(new), for_new, *keys)) as after,
     ):
         changes = differences(before, after, terminal.shows_progress())
     terminal.report({"same": not changes, "changes": changes}, as_json, reports.changes)

@@ -10,7 +10,9 @@ from archiver.cli import terminal
 from archiver.cli.application import command
 from archiver.cli.options import (
     Compression,
+    DecryptWith,
     Dump,
+    EncryptTo,
     Force,
     Format,
     Keys,
@@ -60,7 +62,9 @@ def _cp(
     ] = None,
     metadata: Metadata = None,
     sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     force: Force = False,
     source_settings: SourceSettings = None,
     target_settings: TargetSettings = None,
@@ -77,6 +81,8 @@ def _cp(
         metadata=metadata_of(metadata),
         sign_with=sign_with,
         signed_by=signed_by or None,
+        encrypt_to=encrypt_to or None,
+        decrypt_with=decrypt_with or None,
         source_options=storage_options_of(source_settings),
         target_options=for_target,
         progress=terminal.shows_progress(),

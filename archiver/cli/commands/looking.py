@@ -8,6 +8,7 @@ from typer import Option
 from archiver.cli import reports, terminal
 from archiver.cli.application import command
 from archiver.cli.options import (
+    DecryptWith,
     Dump,
     Json,
     Keys,
@@ -21,6 +22,7 @@ from archiver.cli.options import (
     storage_options_of,
     trusted_of,
 )
+from archiver.container.encryption.keys import identities
 from archiver.errors import ArchiveError, ArchiveNotFoundError
 from archiver.inspection.finding import find
 from archiver.pickling.load.contents import Contents
@@ -37,22 +39,24 @@ def _ls(
     everything: Annotated[bool, Option("--all", "-a", help="Fold and hide nothing.")] = False,
     dump: Annotated[int | None, Option(min=0, metavar="N", help="Only this dump, from 0.")] = None,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
     """Show the object's tree, with types, shapes, sizes and files; or a folder's checkpoints."""
     from archiver.inspection.tree import tree_of
 
+    options, own = storage_options_of(storage), identities(decrypt_with or None)
     try:
-        opened = closing(Contents(source_of(path), storage_options_of(storage), signed_by or None))
+        opened = closing(Contents(source_of(path), options, signed_by or None, own))
     except ArchiveNotFoundError:
         from archiver.checkpoints.steps import describe_steps
 
-        if keys or not (steps := describe_steps(path, storage_options_of(storage))):
+        if keys or not (steps := describe_steps(path, options, own)):
             raise
         if signed_by:
-            _check_signers(path, steps, storage_options_of(storage), signed_by)
-        shards = _shards_of_latest(path, steps, storage_options_of(storage))
+            _check_signers(path, steps, options, signed_by)
+        shards = _shards_of_latest(path, steps, options, own)
         terminal.report({"steps": steps, **_if_any(shards)}, as_json, reports.checkpoints)
         return
     with opened as contents:
@@ -75,13 +79,13 @@ def _check_signers(path: str, steps: list[Any], options: StorageOptions, keys: l
         Contents(run.path(step["step"]), options, keys).close()
 
 
-def _shards_of_latest(path: str, steps: list[Any], options: StorageOptions) -> list[Any]:
+def _shards_of_latest(path: str, steps: list[Any], options: StorageOptions, keys: Any) -> list[Any]:
     """Only the latest step is opened, so that a long run is still quick to list."""
     from archiver.checkpoints import Checkpoints
 
     for number in (step["step"] for step in steps if step["latest"]):
         step = Checkpoints(path, storage_options=options).path(number)
-        with suppress(ArchiveError), closing(Contents(step, options)) as contents:
+        with suppress(ArchiveError), closing(Contents(step, options, None, keys)) as contents:
             return shards_under([*dumps_of(contents)]) if may_hold_shards(contents) else []
     return []
 
@@ -93,6 +97,7 @@ def _info(
         bool, Option("--requirements", help="Print only the pins that a recipient needs.")
     ] = False,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
@@ -100,8 +105,12 @@ def _info(
     from archiver.inspection.facts import facts_of
 
     with closing(
-        Contents(source_of(path), storage_options_of(storage), signed_by or None)
+        Contents(
+            source_of(path), storage_options_of(storage), signed_by or None, decrypt_with or None
+        )
     ) as contents:
+        if requirements:
+            contents.check_unlocked()
         facts = facts_of(contents)
     if requirements:
         terminal.report(facts["requirements"], as_json, lambda pins: ([pin] for pin in pins))
@@ -121,6 +130,7 @@ def _show(
     profiles: TrustProfiles = None,
     trust_all: TrustAll = False,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
@@ -128,7 +138,9 @@ def _show(
     from archiver.inspection.summary import summary_of
 
     with closing(
-        Contents(source_of(path), storage_options_of(storage), signed_by or None)
+        Contents(
+            source_of(path), storage_options_of(storage), signed_by or None, decrypt_with or None
+        )
     ) as contents:
         value = find(contents, keys or (), dump, trusted_of(trust, profiles, trust_all))
         found = summary_of(value, rows, terminal.shows_progress())

@@ -12,7 +12,9 @@ from archiver.cli.application import command
 from archiver.cli.options import (
     STANDARD_STREAM,
     Compression,
+    DecryptWith,
     Dump,
+    EncryptTo,
     Force,
     Format,
     Keys,
@@ -29,6 +31,7 @@ from archiver.cli.options import (
     storage_options_of,
     target_of,
 )
+from archiver.container.encryption.keys import identities
 from archiver.container.signing.keys import private_key
 from archiver.errors import UsageError
 from archiver.pickling.load.contents import Contents
@@ -52,6 +55,8 @@ def _pack(
     ] = False,
     metadata: Metadata = None,
     sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
+    decrypt_with: DecryptWith = None,
     base: Annotated[
         str | None, Option(metavar="PATH", help="Take unchanged parts from this earlier archive.")
     ] = None,
@@ -73,11 +78,12 @@ def _pack(
         skip = disk.own_files(locate(output, for_target).url)
     else:
         skip = [os.fstat(output.fileno())]
-    if sign_with is not None:
-        options["sign_with"] = private_key(sign_with)
-        skip.append(os.stat(key := local_path(sign_with)))
+    options |= {"sign_with": private_key(sign_with), "encrypt_to": encrypt_to or None}
+    options["decrypt_with"] = identities(decrypt_with or None)
+    for key in map(local_path, filter(None, [sign_with, *(decrypt_with or ())])):
+        skip.append(os.stat(key))
         if key.startswith(f"{root}/"):
-            terminal.complain(f"note: {key} is the private key, so it is left out.")
+            terminal.complain(f"note: {key} is a private key, so it is left out.")
     files = disk.DiskFiles(root, exclude or (), "outside" if follow_links else "none", skip)
     api.dump(
         folder_of(files),
@@ -111,6 +117,7 @@ def _extract(
     dump: Dump = 0,
     force: Annotated[bool, Option("--force", help="Replace files that are in the way.")] = False,
     signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     source_settings: SourceSettings = None,
 ) -> None:
     """Write the files of an archive's folder, or one folder or file of it: all or nothing."""
@@ -121,7 +128,9 @@ def _extract(
 
     target, options = target_of(output, force=True), storage_options_of(source_settings)
     target = local_path(target) if isinstance(target, str) else target
-    with closing(Contents(source_of(source), options, signed_by or None)) as contents:
+    with closing(
+        Contents(source_of(source), options, signed_by or None, decrypt_with or None)
+    ) as contents:
         found = find(contents, keys or (), dump)
         files, is_one = extraction.files_of(found, keys[-1] if keys else None)
         if isinstance(target, str):

@@ -1,4 +1,4 @@
-"""keygen and sign: make a key, and add its signature to an archive."""
+"""keygen, sign and share: make a key, and add a signer or a recipient to an archive."""
 
 from contextlib import closing
 from typing import Annotated
@@ -7,7 +7,14 @@ from typer import Argument, Option
 
 from archiver.cli import terminal
 from archiver.cli.application import command
-from archiver.cli.options import ArchivePath, StorageSettings, storage_options_of
+from archiver.cli.options import (
+    ArchivePath,
+    DecryptWith,
+    EncryptTo,
+    SignedBy,
+    StorageSettings,
+    storage_options_of,
+)
 from archiver.pickling.load.contents import Contents
 
 
@@ -15,7 +22,10 @@ from archiver.pickling.load.contents import Contents
 def _keygen(
     name: Annotated[str, Argument(metavar="NAME", help="The files' path, without a suffix.")],
 ) -> None:
-    """Make a signing key, NAME.key, and its public key, NAME.pub. No file is ever replaced."""
+    """Make a key for signing and decrypting, NAME.key, and its public key, NAME.pub.
+
+    No file is ever replaced.
+    """
     from archiver.container.signing.keys import generate
 
     private, public, key = generate(name)
@@ -33,13 +43,33 @@ def _sign(
 
     A key's passphrase comes from $ARCHIVER_PASSPHRASE, or is asked for on a terminal.
     """
-    from archiver.container.add_signer import sign_archive
+    from archiver.container.in_place import sign_archive
     from archiver.container.signing.keys import private_key
 
     signer = private_key(key)
     assert signer is not None
     with closing(Contents(path, storage_options_of(storage))) as contents:
-        reader = contents.require_reader("be signed")
+        reader = contents.require_stored("be signed")
         is_new = sign_archive(reader, signer, terminal.shows_progress())
     done = "signed" if is_new else "already signed"
     terminal.show([[(done, "green"), f"  {contents.url}: by {signer.public.fingerprint}"]])
+
+
+@command("share", "data.zip --decrypt-with bob.key --encrypt-to eve.pub")
+def _share(
+    path: ArchivePath,
+    decrypt_with: DecryptWith,
+    encrypt_to: EncryptTo,
+    signed_by: SignedBy = None,
+    storage: StorageSettings = None,
+) -> None:
+    """Add recipients to an encrypted archive. Its data and its signatures stay as they are."""
+    from archiver.container.encryption.keys import identities, recipients
+    from archiver.container.in_place import share_archive
+
+    own, new = identities(decrypt_with), recipients(encrypt_to)
+    with closing(Contents(path, storage_options_of(storage), signed_by or None)) as contents:
+        reader = contents.require_stored("be shared")
+        is_new = share_archive(reader, own, new, terminal.shows_progress())
+    done, names = "shared" if is_new else "already shared", (key.fingerprint for key in new)
+    terminal.show([[(done, "green"), f"  {contents.url}: with {', '.join(names)}"]])

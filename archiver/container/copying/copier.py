@@ -12,13 +12,15 @@ from archiver.container.copying.layout import Layout, Part, grouped
 from archiver.container.copying.nearby import ChunkSupply
 from archiver.container.copying.server_copy import copy_on_server, copy_parts
 from archiver.container.copying.server_parts import ServerParts
+from archiver.container.encryption.envelope import Audience
 from archiver.container.files.base import ContainerReader, ContainerWriter
 from archiver.container.files.directory import DirectoryReader
 from archiver.container.files.opening import open_location
-from archiver.container.format.chunk_codec import EncodedChunk
-from archiver.container.format.manifest import Manifest
+from archiver.container.format.chunk_codec import FAST, STRONG, ChunkCodec, EncodedChunk
+from archiver.container.format.manifest import STREAM_NAME, Manifest
 from archiver.container.format.records import Chunk
 from archiver.container.read.reader import ArchiveReader
+from archiver.container.signing.keys import PrivateKey
 from archiver.container.write.part_plans import Entry, PartPlan
 from archiver.container.write.plans import Piece
 from archiver.container.write.writer import ArchiveWriter
@@ -42,9 +44,10 @@ def copy_archive(
 
     Args:
         manifest: The reader's own, or what `revised` made of it.
-        in_place: The caller has just verified every chunk, and writes to the reader's own path.
+        in_place: The target is the reader's own path, so its parts can be linked unread.
     """
     place, is_revised = target.location, manifest is not reader.manifest
+    is_verbatim = keep_compression and reader.key is None
     with ExitStack() as held:
         held.enter_context(closing(meter))
         reader = held.enter_context(reader.pinned([manifest.stream, *manifest.stores]))
@@ -52,10 +55,10 @@ def copy_archive(
         resumes = place is not None and keep_compression and not in_place
         if resumes:
             target.resume_copy_of(manifest)
-        writer = ArchiveWriter(target, manifest.codec._replace(level=level), meter)
+        writer = ArchiveWriter(target, ChunkCodec(manifest.codec.algorithm, level), meter)
         held.enter_context(writer)
         with writer.aborting():
-            if keep_compression and _copy_unread(reader, target, meter, in_place, is_revised):
+            if is_verbatim and _copy_unread(reader, target, meter, in_place, is_revised):
                 writer.end()
                 return
             layout, supply = Layout(manifest), ChunkSupply(reader, keep_compression)
@@ -74,6 +77,43 @@ def copy_archive(
             _write([p for p in parts if p.numbers[0] not in layout.placed], layout, supply, writer)
         stream, *stores = layout.stores()
         writer.commit_written(stores, stream, manifest)
+
+
+def copy_encrypted(
+    reader: ArchiveReader,
+    target: ContainerWriter,
+    level: int | None,
+    keep_compression: bool,
+    meter: Meter,
+    manifest: Manifest,
+    to: Audience,
+    key: PrivateKey | None,
+    base: Location | None,
+) -> None:
+    """Write the reader's content under new keys. So no file of an earlier write is of any use."""
+    if base:
+        warnings.warn(
+            f"{target.url} is copied in full, because a copy that encrypts has no use for a base. "
+            "Encrypt when you dump, with base=, and then copy the result as it is.",
+            stacklevel=3,
+        )
+    codec = ChunkCodec(manifest.codec.algorithm, level, STRONG if key else FAST)
+    with (
+        closing(meter),
+        reader.pinned([manifest.stream, *manifest.stores]) as pinned,
+        ArchiveWriter(target, codec, meter, None, key, to) as writer,
+    ):
+        with writer.aborting():
+            layout = Layout(manifest)
+            meter.expect(sum(chunk.size for chunk in layout.chunks))
+            # The usual names are made from digests of the plain text.
+            parts = [
+                part._replace(name=STREAM_NAME if part.name == STREAM_NAME else "")
+                for part in layout.missing_parts()
+            ]
+            _write(parts, layout, ChunkSupply(pinned, keep_compression), writer)
+        stream, *stores = layout.stores()
+        writer.commit_written(stores, stream, manifest.content)
 
 
 def _copy_unread(

@@ -110,7 +110,7 @@ class Layout:
             self._names[digits] += 1
         places, end = [], 0
         for chunk in chunks:
-            places.append(chunk._replace(part=name, offset=end + -end % ALIGNMENT))
+            places.append(chunk._replace(part=name, offset=end + -end % ALIGNMENT, secret=None))
             end = places[-1].offset + chunk.stored_size
         return Part(name, numbers, places)
 

@@ -22,13 +22,30 @@ from archiver.runtime.progress import Meter, Progress
 
 
 def revised(
-    reader: ArchiveReader, metadata: Metadata, key: PrivateKey | None, progress: Progress
+    reader: ArchiveReader,
+    metadata: Metadata,
+    key: PrivateKey | None,
+    progress: Progress,
+    *,
+    encrypts: bool = False,
 ) -> Manifest:
-    """Return the reader's own manifest if nothing would change."""
+    """Return the reader's own manifest if nothing would change.
+
+    For a reader that decrypts, it is that of a plain archive. With `encrypts`, it is left unsigned,
+    because the signature must cover the encrypted form.
+    """
     result = source = reader.manifest
-    if key:
+    if source.outer or encrypts:
+        if source.signatures:
+            warnings.warn(
+                f"{reader.url}: its signatures cover the bytes as they are stored, so a copy that "
+                "is encrypted or decrypted does not have them.",
+                stacklevel=3,
+            )
+        result = source = _encoded(dataclasses.replace(source, outer=None, recipients=()))
+    if key := None if encrypts else key:
         with closing(Meter(progress, "Verifying")) as meter:
-            result = _with_strong_digests(reader, meter)
+            result = _with_strong_digests(reader, source, meter)
     if any(name not in source.content.metadata for name in metadata) or any(
         repr(source.content.metadata[name]) != repr(value) for name, value in metadata.items()
     ):
@@ -56,9 +73,9 @@ def _encoded(new: Manifest) -> Manifest:
     return dataclasses.replace(new, content_bytes=content, signatures=[])
 
 
-def _with_strong_digests(reader: ArchiveReader, meter: Meter) -> Manifest:
+def _with_strong_digests(reader: ArchiveReader, source: Manifest, meter: Meter) -> Manifest:
     """Read and verify every chunk. Content that has BLAKE3 digests keeps its exact bytes."""
-    source, strong = reader.manifest, dict[Chunk, str]()
+    strong = dict[Chunk, str]()
     codec, is_strong = ChunkCodec(STRONG), source.codec.algorithm == STRONG
 
     def note(chunk: Chunk, data: memoryview) -> None:

@@ -86,8 +86,5 @@ def copy_parts(
         return False
     parts = {names[name]: size for name, size in source.parts.items()}
     stream, stores = moved(source.stream), [moved(store) for store in source.stores]
-    content, signatures = source.content_bytes, source.signatures
-    target.commit(
-        manifest.encode(content, target.write_id, parts, stream, stores, signatures), parts
-    )
+    target.commit(source.encoded(target.write_id, parts, stream, stores), parts)
     return True

@@ -133,7 +133,7 @@ class ServerParts:
         revision = None
         # Equal bytes prove nothing about chunks that the two manifests record differently.
         is_same = all(
-            self._layout.chunks[n][5:] == c[5:] for n, c in zip(part.numbers, part.places)
+            self._layout.chunks[n][5:7] == c[5:7] for n, c in zip(part.numbers, part.places)
         )
         if is_same and not self._source.container.remote:
             expected = root.storage.revision_of(self._bytes(part), part.size)

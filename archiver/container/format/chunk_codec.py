@@ -1,4 +1,7 @@
-"""Turn one chunk into the bytes that are stored, and back. Nothing else hashes or compresses it."""
+"""Turn one chunk into the bytes that are stored, and back.
+
+Nothing else hashes, compresses or encrypts a chunk.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from archiver.container.format import compression
-from archiver.container.format.records import MAX_CHUNK_BYTES, Chunk
+from archiver.container.format import cipher, compression
+from archiver.container.format.records import MAX_CHUNK_BYTES, Chunk, ChunkSecret
 from archiver.storage.base import Buffer
 
 FAST, STRONG = "xxh3-128", "blake3"
@@ -39,6 +42,7 @@ class EncodedChunk(NamedTuple):
     digest: str
     stored: Buffer
     compression: str | None
+    secret: ChunkSecret | None = None
 
 
 class ChunkCodec(NamedTuple):
@@ -47,6 +51,8 @@ class ChunkCodec(NamedTuple):
     algorithm: str = FAST
     level: int | None = None
     """The zstd level for new chunks, or None to store them as they are."""
+    outer_algorithm: str | None = None
+    """That of the digests of encrypted bytes, or None if chunks are not encrypted."""
 
     def digest(self, data: Buffer) -> str:
         return DIGESTS[self.algorithm](data)
@@ -60,14 +66,25 @@ class ChunkCodec(NamedTuple):
         return EncodedChunk(len(data), DIGESTS[self.algorithm](data), data, None)
 
     def encode(self, data: Buffer | EncodedChunk, width: int = 0) -> EncodedChunk:
-        """Hash and compress a chunk. Steps that it has already been through are not repeated."""
+        """Hash, compress and encrypt a chunk. No step that it has been through is repeated."""
         chunk = self.hashed(data)
-        if self.level is None or chunk.compression:
+        if chunk.secret:
             return chunk
-        return EncodedChunk(*chunk[:2], *compression.compress(chunk.stored, width, self.level))
+        if self.level is not None and not chunk.compression:
+            chunk = EncodedChunk(*chunk[:2], *compression.compress(chunk.stored, width, self.level))
+        if encryptor := self._encryptor(len(chunk.stored)):
+            return chunk._replace(stored=encryptor.update(chunk.stored), secret=encryptor.finish())
+        return chunk
 
-    def encode_through(self, data: Buffer, write: Callable[[int, Buffer], None]) -> str:
-        """Write an uncompressed chunk whose memory may be changing, and return its digest.
+    def _encryptor(self, most_bytes: int) -> cipher.Encryptor | None:
+        if self.outer_algorithm is None:
+            return None
+        return cipher.Encryptor(_HASHERS[self.outer_algorithm](), most_bytes)
+
+    def encode_through(
+        self, data: Buffer, write: Callable[[int, Buffer], None]
+    ) -> tuple[str, ChunkSecret | None]:
+        """Write an uncompressed chunk whose memory may be changing. Return its digest and key.
 
         Each block is copied, hashed and written while it is in the processor's cache, where the
         copy costs next to nothing. Copying the whole chunk first makes a dump a third slower.
@@ -75,19 +92,29 @@ class ChunkCodec(NamedTuple):
         import numpy as np
 
         hasher, block = _HASHERS[self.algorithm](), np.empty(_BLOCK_BYTES, np.uint8)
-        source = np.frombuffer(data, np.uint8)
+        source, encryptor = np.frombuffer(data, np.uint8), self._encryptor(_BLOCK_BYTES)
         for start in range(0, len(source), _BLOCK_BYTES):
             copy = block[: len(source) - start]
             copy[:] = source[start : start + _BLOCK_BYTES]
             hasher.update(copy.data)
-            write(start, copy.data)
-        return hasher.hexdigest()
+            write(start, encryptor.update(copy.data) if encryptor else copy.data)
+        return hasher.hexdigest(), encryptor.finish() if encryptor else None
 
-    def decode(self, stored: Buffer, chunk: Chunk, into: memoryview, verify: bool = True) -> None:
+    def decode(
+        self, stored: memoryview, chunk: Chunk, into: memoryview, verify: bool = True
+    ) -> None:
         """Put a chunk's original bytes in `into`, or raise ValueError with what is wrong.
 
         An uncompressed chunk is checked in place: the caller has read it straight into `into`.
+        An encrypted chunk is decrypted where it lies.
         """
+        if secret := chunk.secret:
+            # Every recipient can forge a tag. So a signature rests on a strong digest: that of the
+            # original bytes if there is one, or else that of the encrypted bytes.
+            rests_on_outer = verify and self.outer_algorithm == STRONG != self.algorithm
+            if rests_on_outer and DIGESTS[STRONG](stored) != secret.stored_digest:
+                raise ValueError("it fails its digest")
+            cipher.decrypt_in_place(stored, secret)
         if chunk.compression:
             compression.decompress(chunk, stored, into)
         if verify and DIGESTS[self.algorithm](into) != chunk.digest:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from archiver.container.format.records import (
     Chunk,
     Content,
     DumpEnd,
+    Encrypted,
     Metadata,
     Store,
     View,
@@ -37,7 +39,8 @@ FORMAT = "2.0"
 NAME = "manifest.json"
 VERSION_NAME = "version"
 STREAM_NAME = "pickle_archive"
-KNOWN_FEATURES: frozenset[str] = frozenset()
+ENCRYPTION = "encryption"
+KNOWN_FEATURES = frozenset({ENCRYPTION})
 WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")
 FILE_NAME = re.compile(
     r"pickle_archive|([0-9a-f]{12}-)?\d+\.(bin|arrow)|(staged|probe|moved|signer)\.tmp"
@@ -64,11 +67,28 @@ class Manifest:
     stream: Store
     stores: list[Store]
     signatures: list[Any]
+    recipients: Sequence[Any] = ()
+    """For each recipient of an encrypted archive, its key as wrapped for that recipient."""
+    outer: Manifest | None = None
+    """If this is the inner manifest of an encrypted archive, the one that is stored."""
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether this describes only the encrypted bytes of an archive."""
+        return self.content.encrypted is not None
 
     @property
     def content_digest(self) -> str:
         """Identifies the content. Unlike a write id, a forger cannot copy it to other content."""
         return DIGESTS[STRONG](self.content_bytes)
+
+    def encoded(
+        self, write_id: str, parts: dict[str, int], stream: Store, stores: list[Store]
+    ) -> bytes:
+        """Return the file for the same content, signatures and recipients under a new layout."""
+        assert self.outer is None
+        layout = write_id, parts, stream, stores
+        return encode(self.content_bytes, *layout, self.signatures, self.recipients)
 
 
 def _json(value: Any) -> bytes:
@@ -82,12 +102,17 @@ def encode_content(
     def chunks(store: Store) -> list[tuple[Any, ...]]:
         return [chunk[:3] if chunk.width else chunk[:2] for chunk in store.chunks]
 
-    optional = {"metrics": content.metrics, "distributed_keys": content.distributed_keys}
+    optional: dict[str, Any] = {
+        "metrics": content.metrics,
+        "distributed_keys": content.distributed_keys,
+    }
+    if content.encrypted:
+        optional["encrypted"] = content.encrypted._asdict()
     fields = {
         "metadata": content.metadata,
         "created": content.created,
         "writer": content.writer,
-        "requires": [],
+        "requires": [ENCRYPTION] if content.encrypted else [],
         "names": content.names,
         "packages": content.packages,
         "dumps": [dump._asdict() for dump in content.dumps],
@@ -109,6 +134,7 @@ def encode(
     stream: Store,
     stores: list[Store],
     signatures: list[Any],
+    recipients: Sequence[Any],
 ) -> bytes:
     numbers = {name: number for number, name in enumerate(parts)}
 
@@ -126,7 +152,8 @@ def encode(
         "stream": places(stream),
         "stores": [places(store) for store in stores],
     }
-    rest = _json({"layout": layout, "signatures": signatures})
+    optional = {"recipients": recipients} if recipients else {}
+    rest = _json({"layout": layout, "signatures": signatures, **optional})
     return seal(b'"format":"%s","content":%s,%s' % (FORMAT.encode(), content, rest[1:]))
 
 
@@ -192,11 +219,7 @@ def _parse(data: bytes, url: str) -> Manifest:
     content, end = json.JSONDecoder().raw_decode(text, opening.end())
     outer = json.loads(f"{text[: opening.end()]}null{text[end:]}")
     require(outer["content"] is None, "it has two contents")
-    unknown = set(content.pop("requires")) - KNOWN_FEATURES
-    codec = ChunkCodec(content.pop("algorithm"))
-    if codec.algorithm not in DIGESTS:
-        unknown.add(f"{codec.algorithm} digests")
-    _refuse_features(unknown, url)
+    _check_features(content, url)
 
     layout = outer["layout"]
     write_id, parts = layout["write_id"], dict(layout["parts"])
@@ -205,21 +228,51 @@ def _parse(data: bytes, url: str) -> Manifest:
         folder, _, file = name.partition("/")
         inside = folder == write_id and FILE_NAME.fullmatch(file)
         require(inside and _is_count(size), f"the part {name!r} is not under its write id")
+    places = layout["stream"], layout["stores"]
+    parsed, codec, stream, stores = parse_content(content, *places, parts, url)
+    exact, signatures = data[opening.end() : end], list(outer["signatures"])
+    recipients = outer["recipients"] if parsed.encrypted else []
+    limits.RECIPIENTS.check(len(recipients), url)
+    texts = [record[name] for record in recipients for name in ("key", "age")]
+    require(all(type(text) is str for text in texts), "bad recipients")
+    fields = opening[1], parsed, exact, codec, write_id, parts
+    return Manifest(*fields, stream, stores, signatures, recipients)
 
+
+def _check_features(content: dict[str, Any], url: str) -> None:
+    unknown = set(content["requires"]) - KNOWN_FEATURES
+    if content["algorithm"] not in DIGESTS:
+        unknown.add(f"{content['algorithm']} digests")
+    _refuse_features(unknown, url)
+
+
+def parse_content(
+    content: dict[str, Any],
+    stream_places: list[Any],
+    store_places: list[Any],
+    parts: dict[str, int],
+    url: str,
+) -> tuple[Content, ChunkCodec, Store, list[Store]]:
+    """Check a `content` against its chunks' places. Use this under `malformed`."""
+    _check_features(content, url)
+    is_encrypted, codec = (
+        ENCRYPTION in content.pop("requires"),
+        ChunkCodec(content.pop("algorithm")),
+    )
+    require(is_encrypted == ("encrypted" in content), "it is only half encrypted")
     limits.STORES.check(len(content["stores"]), url)
     chunks = _ChunkParser(parts, url)
-    stream = Store("stream", {}, chunks.parse(content.pop("stream"), layout["stream"]))
+    stream = Store("stream", {}, chunks.parse(content.pop("stream"), stream_places))
     stores = [
         Store(record["kind"], record["meta"], chunks.parse(record["chunks"], places))
-        for record, places in zip(content.pop("stores"), layout["stores"], strict=True)
+        for record, places in zip(content.pop("stores"), store_places, strict=True)
     ]
     _refuse_features({f"{name} compression" for name in chunks.unknown_compressions}, url)
     require(all(type(s.kind) is str and type(s.meta) is dict for s in stores), "bad store")
     parsed = _parse_content(content, stream.nbytes)
     _check_views(parsed.views, len(stores))
     _check_depth(parsed.metadata, url)
-    exact, signatures = data[opening.end() : end], list(outer["signatures"])
-    return Manifest(opening[1], parsed, exact, codec, write_id, parts, stream, stores, signatures)
+    return parsed, codec, stream, stores
 
 
 def _refuse_features(names: set[str], url: str) -> None:
@@ -236,12 +289,17 @@ def _is_count(value: object) -> bool:
 
 def _parse_content(fields: dict[str, Any], stream_size: int) -> Content:
     metrics, keys = fields.pop("metrics", None), fields.pop("distributed_keys", None)
+    encrypted = None
+    if "encrypted" in fields:
+        encrypted = Encrypted(*map(fields.pop("encrypted").__getitem__, Encrypted._fields))
+        require([*map(type, encrypted)] == [int, str, str], "bad encryption")
     content = Content(
         **{name: fields.pop(name) for name in ("metadata", "writer", "names", "packages", "views")},
         created=fields.pop("created", ""),
         dumps=[DumpEnd(dump["stream_end"], dump["views_end"]) for dump in fields.pop("dumps")],
         metrics=None if metrics is None else {name: float(n) for name, n in metrics.items()},
         distributed_keys=None if keys is None else {name: tuple(k) for name, k in keys.items()},
+        encrypted=encrypted,
         unknown=fields,
     )
     views = content.views

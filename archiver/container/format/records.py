@@ -18,6 +18,18 @@ Metadata = dict[str, Any]
 """The JSON object that a caller passed as `metadata=`."""
 
 
+class ChunkSecret(NamedTuple):
+    """What it takes to decrypt one chunk."""
+
+    key: bytes
+    tag: bytes
+    stored_digest: str
+    """Of the encrypted bytes. It alone is not secret."""
+
+    def __repr__(self) -> str:
+        return "<the key of a chunk>"
+
+
 class Chunk(NamedTuple):
     """One written chunk. The first three fields say what it holds, and the others where it is."""
 
@@ -28,6 +40,7 @@ class Chunk(NamedTuple):
     offset: int
     stored_size: int
     compression: str | None
+    secret: ChunkSecret | None = None
 
 
 class Store(NamedTuple):
@@ -95,6 +108,15 @@ class DumpEnd(NamedTuple):
     views_end: int
 
 
+class Encrypted(NamedTuple):
+    """The inner manifest of an encrypted archive."""
+
+    version: int
+    commitment: str
+    """Only one key fits it."""
+    data: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Content:
     """What a manifest's `content` says, apart from the stores and their chunks."""
@@ -108,5 +130,6 @@ class Content:
     views: list[View]
     metrics: dict[str, float] | None = None
     distributed_keys: Mapping[str, Sequence[Any]] | None = None
+    encrypted: Encrypted | None = None
     unknown: Mapping[str, Any] = field(default_factory=dict)
     """Keys that a later release wrote. Signing an archive keeps them."""

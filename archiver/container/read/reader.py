@@ -14,6 +14,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from archiver.checks import RESTORE
+from archiver.container.encryption import envelope
 from archiver.container.files.base import ContainerReader
 from archiver.container.format import manifest
 from archiver.container.format.chunk_codec import ChunkCodec, EncodedChunk
@@ -117,7 +118,7 @@ class ChunkReader:
         first = store.chunks[0]
         end = first.offset
         for chunk in store.chunks:
-            if chunk.compression or (chunk.part, chunk.offset) != (first.part, end):
+            if chunk.compression or chunk.secret or (chunk.part, chunk.offset) != (first.part, end):
                 return None
             end += chunk.size
         with _as_damage(self, store.chunks), self._open(first.part) as source:
@@ -202,10 +203,16 @@ class ChunkReader:
 
 
 class ArchiveReader(ChunkReader):
-    """Owns `container`. With `signed_by`, it hands out only what one of those keys signed."""
+    """Owns `container`. With `signed_by`, it hands out only what one of those keys signed.
+
+    Without `decrypt_with`, it reads an encrypted archive's bytes as they are stored.
+    """
 
     def __init__(
-        self, container: ContainerReader, signed_by: Sequence[PublicKey] | None = None
+        self,
+        container: ContainerReader,
+        signed_by: Sequence[PublicKey] | None = None,
+        decrypt_with: envelope.Keys | None = None,
     ) -> None:
         try:
             with signatures.demanded(signed_by):
@@ -215,6 +222,11 @@ class ArchiveReader(ChunkReader):
                 if signed_by is None
                 else signatures.check(self.manifest, signed_by, container.url)
             )
+            self.key: envelope.ArchiveKey | None = None
+            if decrypt_with is not None and self.manifest.is_locked:
+                with signatures.demanded(signed_by):
+                    self.key = envelope.unwrapped(self.manifest, decrypt_with, container.url)
+                    self.manifest = envelope.revealed(self.manifest, self.key, container.url)
         except BaseException:
             container.close()
             raise

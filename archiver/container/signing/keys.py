@@ -1,7 +1,7 @@
 """Ed25519 keys: read them from arguments and files, and generate new ones.
 
-This is the only module that imports `cryptography`. Keys are held as their 32 raw bytes, so that
-options with a key in them can be sent to another process.
+Keys are held as their 32 raw bytes, so that options with a key in them can be sent to another
+process.
 """
 
 from __future__ import annotations
@@ -91,6 +91,13 @@ class PrivateKey:
     def sign(self, message: bytes) -> bytes:
         return _ed25519().Ed25519PrivateKey.from_private_bytes(self.raw).sign(message)
 
+    def openssh(self) -> bytes:
+        """Return the text of a `.key` file."""
+        from cryptography.hazmat.primitives import serialization as s
+
+        key = _ed25519().Ed25519PrivateKey.from_private_bytes(self.raw)
+        return key.private_bytes(s.Encoding.PEM, s.PrivateFormat.OpenSSH, s.NoEncryption())
+
 
 def private_key(given: SignWith) -> PrivateKey | None:
     """Return the key that a `sign_with=` argument means."""
@@ -118,12 +125,16 @@ def public_keys(given: SignedBy) -> tuple[PublicKey, ...] | None:
 def _public(given: Any) -> list[PublicKey]:
     if isinstance(given, PublicKey):
         return [given]
-    is_path = isinstance(given, str | os.PathLike)
-    kind = _ed25519().Ed25519PublicKey
-    keys = _read_public(given) if is_path else [given]
+    _ed25519()
+    if isinstance(given, str | os.PathLike):
+        return parse_public(read_key_file(given), given)
+    return _checked_public([given], None)
+
+
+def _checked_public(keys: list[Any], path: Any) -> list[PublicKey]:
     for key in keys:
-        if not isinstance(key, kind):
-            raise _wrong_key(given if is_path else None, key, "public")
+        if not isinstance(key, _ed25519().Ed25519PublicKey):
+            raise _wrong_key(path, key, "public")
     return [PublicKey(key.public_bytes_raw()) for key in keys]
 
 
@@ -143,9 +154,9 @@ def _expanded(path: Any) -> str:
     return os.path.expanduser(os.path.expandvars(os.fsdecode(path)))
 
 
-def _read(path: Any) -> bytes:
+def read_key_file(path: Any) -> bytes:
     # This looks like a key's text. It may be secret, so the error must not show it.
-    if re.search(r"\n|-----BEGIN|^ssh-ed25519 ", os.fsdecode(path)):
+    if re.search(r"\n|-----BEGIN|^ssh-ed25519 |AGE-SECRET-KEY-", os.fsdecode(path)):
         raise UsageError("expected the path of a key, not its text. Pass a path or a key object.")
     try:
         with open(_expanded(path), "rb") as file:
@@ -157,23 +168,23 @@ def _read(path: Any) -> bytes:
         ) from error
 
 
-def _read_public(path: Any) -> list[Any]:
+def parse_public(data: bytes, path: Any) -> list[PublicKey]:
     """Return every key in a file, from PEM blocks and from lines in OpenSSH's format."""
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
 
-    data = _read(path)
-    if b"PRIVATE KEY-----" in data:
+    if b"PRIVATE KEY-----" in data or b"AGE-SECRET-KEY-" in data:
         raise UsageError(f"{_shown(path)}: this is a private key. Name its public key, NAME.pub.")
     lines = [line for line in map(bytes.strip, data.splitlines()) if line[:1] not in b"#"]
     try:
         keys: list[Any] = [*map(serialization.load_pem_public_key, _PEM_BLOCK.findall(data))]
         if keys:  # PEM allows any text around its blocks.
             lines = [line for line in lines if line.startswith(b"ssh-")]
-        if keys := [*keys, *map(serialization.load_ssh_public_key, lines)]:
-            return keys
+        keys += map(serialization.load_ssh_public_key, lines)
     except (ValueError, UnsupportedAlgorithm):
-        pass
+        keys = []
+    if keys:
+        return _checked_public(keys, path)
     raise UsageError(
         f"{_shown(path)}: this is not a public key, in PEM or OpenSSH's form. {_MAKE_ONE}"
     )
@@ -183,7 +194,7 @@ def _read_private(path: Any) -> Any:
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
 
-    data, shown = _read(path), _shown(path)
+    data, shown = read_key_file(path), _shown(path)
     if b"PRIVATE KEY-----" not in data:
         raise UsageError(
             f"{shown}: this is not a private key, in PEM or OpenSSH's form. Name NAME.key, not "
@@ -228,13 +239,11 @@ def _passphrase(shown: str) -> bytes:
 def generate(name: str) -> tuple[str, str, PublicKey]:
     """Write `name.key` and `name.pub`, both or neither. Return their paths, and the public key."""
     key = _ed25519().Ed25519PrivateKey.generate()
-    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
     stem = _expanded(name)
     if "://" in stem or not os.path.basename(stem):
         raise UsageError(f"{_shown(name)!r} is not a name for local files. Use one such as alice.")
     public = PublicKey(key.public_key().public_bytes_raw())
-    secret = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
+    secret = PrivateKey(public, key.private_bytes_raw()).openssh()
     files = {f"{stem}.key": (secret, 0o600), f"{stem}.pub": (f"{public.text}\n".encode(), 0o666)}
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
     with storage_errors(_shown(stem), "write the keys"), ExitStack() as undo:

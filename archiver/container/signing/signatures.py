@@ -62,7 +62,7 @@ def _is_ours(each: Any) -> bool:
 def signers(manifest: Manifest, among: Sequence[PublicKey] | None = None) -> list[PublicKey]:
     """Return the keys whose signatures hold."""
     claimed = [claim for claim in claims(manifest) if among is None or claim[0] in among]
-    if not claimed or manifest.codec.algorithm != STRONG:
+    if not claimed or (manifest.outer or manifest).codec.algorithm != STRONG:
         return []
     message = _message(manifest.content_bytes)
     return list(dict.fromkeys(key for key, signature in claimed if key.made(signature, message)))

@@ -217,7 +217,8 @@ class PartWriter:
         index = len(chunks) - 1
 
         def fill() -> None:
-            chunks[index] = chunks[index]._replace(digest=self.codec.encode_through(data, write))
+            digest, secret = self.codec.encode_through(data, write)
+            chunks[index] = chunks[index]._replace(digest=digest, secret=secret)
 
         return fill
 
@@ -229,9 +230,10 @@ class PartWriter:
             self._open.add(part.sink)
         if padding := -part.length % ALIGNMENT:
             part.sink.write(_PADDING[:padding])
-        for (chunks, piece), (size, digest, stored, method) in zip(batch, prepared):
+        for (chunks, piece), (size, digest, stored, method, secret) in zip(batch, prepared):
             offset = part.length + -part.length % ALIGNMENT
-            chunks.append(Chunk(size, digest, piece.width, part.name, offset, len(stored), method))
+            place = part.name, offset, len(stored)
+            chunks.append(Chunk(size, digest, piece.width, *place, method, secret))
             part.length = offset + len(stored)
         return part.sink
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 
+from archiver.container.encryption.envelope import ArchiveKey
 from archiver.container.files.base import ContainerWriter, PartDestination
 from archiver.container.format.chunk_codec import ChunkCodec
 from archiver.container.format.records import Chunk
@@ -41,6 +42,8 @@ class RemotePartWriter(NamedTuple):
     write_id: str
     codec: ChunkCodec
     access: Access | None
+    base_key: ArchiveKey | None = None
+    """That of an encrypted base. New chunks need no key: each gets its own."""
 
     def at(self, location: Location | None) -> RemotePartWriter:
         return self._replace(location=location)
@@ -66,7 +69,11 @@ class RemotePartWriter(NamedTuple):
                 if base:
                     for write_id, revisions in (known or {}).items():
                         reuse.remember(write_id, revisions)
-                    writer.base = reuse.open_base(base, cast("ContainerWriter", folder), self.codec)
+                    target, key = cast("ContainerWriter", folder), self.base_key
+                    if key or not self.codec.outer_algorithm:
+                        writer.base = reuse.open_base(
+                            base, target, self.codec, [key] if key else []
+                        )
                 stores = writer.write(plans, last=True)
                 if not location.storage.remote:  # Only this machine can sync what it wrote.
                     paths, storage = map(location.child, writer.parts), location.storage

@@ -13,6 +13,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+from archiver.container.encryption import envelope
 from archiver.container.files.base import ContainerWriter
 from archiver.container.files.directory import DirectoryReader, read_manifest
 from archiver.container.format.chunk_codec import ChunkCodec, EncodedChunk
@@ -38,14 +39,18 @@ class Reused(NamedTuple):
     revision: str
 
 
-def open_base(location: Location, target: ContainerWriter, codec: ChunkCodec) -> Base | None:
+def open_base(
+    location: Location, target: ContainerWriter, codec: ChunkCodec, keys: envelope.Keys
+) -> Base | None:
     """Return None where nothing could be reused. A bad base makes a dump slower, never fail."""
     if not target.copies_from(location):
         return None
     try:
         if found := read_manifest(location):
-            reader = ArchiveReader(DirectoryReader(location, found.data))
-            same = reader.codec.algorithm == codec.algorithm
+            container = DirectoryReader(location, found.data)
+            reader = ArchiveReader(container, None, keys if codec.outer_algorithm else None)
+            # So a plain part never gets into an encrypted archive, nor the other way round.
+            same = reader.codec == codec._replace(level=None) and not reader.manifest.is_locked
             return Base(location, reader, target, codec.level is not None) if same else None
         if location.url == target.url or location.storage.kind(location.path) == "file":
             return None
@@ -64,6 +69,7 @@ class Base:
     ) -> None:
         self._location, self._reader, self._target = location, reader, target
         self._manifest = manifest = reader.manifest
+        self.key = reader.key
         self._known = _known.get(manifest.write_id, {})
         self._whole: dict[str, str | None] = {}
         parts: dict[str, list[Chunk]] = {}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
 
+from archiver.container.encryption.envelope import Audience, hide, own_keys
 from archiver.container.files.base import ContainerWriter
 from archiver.container.format import manifest
 from archiver.container.format.chunk_codec import ChunkCodec
@@ -33,6 +35,25 @@ def forked_error(url: str) -> UsageError:
     )
 
 
+def new_manifest(
+    content: Content,
+    codec: ChunkCodec,
+    write_id: str,
+    parts: dict[str, int],
+    stream: Store,
+    stores: list[Store],
+    key: PrivateKey | None,
+    audience: Audience | None,
+) -> bytes:
+    """Encode a manifest. It is encrypted first, and then signed."""
+    recipients: list[Any] = []
+    if audience:
+        content, codec, stream, stores, recipients = hide(content, codec, stream, stores, audience)
+    encoded = manifest.encode_content(content, codec, stream, stores)
+    records = [signatures.record(encoded, key)] if key else []
+    return manifest.encode(encoded, write_id, parts, stream, stores, records, recipients)
+
+
 class ArchiveWriter:
     """Any failure aborts the write, and leaves what was at the path.
 
@@ -47,10 +68,12 @@ class ArchiveWriter:
         meter: Meter,
         base: Location | None = None,
         key: PrivateKey | None = None,
+        audience: Audience | None = None,
     ) -> None:
+        assert (audience is None) == (codec.outer_algorithm is None)
         self.url = container.url
         self._container, self._codec, self._meter = container, codec, meter
-        self._base, self._key = base, key
+        self._base, self._key, self._audience = base, key, audience
         self.parts = PartWriter(container, codec, meter)
         self._stores: list[Store] = []
         self._ended, self._process = False, os.getpid()
@@ -70,13 +93,14 @@ class ArchiveWriter:
             _open_writers.add(self)
             self._container.begin()
             if self._base:
-                self.parts.base = reuse.open_base(self._base, self._container, self._codec)
+                keys = [*own_keys(), *(self._audience.base_keys if self._audience else ())]
+                self.parts.base = reuse.open_base(self._base, self._container, self._codec, keys)
 
     def remote(self) -> RemotePartWriter:
         """Return the handle by which other processes write parts. A zip has no use for it."""
-        container = self._container
+        container, key = self._container, self.parts.base.key if self.parts.base else None
         return RemotePartWriter(
-            container.location, container.write_id, self._codec, container.access
+            container.location, container.write_id, self._codec, container.access, key
         )
 
     def write(self, plans: Iterable[Plan]) -> None:
@@ -95,14 +119,12 @@ class ArchiveWriter:
     ) -> None:
         """A copy passes its source's manifest as `content`, to keep its bytes and signatures."""
         with self.aborting():
+            parts, write_id = dict(sorted(self.parts.parts.items())), self._container.write_id
             if isinstance(content, manifest.Manifest):
-                encoded, records = content.content_bytes, content.signatures
+                data = content.encoded(write_id, parts, stream, stores)
             else:
-                encoded = manifest.encode_content(content, self._codec, stream, stores)
-                records = [signatures.record(encoded, self._key)] if self._key else []
-            parts = dict(sorted(self.parts.parts.items()))
-            write_id = self._container.write_id
-            data = manifest.encode(encoded, write_id, parts, stream, stores, records)
+                layout = write_id, parts, stream, stores
+                data = new_manifest(content, self._codec, *layout, self._key, self._audience)
             manifest.check_limits(data, self.url, UnpicklableError)
             self._check_process()
             self._container.commit(data, parts)

@@ -13,6 +13,11 @@ from typing import IO, Any, NamedTuple
 
 from archiver import limits
 from archiver.checks import RESTORE, malformed, require
+from archiver.container.encryption import envelope
+from archiver.container.encryption.keys import (
+    DecryptWith,
+    identities,
+)
 from archiver.container.files.base import ContainerReader
 from archiver.container.files.opening import OtherFile, OtherFolder, open_file, open_for_reading
 from archiver.container.files.source_file import SourceFile
@@ -51,8 +56,13 @@ class ParsedDump(NamedTuple):
 
 class Contents:
     def __init__(
-        self, path: Any, storage_options: StorageOptions, signed_by: SignedBy = None
+        self,
+        path: Any,
+        storage_options: StorageOptions,
+        signed_by: SignedBy = None,
+        decrypt_with: DecryptWith = None,
     ) -> None:
+        keys = identities(decrypt_with)
         self.signed_by = public_keys(signed_by)
         """Whoever opens the archive again passes these on. They can be pickled."""
         is_open = isinstance(path, OtherFile | OtherFolder | ContainerReader | PickleFile)
@@ -79,9 +89,9 @@ class Contents:
         self.url: str = opened.url
         self.plain = opened if isinstance(opened, PickleFile) else None
         self.reader = (
-            None if isinstance(opened, PickleFile) else ArchiveReader(opened, self.signed_by)
+            None if isinstance(opened, PickleFile) else ArchiveReader(opened, self.signed_by, keys)
         )
-        self.manifest: Manifest | None = self.reader.manifest if self.reader else None
+        self._manifest = self.reader.manifest if self.reader else None
         self.is_nested = False
         self._closed = False
         self._parsing = threading.RLock()
@@ -91,8 +101,23 @@ class Contents:
     def __getstate__(self) -> dict[str, object]:
         """A copy is closed, and only describes the archive. That is all that an outline needs."""
         absent = dict.fromkeys(("plain", "reader", "signed_by", "_first"))
-        kept = {name: vars(self)[name] for name in ("url", "manifest", "is_nested", "_metadata")}
+        kept = {name: vars(self)[name] for name in ("url", "is_nested", "_metadata")}
+        kept["_manifest"] = self._manifest and envelope.without_keys(self._manifest)
         return {**absent, **kept, "files": {}, "_closed": True}
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether it is encrypted, and no key was given. Its stored bytes can still be read."""
+        return self._manifest is not None and self._manifest.is_locked
+
+    def check_unlocked(self) -> None:
+        if self._manifest and self._manifest.is_locked:
+            raise envelope.locked_error(self._manifest, self.url)
+
+    @property
+    def manifest(self) -> Manifest | None:
+        self.check_unlocked()
+        return self._manifest
 
     def nested(self, data: Buffer) -> Contents:
         return open_nested(self.url, data)
@@ -126,6 +151,11 @@ class Contents:
 
     def require_reader(self, purpose: str) -> ArchiveReader:
         """Return the reader, for work that a plain pickle does not allow."""
+        self.check_unlocked()
+        return self.require_stored(purpose)
+
+    def require_stored(self, purpose: str) -> ArchiveReader:
+        """Return the reader, for work that can do with an archive's encrypted bytes."""
         self.check_open()
         if self.reader is None:
             assert self.plain is not None
@@ -139,9 +169,9 @@ class Contents:
 
     @cached_property
     def _stream_bytes(self) -> bytes:
-        assert self.reader is not None
+        reader = self.require_reader("be read")
         with limits.memory_errors(self.url):
-            return self.reader.read_bytes(self.reader.manifest.stream.chunks)
+            return reader.read_bytes(reader.manifest.stream.chunks)
 
     def stream(self) -> IO[bytes]:
         """Return the verified stream, at its start, with a position of its own."""
@@ -252,6 +282,7 @@ def open_nested(url: str, data: Buffer) -> Contents:
         found = open_file(MemorySource(data), url, None)
         require(isinstance(found, ContainerReader), "it is not one")
         inner = Contents(found, None)
+        require(not inner.is_locked, "it is encrypted")
         assert inner.manifest is not None
         size = sum(store.nbytes for store in (inner.manifest.stream, *inner.manifest.stores))
         require(size <= len(data), "it is compressed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from archiver.container.encryption.envelope import Audience
 from archiver.container.files.base import ContainerWriter
 from archiver.container.files.opening import Format, check_format, open_for_writing
 from archiver.container.format.chunk_codec import FAST, STRONG, ChunkCodec
@@ -23,6 +24,7 @@ class DumpOptions:
     metadata: Metadata = field(default_factory=dict)
     compression: str | None = None
     key: PrivateKey | None = None
+    audience: Audience | None = None
     durable: bool = True
     progress: Progress = False
     storage_options: StorageOptions = None
@@ -39,11 +41,12 @@ class DumpOptions:
 
     def writer(self, path: Any, base: Any = None) -> ArchiveWriter:
         """Return a writer that has not begun. `path` may also be a `ContainerWriter`."""
-        codec = ChunkCodec(STRONG if self.key else FAST, parse_level(self.compression))
+        algorithm, level = STRONG if self.key else FAST, parse_level(self.compression)
+        codec = ChunkCodec(algorithm, level, algorithm if self.audience else None)
         meter = Meter(self.progress, "Saving")
         base = locate_base(base, self.storage_options)
         container = path if isinstance(path, ContainerWriter) else self.container(path)
-        return ArchiveWriter(container, codec, meter, base, self.key)
+        return ArchiveWriter(container, codec, meter, base, self.key, self.audience)
 
 
 def _remove_old(location: Location) -> None:

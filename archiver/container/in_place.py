@@ -1,24 +1,27 @@
-"""Sign an archive that exists, in one commit.
+"""Add a signer or a recipient to an archive that exists, in one commit.
 
-Invariant: what is signed is what was read and verified here. If the archive is replaced meanwhile,
-the newer one stays.
+Invariant: if the archive is replaced meanwhile, the newer one stays.
 """
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from archiver.container.copying.copier import copy_archive
 from archiver.container.copying.revising import revised
+from archiver.container.encryption.envelope import Keys, shared
+from archiver.container.encryption.keys import Recipient
 from archiver.container.files.base import ContainerReader, ContainerWriter
 from archiver.container.files.directory import DirectoryWriter
 from archiver.container.files.opening import open_location
 from archiver.container.files.write_ids import write_ids_in
 from archiver.container.files.zip_reader import ZipReader
 from archiver.container.files.zip_writer import ZipFileWriter
+from archiver.container.format.manifest import Manifest
 from archiver.container.read.reader import ArchiveReader
 from archiver.container.signing.keys import PrivateKey
 from archiver.errors import ConflictError, UsageError, printable, storage_errors
@@ -32,26 +35,46 @@ _FIRST_PAUSE_SECONDS = 0.01
 
 def sign_archive(reader: ArchiveReader, key: PrivateKey, progress: Progress = False) -> bool:
     """Add a signer to the archive that `reader` reads. Return False if it is one already."""
+    location = _checked_location(reader)
+    return _replace(
+        reader, location, revised(reader, {}, key, progress), Meter(progress, "Signing")
+    )
+
+
+def share_archive(
+    reader: ArchiveReader, keys: Keys | None, new: Sequence[Recipient], progress: Progress = False
+) -> bool:
+    """Add recipients to the archive that `reader` reads. Return False if none of them is new."""
+    location = _checked_location(reader)
+    manifest = shared(reader.manifest, keys, new, reader.url)
+    return _replace(reader, location, manifest, Meter(progress, "Sharing"))
+
+
+def _checked_location(reader: ArchiveReader) -> Location:
     source, location = reader.manifest, reader.container.location
     if location is None:
         raise UsageError(
-            f"{reader.url}: this cannot be signed in place. Copy it to a path with `archiver cp`."
+            f"{reader.url}: this cannot be changed in place. Copy it to a path with `archiver cp`."
         )
     if others := reader.container.other_files(source.parts):
         raise UsageError(
-            f"{reader.url}: signing writes the zip again, which would lose {printable(others[0])} "
-            "and any other file that is not the archive's. Sign a copy from `archiver cp`."
+            f"{reader.url}: this writes the zip again, which would lose {printable(others[0])} "
+            "and any other file that is not the archive's. Use a copy from `archiver cp`."
         )
-    if (signed := revised(reader, {}, key, progress)) is source:
+    return location
+
+
+def _replace(reader: ArchiveReader, location: Location, manifest: Manifest, meter: Meter) -> bool:
+    if manifest is reader.manifest:
         return False
     target: ContainerWriter
-    with storage_errors(reader.url, "sign the archive"):
+    with storage_errors(reader.url, "change the archive"):
         if isinstance(reader.container, ZipReader):
             target = ZipFileWriter(location, False, reader.container.source.revision)
         else:
             target = DirectoryWriter(location, False)
     target.before_commit = partial(_before_commit, reader, location, target)
-    copy_archive(reader, target, None, True, Meter(progress, "Signing"), signed, in_place=True)
+    copy_archive(reader, target, None, True, meter, manifest, in_place=True)
     if location.storage.stages:
         with suppress(OSError):  # Later signers ignore a mark in the archive's own folder.
             location.storage.delete(f"{target.claim.folder}/{_MARK}")
@@ -81,8 +104,9 @@ def _wait_for_turn(location: Location, folder: str, ignored: set[str]) -> None:
         # Not `random`, whose state belongs to the caller.
         time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * os.urandom(1)[0] / 128)
     raise ConflictError(
-        f"{location.url}: somebody else is signing the archive. Sign again when they have "
-        "finished. If their process was killed, `archiver gc --older-than 1m` removes its files."
+        f"{location.url}: somebody else is signing or sharing the archive. Try again when they "
+        "have finished. If their process was killed, `archiver gc --older-than 1m` removes its "
+        "files."
     )
 
 
@@ -94,6 +118,6 @@ def _check_unchanged(reader: ArchiveReader, location: Location) -> None:
         if found.manifest == reader.container.manifest:
             return
     raise ConflictError(
-        f"{reader.url}: the archive changed while it was being signed, and was left as it is "
-        "now. Look at it, and sign again."
+        f"{reader.url}: the archive changed while it was being signed or shared, and was left as "
+        "it is now. Look at it, and try again."
     )

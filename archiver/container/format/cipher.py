@@ -1,0 +1,66 @@
+"""AES-256-GCM for one chunk.
+
+Invariant: a key is drawn at random here, encrypts one message, and is never given to an encryptor
+again. So the nonce can be fixed, and no process, thread, fork or retry can repeat one.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from archiver.container.format.records import ChunkSecret
+from archiver.storage.base import Buffer
+
+KEY_BYTES, TAG_BYTES = 32, 16
+
+_NONCE = bytes(12)
+_BLOCK_BYTES = 256 << 10
+"""A block and its plain text fit in the cache of one core."""
+_SLACK_BYTES = 15
+"""Older releases of cryptography want this much more room than they fill."""
+
+
+def _cipher(key: bytes, tag: bytes | None = None) -> Any:
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+    return Cipher(algorithms.AES(key), modes.GCM(_NONCE, tag))
+
+
+def _new_buffer(size: int) -> memoryview:
+    import numpy as np
+
+    return np.empty(size + _SLACK_BYTES, np.uint8).data
+
+
+class Encryptor:
+    """Encrypts one chunk, in as many blocks as the caller likes. The size stays the same."""
+
+    def __init__(self, hasher: Any, most_bytes: int) -> None:
+        self._key, self._hasher = os.urandom(KEY_BYTES), hasher
+        self._context, self._output = _cipher(self._key).encryptor(), _new_buffer(most_bytes)
+
+    def update(self, data: Buffer) -> memoryview:
+        """Return the encrypted bytes, which the next call overwrites."""
+        encrypted = self._output[: self._context.update_into(data, self._output)]
+        self._hasher.update(encrypted)
+        return encrypted
+
+    def finish(self) -> ChunkSecret:
+        self._context.finalize()
+        return ChunkSecret(self._key, self._context.tag, self._hasher.hexdigest())
+
+
+def decrypt_in_place(data: memoryview, secret: ChunkSecret) -> None:
+    """If this raises ValueError, what it has left in `data` must not be used."""
+    from cryptography.exceptions import InvalidTag
+
+    context = _cipher(secret.key, secret.tag).decryptor()
+    output = _new_buffer(min(len(data), _BLOCK_BYTES))
+    for start in range(0, len(data), _BLOCK_BYTES):
+        block = data[start : start + _BLOCK_BYTES]
+        block[:] = output[: context.update_into(block, output)]
+    try:
+        context.finalize()
+    except InvalidTag:
+        raise ValueError("it fails its authentication tag") from None
