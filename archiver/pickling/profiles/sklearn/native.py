@@ -24,7 +24,7 @@ _LEAF = -1
 
 def new_tree(cls: Any, features: Any, classes: Any, outputs: Any) -> Any:
     classes = array(classes, "n_classes", "i", whole(outputs, "n_outputs", 1))
-    require(classes.min() > 0 and classes.max() < 2**31, "n_classes is out of range")
+    check_range(classes, "n_classes", 2**31, start=1)
     return cls.__new__(cls, whole(features, "n_features", 1), classes, outputs)
 
 
@@ -41,7 +41,8 @@ def finish_tree(tree: Any, state: Any, review: Review) -> None:
     depth = whole(state["max_depth"], "max_depth", 0, count)
     tree.__setstate__(state)
     # `decision_path` takes only enough memory for paths of the declared depth.
-    require(tree.compute_node_depths().max() <= depth + 1, "it is deeper than its max_depth")
+    deeper = np.count_nonzero(tree.compute_node_depths() > depth + 1)
+    require(not deeper, "it is deeper than its max_depth")
 
 
 def finish_distance(distance: Any, state: Any, review: Review) -> None:

@@ -32,9 +32,9 @@ def part(value: Any, what: str, *classes: str) -> State:
 
 
 def whole(value: Any, what: str, least: int = 0, most: int = 2**31 - 1) -> int:
-    fits = (type(value) is int or isinstance(value, np.integer)) and least <= value <= most
-    require(fits, f"{what} is not a whole number from {least} to {most}")
-    return int(value)
+    if (type(value) is int or isinstance(value, np.integer)) and least <= value <= most:
+        return int(value)
+    raise ValueError(f"{what} is not a whole number from {least} to {most}")
 
 
 def flag(value: Any, what: str) -> bool:
@@ -69,17 +69,22 @@ def own(state: State, name: str, kinds: str, *shape: int | None) -> Any:
     return state[name]
 
 
-def check_range(values: Any, what: str, end: int) -> None:
-    fits = not values.size or (values.min() >= 0 and values.max() < end)
-    require(fits, f"{what} is out of range")
+def check_range(values: Any, what: str, end: int, start: int = 0) -> None:
+    # For the small arrays of a tree, `argmin` is several times faster than `min`.
+    if (
+        values.size
+        and not start <= values.item(values.argmin()) <= values.item(values.argmax()) < end
+    ):
+        raise ValueError(f"{what} is out of range")
 
 
 def check_branches(count: int, parents: Any, left: Any, right: Any) -> None:
     """Check that the nodes form a tree: each but the root has one parent, which is before it."""
     require(count == 2 * len(parents) + 1, "its nodes do not form a tree")
-    require((np.minimum(left, right) > parents).all(), "a node's child is not after the node")
+    early = np.count_nonzero(np.minimum(left, right) <= parents)
+    require(not early, "a node's child is not after the node")
     children = np.concatenate((left, right))
-    require(children.max(initial=0) < count, "a node's child is out of range")
+    check_range(children, "a node's child", count)
     is_child = np.zeros(count, bool)
     is_child[children] = True
     require(np.count_nonzero(is_child) == count - 1, "a node has two parents")

@@ -79,9 +79,10 @@ def _finish(model: Any, state: Any, review: Review) -> None:
     """Check and set the attributes of a class that is written in Python."""
     cls: Any = type(model)
     state = {} if state is None else expect(state, dict)
-    state = {sys.intern(expect(name, str)): value for name, value in state.items()}
+    state = dict(zip(map(sys.intern, state), state.values()))  # `intern` takes only text.
     for name in state:
-        require(name[:2] != "__", f"it has the attribute {name}, which other code may obey")
+        if name[:2] == "__":
+            raise ValueError(f"it has the attribute {name}, which other code may obey")
     # Histogram boosting that stops early by a scorer leaves its own method in an attribute.
     method = state.get("_raw_predict")
     if rebinds := type(method) is MethodType and method == MethodType(_never_called, model):
