@@ -11,6 +11,7 @@ import pickle
 import sys
 from collections.abc import Iterable, Mapping
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
 from archiver import kinds
@@ -66,6 +67,11 @@ def _name_of(definition: Any) -> str:
 
 
 def _dotted(entry: Any, option: str) -> str:
+    if isinstance(entry, ModuleType) and entry.__name__ == "archiver.profiles":
+        raise UsageError(
+            f"{argument(option)} has the module archiver.profiles. Pass one profile in it, such as "
+            "archiver.profiles.sklearn."
+        )
     if not isinstance(entry, str):
         return _name_of(entry)
     if option == "trusted" and entry in PROFILES:

@@ -247,6 +247,12 @@ def test_the_error_says_when_a_profile_would_help():
         assert "profile" not in str(caught.value).replace(__name__, "")
 
 
+@pytest.mark.parametrize("mistake", ["sklearn", archiver.profiles])
+def test_a_near_miss_is_told_how_to_name_the_profile(mistake):
+    with pytest.raises(archiver.UsageError, match=r"archiver\.profiles\.sklearn"):
+        round_trip(1, trusted=[mistake])
+
+
 def test_the_hint_imports_no_library_and_a_profile_can_be_pickled():
     assert pickle.loads(pickle.dumps(PROFILE)) is PROFILE
     script = """
