@@ -26,6 +26,14 @@ def python(script, *args, executable=sys.executable, check=True, env=None, **opt
     return done
 
 
+def pytest_in_child(file, folder, env=None):
+    """Run the tests of one file in a new process."""
+    options = "-q", "-p", "no:cacheprovider", "--basetemp", folder / "inner"
+    script = "import sys, pytest; sys.exit(pytest.main())"
+    done = python(script, file, *options, env=env, cwd=ROOT, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def round_trip(obj, **options):
     return archiver.loads(archiver.dumps(obj), **options)
 

@@ -154,6 +154,12 @@ def checkpoints():
     }
 
 
+def huggingface():
+    from tests.checkpoints.tiny_gpt import rows, tiny_gpt
+
+    return {"model": tiny_gpt(), "train_rows": rows(8), "test_rows": rows(2)}
+
+
 def graphlab():
     shutil.copytree(ROOT / "tests/foreign/graphlab/data/tc64_nested_shared", "old_archive")
     return {}

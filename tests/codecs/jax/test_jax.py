@@ -2,17 +2,13 @@
 
 from pathlib import Path
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, pytest_in_child, python
 
 FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 
 
 def test_in_a_process_with_jax(tmp_path):
-    tests = Path(__file__).with_name("with_jax.py")
-    options = "-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "inner"
-    script = "import sys, pytest; sys.exit(pytest.main())"
-    done = python(script, tests, *options, env=FOUR_DEVICES, cwd=ROOT, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
+    pytest_in_child(Path(__file__).with_name("with_jax.py"), tmp_path, FOUR_DEVICES)
 
 
 def test_the_example():
