@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import archiver
-from archiver.codecs.frames import writing
+from archiver.codecs.frames import tiling
 from archiver.errors import UsageError
 from archiver.training import BatchReader, slice_rows
 from tests.checkpoints.ranks import on_ranks
@@ -46,7 +46,7 @@ def numbers(paths, batch_size=4, **options):
 @pytest.fixture
 def chain(saved, monkeypatch):
     """The numbers below 49, in three tables of two archives, and partitions of ten rows."""
-    monkeypatch.setattr(writing, "PARTITION_ROWS", 10)
+    monkeypatch.setattr(tiling, "PARTITION_ROWS", 10)
     return [
         saved({"a": table(0, 23), "none": table(0, 0), "b": [table(23, 30)]}),
         saved(table(30, 49)),
@@ -104,7 +104,7 @@ def test_a_seed_shuffles_partitions_and_rows_anew_for_each_epoch(chain):
 
 
 def test_only_a_workers_own_rows_and_columns_are_read(saved, monkeypatch):
-    monkeypatch.setattr(writing, "PARTITION_ROWS", 5000)
+    monkeypatch.setattr(tiling, "PARTITION_ROWS", 5000)
     path = saved(pa.table({name: np.arange(80_000) for name in "abn"}))
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("RANK", "1")
@@ -120,7 +120,7 @@ def test_only_a_workers_own_rows_and_columns_are_read(saved, monkeypatch):
 
 
 def test_one_partition_is_read_ahead_and_a_dropped_iterator_ends_its_thread(saved, monkeypatch):
-    monkeypatch.setattr(writing, "PARTITION_ROWS", 5000)
+    monkeypatch.setattr(tiling, "PARTITION_ROWS", 5000)
     batches = iter(numbers(saved(table(0, 40_000))))
     before = set(threading.enumerate())
     with bytes_read() as total:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -11,8 +12,8 @@ import pyarrow as pa
 from archiver import kinds
 from archiver.codecs.arrow import tables
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.frames import encoding, streaming, writing
-from archiver.codecs.frames.writing import Rows
+from archiver.codecs.frames import encoding, streaming, tiling, writing
+from archiver.codecs.frames.tiling import Rows
 
 _ARRAY_OVERHEAD_BYTES = 512
 """The memory that an array takes apart from its values. It dominates for very short arrays."""
@@ -58,24 +59,19 @@ def _tables(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, wanted_bytes: int | None
 ) -> Iterator[pa.Table]:
     """Join batches until they fill a partition."""
-    held: list[pa.RecordBatch] = []
-    size, limit = 0, writing.partition_bytes(len(schema), wanted_bytes)
     coded = [column for column, kind in enumerate(schema.types) if writing.has_dictionary(kind)]
-    for batch in batches:
-        size += sum(_new_dictionaries(batch[c], held[-1][c] if held else None) for c in coded)
-        held.append(batch)
-        size += sum(encoding.weight(array) + _ARRAY_OVERHEAD_BYTES for array in batch.columns)
-        del batch
-        if size >= limit:
-            yield pa.Table.from_batches(held, schema)
-            held, size = [], 0
-    yield pa.Table.from_batches(held, schema)
+
+    def weigh(batch: pa.RecordBatch, before: pa.RecordBatch | None) -> int:
+        size = sum(encoding.weight(array) + _ARRAY_OVERHEAD_BYTES for array in batch.columns)
+        new = (_new_dictionaries(batch[c], before[c]) for c in coded if before is not None)
+        return size + sum(new)
+
+    groups = streaming.regrouped(batches, weigh, tiling.partition_bytes(len(schema), wanted_bytes))
+    return map(partial(pa.Table.from_batches, schema=schema), groups)
 
 
-def _new_dictionaries(array: pa.Array, before: pa.Array | None) -> int:
+def _new_dictionaries(array: pa.Array, before: pa.Array) -> int:
     """Return the size of the dictionaries that an array does not share with the one before it."""
-    if before is None:
-        return 0
     pairs = zip(encoding.dictionaries(array), encoding.dictionaries(before))
     return sum(encoding.weight(a) for a, b in pairs if not encoding.same_memory(a, b))
 

@@ -19,7 +19,8 @@ from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import schemas, writing
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.scanning import rows_without_columns
-from archiver.codecs.frames.writing import Rows, arrow_column, one_array
+from archiver.codecs.frames.tiling import Rows
+from archiver.codecs.frames.writing import arrow_column, one_array
 from archiver.container.format.records import View
 
 _ARRAY_COLUMN = "values"

@@ -19,7 +19,7 @@ from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.dask import reading
 from archiver.codecs.dask.partitions import Source, unless_nested
-from archiver.codecs.frames.writing import Rows
+from archiver.codecs.frames.tiling import Rows
 from archiver.codecs.pandas import sections
 from archiver.container.format.records import View
 

@@ -26,7 +26,8 @@ from archiver.codecs.core.saver import Saver
 from archiver.codecs.dask import threaded
 from archiver.codecs.dask.saving import _run_on_cluster
 from archiver.codecs.frames.sections import SectionWriter, Written
-from archiver.codecs.frames.writing import KIND, Rows, measurers_of
+from archiver.codecs.frames.tiling import Rows
+from archiver.codecs.frames.writing import KIND, measurers_of
 from archiver.container.format.records import Chunk, View
 from archiver.container.write.unordered import UnorderedPlan, UnorderedWriter
 from archiver.errors import ArchiveError, UnpicklableError, printable

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from archiver.checks import require
-from archiver.codecs.frames import writing
+from archiver.codecs.frames import tiling, writing
 from archiver.codecs.frames.reading import FrameStore
 from archiver.codecs.frames.statistics import Measurer
-from archiver.codecs.frames.writing import KIND, PartitionMeta, Rows
+from archiver.codecs.frames.tiling import Rows
+from archiver.codecs.frames.writing import KIND, PartitionMeta
 from archiver.container.format.records import Chunk, Store
 from archiver.container.write.plans import StorePlan, cut
 from archiver.container.write.unordered import UnorderedWriter
@@ -31,7 +32,7 @@ class Written(NamedTuple):
     partitions: list[PartitionMeta]
     dictionaries: list[list[int]]
     chunks: Sequence[Chunk]
-    rest_chunks: int
+    rest: Sequence[Chunk]
 
 
 class SectionWriter:
@@ -53,12 +54,16 @@ class SectionWriter:
                 self._dictionaries.append(cell)
                 return len(self._dictionaries) - 1
 
-        batches = [(rows, list(writing.spans_of(rows)))] if rows else []
-        size = len(rest) + sum(weight for _, spans in batches for _, _, weight in spans)
-        cells = writing.CellWriter(partitions, add_dictionary, len(measurers), measurers)
-        tail = list(cut(rest))
-        chunks = writer.write(StorePlan(KIND, {}, size, chain(cells.pieces(batches), tail)), 0)
-        return Written(partitions, dictionaries, chunks, len(tail))
+        chunks: Sequence[Chunk] = ()
+        if rows:
+            found = tiling.partitions_of(rows)
+            cells = writing.CellWriter(partitions, add_dictionary, len(measurers), measurers)
+            pieces = cells.pieces(tiling.bands_of(found))
+            plan = StorePlan(KIND, {}, tiling.size_of(found), pieces, divisible=True)
+            chunks = writer.write(plan, 0)
+        # The rest differs from dump to dump, so `base=` could not reuse a part that held it.
+        tail = writer.write(StorePlan(KIND, {}, len(rest), cut(rest)), 0)
+        return Written(partitions, dictionaries, chunks, tail)
 
     def join(
         self, sections: Iterable[Written], schema: pa.Schema
@@ -70,11 +75,10 @@ class SectionWriter:
         for section in sections:
             for cell in chain(section.dictionaries, *(p["cells"] for p in section.partitions)):
                 cell[0] += start
-            start += sum(chunk.size for chunk in section.chunks)
+            start += sum(chunk.size for chunk in (*section.chunks, *section.rest))
             partitions += section.partitions
-            chunks += section.chunks
-            cell_chunks = len(section.chunks) - section.rest_chunks
-            counts.append([len(section.partitions), cell_chunks, section.rest_chunks])
+            chunks += *section.chunks, *section.rest
+            counts.append([len(section.partitions), len(section.chunks), len(section.rest)])
         meta = {"schema": writing.schema_text(schema), "partitions": partitions}
         return meta | {"dictionaries": self._dictionaries, "sections": counts}, chunks
 

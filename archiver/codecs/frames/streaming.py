@@ -2,11 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from archiver.codecs.frames.writing import Rows
+from archiver.codecs.frames.tiling import Rows, round_down
 from archiver.container.format.records import View
 from archiver.errors import CorruptArchiveError, UnpicklableError, printable
+
+
+def regrouped(
+    batches: Iterable[Any], weigh: Callable[[Any, Any], int], limit: int
+) -> Iterator[list[Any]]:
+    """Gather batches of Arrow or polars until they weigh about `limit` bytes.
+
+    A group ends at a round row number, as in `tiling`, wherever its batches end. `weigh` gets a
+    batch and the one before it in the group, or None.
+    """
+    held: list[Any] = []
+    start = stop = size = 0
+    for batch in batches:
+        weight = weigh(batch, held[-1] if held else None)
+        held.append(batch)
+        stop, size = stop + len(batch), size + weight
+        del batch
+        if size >= limit:
+            # No slice of a large batch is kept, since it would keep the whole batch in memory.
+            step = 1 if weight >= limit else round_down((stop - start) * limit / size)
+            start = stop - stop % step
+            rest = _take_last(held, stop - start)
+            yield held
+            held, size = rest, sum(map(weigh, rest, [None, *rest]))
+            del rest
+    if held:
+        yield held
+
+
+def _take_last(batches: list[Any], rows: int) -> list[Any]:
+    """Remove the last rows from a list of batches, and return them."""
+    taken = []
+    while rows:
+        batch = batches.pop()
+        if (kept := len(batch) - rows) > 0:
+            batches.append(batch[:kept])
+            batch = batch[kept:]
+        taken.append(batch)
+        rows -= len(batch)
+    return taken[::-1]
 
 
 def counted(source: object, view: View, batches: Iterable[Rows], url: str) -> Iterator[Rows]:

@@ -1,4 +1,4 @@
-"""Plan a frame store: choose its partitions, and cut their cells into chunks.
+"""Plan a frame store: encode the cells of its partitions, and cut them into chunks.
 
 Cells are encoded only as the container asks for them, so the copies fit in the memory budget.
 """
@@ -8,24 +8,21 @@ from __future__ import annotations
 import base64
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypedDict
+from itertools import accumulate, chain, pairwise
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.frames import encoding, layouts, schemas
+from archiver.codecs.frames import encoding, layouts, schemas, tiling
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.statistics import Measurer, Statistics
-from archiver.container.format.records import CHUNK_BYTES, View
+from archiver.codecs.frames.tiling import Band, Column, Rows
+from archiver.container.format.records import View
 from archiver.container.write.plans import Piece, StorePlan, cut
 
 KIND = "frame"
-PARTITION_ROWS = 1 << 18
-PARTITION_BYTES = 32 << 20
-_MIN_CELL_BYTES = 32 << 10
-"""A very wide frame's partitions may exceed `PARTITION_BYTES`, to keep its manifest small."""
 _SMALL_BYTES = 32 << 10
 _JOINED_BYTES = 256 << 10
 _WIDE_COLUMNS = 256
@@ -54,24 +51,6 @@ class FrameMeta(OptionalMeta):
     schema: str
     partitions: list[PartitionMeta]
     dictionaries: list[list[int]]
-
-
-class Column(NamedTuple):
-    take: Callable[[int, int], Any]
-    """Returns rows as an Arrow array, chunked or not, or as NumPy values of a fixed width."""
-    weigh: int | Callable[[int, int], int]
-    """The bytes of one row, or a function that estimates the bytes of a range of rows."""
-    breaks: Sequence[int] = ()
-    """Rows at which a partition must begin."""
-
-
-class Rows(NamedTuple):
-    """Columns that are in memory together: a whole frame, or one batch of a stream."""
-
-    length: int
-    columns: Sequence[Column]
-    whole: bool = False
-    """Whether they must be one partition."""
 
 
 def arrow_column(values: pa.Array | pa.ChunkedArray) -> Column:
@@ -131,21 +110,25 @@ def save(
 ) -> int:
     """Plan a store, and return a persistent id for it. `extra` goes into its metadata."""
     meta: FrameMeta = {"schema": schema_text(schema), "partitions": [], "dictionaries": [], **extra}
-    size = None
+    size, is_single = None, False
+    bands: Iterable[Band]
     if isinstance(source, Rows):
-        spans = list(spans_of(source)) or [(0, 0, 0)]  # Even 0 rows can have a dictionary.
-        size = sum(weight for _, _, weight in spans)
-        batches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]] = [(source, spans)]
+        # Even 0 rows can have a dictionary.
+        partitions = tiling.partitions_of(source) or [
+            tiling.Partition(source.columns, 0, 0, [0] * len(schema))
+        ]
+        size, is_single = tiling.size_of(partitions), len(partitions) == 1
+        bands = [partitions] if is_single else tiling.bands_of(partitions)
     else:
-        batches = ((rows, spans_of(rows)) for rows in source)
+        bands = chain.from_iterable(map(tiling.bands_of, map(tiling.partitions_of, source)))
 
     def add_dictionary(cell: list[int]) -> int:
         meta["dictionaries"].append(cell)
         return len(meta["dictionaries"]) - 1
 
     # A frame of one partition has nothing to skip, and there may be thousands of such frames.
-    measurers = [] if size is not None and len(spans) == 1 else measurers_of(schema, extra)
-    pieces = CellWriter(meta["partitions"], add_dictionary, len(schema), measurers).pieces(batches)
+    measurers = [] if is_single else measurers_of(schema, extra)
+    pieces = CellWriter(meta["partitions"], add_dictionary, len(schema), measurers).pieces(bands)
     view["store"] = saver.add_store(StorePlan(KIND, meta, size, pieces, divisible=True))
     return saver.add_view(view)
 
@@ -159,41 +142,8 @@ def schema_text(schema: pa.Schema) -> str:
     return base64.b64encode(schemas.encode(schema)).decode()
 
 
-def partition_bytes(columns: int, wanted: int | None = None) -> int:
-    return max(wanted or PARTITION_BYTES, columns * _MIN_CELL_BYTES)
-
-
-def spans_of(rows: Rows) -> Iterator[tuple[int, int, int]]:
-    """Yield each partition's first row, the row after its last, and its estimated size."""
-    if rows.whole:
-        yield 0, rows.length, sum(_weight(column, rows.length) for column in rows.columns)
-        return
-    widths = [column.weigh for column in rows.columns if isinstance(column.weigh, int)]
-    uneven = [column.weigh for column in rows.columns if not isinstance(column.weigh, int)]
-    widest, row_bytes = max(widths, default=0), sum(widths)
-    limit = partition_bytes(len(rows.columns))
-    most = PARTITION_ROWS if rows.columns else rows.length
-    start, count = 0, most
-    for end in sorted({rows.length, *(row for column in rows.columns for row in column.breaks)}):
-        while start < end:
-            tried = min(count, end - start)
-            cells = [weigh(start, start + tried) for weigh in uneven]
-            size = sum(cells) + tried * row_bytes
-            fullness = max(size / limit, max([tried * widest, *cells]) / CHUNK_BYTES)
-            if fullness > 1 and tried > 1:
-                count = max(1, min(int(tried / fullness), tried * 7 // 8))
-                continue
-            yield start, start + tried, size
-            start += tried
-            count = min(most, 2 * count) if fullness < 0.5 else count
-
-
-def _weight(column: Column, rows: int) -> int:
-    return rows * column.weigh if isinstance(column.weigh, int) else column.weigh(0, rows)
-
-
 class CellWriter:
-    """Lays cells end to end, and records where each begins."""
+    """Lays cells end to end, tile after tile, and records where each begins."""
 
     def __init__(
         self,
@@ -207,28 +157,32 @@ class CellWriter:
         self._measurers = measurers
         self._wide = columns > _WIDE_COLUMNS
         self._position = 0
+        self._starts_part = False
         self._ready: list[Piece] = []
         self._small: list[memoryview] = []
         self._small_size = self._small_width = 0
         self._recent: dict[int, list[tuple[pa.Array, int]]] = {}
 
-    def pieces(
-        self, batches: Iterable[tuple[Rows, Iterable[tuple[int, int, int]]]]
-    ) -> Iterator[Piece]:
-        for rows, spans in batches:
-            for start, stop, _ in spans:
-                partition: PartitionMeta = {"rows": stop - start, "cells": []}
-                for number, column in enumerate(rows.columns):
-                    self._add_cell(partition, number, column.take(start, stop))
+    def pieces(self, bands: Iterable[Band]) -> Iterator[Piece]:
+        return chain.from_iterable(map(self._band, bands))  # This frees each band before the next.
+
+    def _band(self, band: Band) -> Iterator[Piece]:
+        records: list[PartitionMeta] = [{"rows": p.stop - p.start, "cells": []} for p in band]
+        for tile in tiling.tiles_of(band):
+            self._starts_part = True
+            for (columns, start, stop, _), record in zip(band, records):
+                for number in tile:
+                    self._add_cell(record, number, columns[number].take(start, stop))
                     if self._ready:
                         yield from self._take_ready()
-                self._partitions.append(partition)
-            del rows, spans  # Free this batch of a stream before the next one is read.
-        self._join_small()
-        yield from self._take_ready()
+            self._join_small()
+            yield from self._take_ready()
+        self._partitions += records
 
     def _take_ready(self) -> list[Piece]:
         ready, self._ready = self._ready, []
+        if ready and self._starts_part:
+            ready[0], self._starts_part = ready[0]._replace(starts_part=True), False
         return ready
 
     def _add_cell(self, partition: PartitionMeta, column: int, values: Any) -> None:

@@ -18,7 +18,8 @@ from archiver import kinds
 from archiver.codecs.core.rules import pickles_like
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.frames import writing
-from archiver.codecs.frames.writing import Rows, column_name
+from archiver.codecs.frames.tiling import Rows
+from archiver.codecs.frames.writing import column_name
 from archiver.codecs.pandas import splitting
 from archiver.codecs.pandas.splitting import Split, Stored, split
 from archiver.container.format.records import View

@@ -20,7 +20,8 @@ from archiver.checks import require
 from archiver.codecs.core.rules import expect
 from archiver.codecs.frames.reading import Fetch
 from archiver.codecs.frames.sections import Section
-from archiver.codecs.frames.writing import Column, Rows, column_name
+from archiver.codecs.frames.tiling import Column, Rows
+from archiver.codecs.frames.writing import column_name
 from archiver.codecs.pandas import building, joining, saving
 from archiver.codecs.pandas.splitting import Stored
 from archiver.container.read.reader import ChunkReader

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from archiver.codecs.frames import layouts, schemas, writing
-from archiver.codecs.frames.writing import Column
+from archiver.codecs.frames.tiling import Column
 from archiver.codecs.numpy import dtypes
 from archiver.codecs.pandas.text import as_text
 

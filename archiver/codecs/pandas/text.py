@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from archiver.codecs.frames.writing import Column
+from archiver.codecs.frames.tiling import Column
 
 MISSING = {"None": None, "nan": np.nan, "NA": pd.NA}
 

@@ -17,10 +17,10 @@ from archiver.checks import require
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import expect, kind_rules, pickles_like
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.frames import encoding, schemas, writing
+from archiver.codecs.frames import encoding, schemas, tiling, writing
 from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.reading import Fetch
-from archiver.codecs.frames.writing import Column, Rows
+from archiver.codecs.frames.tiling import Column, Rows
 from archiver.codecs.polars import dtypes
 from archiver.container.format.records import View
 
@@ -53,8 +53,8 @@ def column_of(series: pl.Series) -> tuple[pa.Field, Column]:
     if any(
         pa.types.is_decimal(kind) or pa.types.is_time(kind) for kind in schemas.walk(field.type)
     ):
-        for start in range(0, len(series), writing.PARTITION_ROWS):  # polars checks no ranges.
-            writing.check(series.name, take(start, start + writing.PARTITION_ROWS))
+        for start in range(0, len(series), tiling.PARTITION_ROWS):  # polars checks no ranges.
+            writing.check(series.name, take(start, start + tiling.PARTITION_ROWS))
     if layout_of(field.type) in (*_ZERO_COPY, Layout.DICTIONARY):
         return field, Column(take, max(1, field.type.bit_width // 8))
     return field, Column(take, lambda start, stop: encoding.weight(take(start, stop)))

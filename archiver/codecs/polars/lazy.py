@@ -13,10 +13,10 @@ from archiver.codecs.core import handles
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import kind_rules, pickles_like
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.frames import streaming, writing
-from archiver.codecs.frames.writing import Rows
+from archiver.codecs.frames import streaming, tiling, writing
+from archiver.codecs.frames.tiling import Rows
 from archiver.codecs.polars import dtypes, frames
-from archiver.container.format.records import CHUNK_BYTES, View
+from archiver.container.format.records import View
 
 _TYPE = "polars.LazyFrame"
 _SERIES_OVERHEAD_BYTES = 512
@@ -54,20 +54,16 @@ def _save_stream(lazy: pl.LazyFrame, schema: pl.Schema, saver: Saver) -> tuple[A
 
 def _batches(lazy: pl.LazyFrame, schema: pl.Schema) -> Iterator[Rows]:
     """Run the query, and join small batches, so that a selective filter makes few partitions."""
-    held: list[pl.DataFrame] = []
-    size, limit = 0, writing.partition_bytes(len(schema), CHUNK_BYTES)
+
+    def weigh(batch: pl.DataFrame, before: pl.DataFrame | None) -> int:
+        if batch.schema != schema:
+            raise ValueError(f"it gives {batch.schema}, and its plan says {schema}")
+        return int(batch.estimated_size()) + _SERIES_OVERHEAD_BYTES * batch.width
+
+    limit = tiling.partition_bytes(len(schema))
     with dtypes.refusals():
-        for batch in lazy.collect_batches(chunk_size=_BATCH_ROWS):
-            if batch.schema != schema:
-                raise ValueError(f"it gives {batch.schema}, and its plan says {schema}")
-            held.append(batch)
-            size += int(batch.estimated_size()) + _SERIES_OVERHEAD_BYTES * batch.width
-            del batch
-            if size >= limit:
-                yield _rows(held)
-                held, size = [], 0
-        if held:
-            yield _rows(held)
+        batches = lazy.collect_batches(chunk_size=_BATCH_ROWS)
+        yield from map(_rows, streaming.regrouped(batches, weigh, limit))
 
 
 def _rows(batches: list[pl.DataFrame]) -> Rows:

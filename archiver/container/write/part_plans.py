@@ -1,7 +1,7 @@
 """Decide which stores go in which part: a large store has its own, and small ones share one.
 
-A disk handles one write to a file at a time. So on a disk, a store that may be divided is split
-over many parts, which are written in parallel.
+A large store that may be divided is split over many parts. They are written in parallel, and
+`base=` reuses those that have not changed.
 """
 
 from __future__ import annotations
@@ -35,11 +35,12 @@ class PartPlan:
     """Whether its pieces are cheap to hold, and their functions may be called again."""
     is_share: bool = False
     """Whether it is one of several for a store. Its pieces have been made already."""
+    is_streamed: bool = False
+    """Whether it is a share of a store whose size was not known in advance."""
 
 
 class PartPlanner:
-    def __init__(self, divides: bool) -> None:
-        self._divides = divides
+    def __init__(self) -> None:
         self._shares: list[tuple[list[Chunk], list[Chunk]]] = []
         self.waiting: list[Entry] = []
         """Small stores that do not yet fill a part."""
@@ -56,9 +57,9 @@ class PartPlanner:
                     own.append(self._divided(plan.parts, chunks, keeps_pieces=True))
                     continue
                 plan = plan._replace(size=size, pieces=chain.from_iterable(plan.parts))
-            if self._divides and plan.divisible and (plan.size or 0) >= 2 * _PART_BYTES:
-                shares = batches(_entries(plan, chunks), _PART_BYTES)
-                own.append(self._divided(([piece for _, piece in s] for s in shares), chunks))
+            if plan.divisible and (plan.size is None or plan.size > _PART_BYTES):
+                shares = _shares(plan.pieces)
+                own.append(self._divided(shares, chunks, is_streamed=plan.size is None))
                 continue
             if is_stream or plan.size is None or plan.size >= OWN_PART_BYTES:
                 name = STREAM_NAME if is_stream else ""
@@ -75,13 +76,21 @@ class PartPlanner:
         yield from chain.from_iterable(own)
 
     def _divided(
-        self, shares: Iterable[Sequence[Piece]], chunks: list[Chunk], keeps_pieces: bool = False
+        self,
+        shares: Iterable[Sequence[Piece]],
+        chunks: list[Chunk],
+        *,
+        keeps_pieces: bool = False,
+        is_streamed: bool = False,
     ) -> Iterator[PartPlan]:
         for pieces in shares:
             records: list[Chunk] = []
             self._shares.append((chunks, records))
             entries, size = [(records, piece) for piece in pieces], sum(p.size for p in pieces)
-            yield PartPlan(entries, size, keeps_pieces=keeps_pieces, is_share=True)
+            yield PartPlan(
+                entries, size, keeps_pieces=keeps_pieces, is_share=True, is_streamed=is_streamed
+            )
+            del pieces, entries  # Free them before the next share is made.
 
     def join_shares(self) -> None:
         """Complete the records of divided stores, whose parts were written in any order."""
@@ -98,6 +107,20 @@ class PartPlanner:
 def _entries(plan: StorePlan, chunks: list[Chunk]) -> Iterator[Entry]:
     for piece in plan.pieces:
         yield chunks, piece
+
+
+def _shares(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Cut where the codec asks, unless the part would be tiny, and where a part is full."""
+    share: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if size >= OWN_PART_BYTES and (piece.starts_part or size + piece.size > _PART_BYTES):
+            yield share
+            share, size = [], 0
+        share.append(piece)
+        size += piece.size
+    if share:
+        yield share
 
 
 def batches(entries: Iterable[Entry], least_bytes: int) -> Iterator[list[Entry]]:

@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from archiver.container.files.base import PartDestination
@@ -37,6 +38,7 @@ _JOB_BYTES = CHUNK_BYTES // 2
 _COMPRESSING_UPLOADS = 4
 """For the memory budget: each holds a chunk in three forms, and a request's body."""
 _PADDING = bytes(ALIGNMENT)
+_HOW_HELD = attrgetter("keeps_pieces", "is_share")
 
 _Batch = list[Entry]
 """The pieces for one job."""
@@ -72,7 +74,7 @@ class PartWriter:
         self._names = (f"{prefix}{number}.bin" for number in count())
         self._is_remote = destination.location is not None and destination.location.storage.remote
         self._storage = destination.location.storage if destination.location else None
-        self._planner = PartPlanner(divides=destination.concurrent and not self._is_remote)
+        self._planner = PartPlanner()
         self._open: set[Sink] = set()
         self._failed = False
         self._zip_step: _Step | None = None
@@ -109,6 +111,8 @@ class PartWriter:
 
     def _named(self, plan: PartPlan) -> PartPlan:
         plan.name = f"{self.destination.write_id}/{plan.name or next(self._names)}"
+        if plan.is_streamed:
+            self.meter.expect(plan.size or 0)
         return plan
 
     def _copied(self, entry: Entry) -> Entry:
@@ -121,25 +125,33 @@ class PartWriter:
                 self.parts[plan.name], self.revisions[plan.name] = reused
                 self.meter.advance(plan.size)
 
-        def groups() -> Iterator[list[PartPlan]]:
-            cheap = []
-            for plan in part_plans:
-                if plan.keeps_pieces:
-                    cheap.append(plan)
-                else:  # Comparing it keeps a chunk in memory, so these go one at a time.
-                    yield [plan]
-            yield cheap
+        def reuse_or_write(share: PartPlan) -> None:
+            share.entries, share.keeps_pieces = [*map(_frozen, share.entries)], True
+            reuse(share)
+            for job in () if share.name in self.parts else self._part_jobs(share):
+                job()
 
-        for group in groups():
+        def write(group: list[PartPlan]) -> None:
             run_all((partial(reuse, plan) for plan in group), self.destination.threads)
             self._write(plan for plan in group if plan.name not in self.parts)
+
+        cheap: list[PartPlan] = []
+        for (is_cheap, is_share), plans in groupby(part_plans, _HOW_HELD):
+            if is_cheap:
+                cheap += plans
+            elif is_share:  # Each is in memory, so only a few may wait.
+                run_all((partial(reuse_or_write, plan) for plan in plans), self._threads())
+            else:  # Comparing one keeps a chunk in memory, so these go one at a time.
+                for plan in plans:
+                    write([plan])
+        write(cheap)
 
     def _write(self, part_plans: Iterable[PartPlan]) -> None:
         def jobs() -> Iterator[Job]:
             # Writes to one file take turns, so neighbouring jobs should be for different files.
             active: deque[Iterator[Job]] = deque()
             for plan in chain(part_plans, [None]):
-                overlaps = plan and (plan.exact or plan.is_share) and self.destination.concurrent
+                overlaps = plan and self._overlaps(plan)
                 if plan:
                     active.append(self._part_jobs(plan))
                 while len(active) >= (_PARTS_AT_ONCE if overlaps else 1):
@@ -147,10 +159,17 @@ class PartWriter:
                         active.append(queue)
                         yield job
 
-        threads = self.destination.threads
+        run_all(jobs(), self._threads())
+
+    def _overlaps(self, plan: PartPlan) -> bool:
+        """Whether to begin more parts beside this one. A stream or an upload lacks the memory."""
+        can_wait = plan.keeps_pieces or not (plan.is_streamed or self._is_remote)
+        return self.destination.concurrent and (plan.exact or (plan.is_share and can_wait))
+
+    def _threads(self) -> int:
         if self.codec.level is not None and self._is_remote:
-            threads = min(threads, _COMPRESSING_UPLOADS)
-        run_all(jobs(), threads)
+            return min(self.destination.threads, _COMPRESSING_UPLOADS)
+        return self.destination.threads
 
     def _part_jobs(self, plan: PartPlan) -> Iterator[Job]:
         size = plan.size if plan.exact and self.codec.level is None else None
@@ -244,6 +263,11 @@ class PartWriter:
         self.parts[part.name] = part.length
         if part.sink.revision:
             self.revisions[part.name] = part.sink.revision
+
+
+def _frozen(entry: Entry) -> Entry:
+    records, piece = entry
+    return records, piece._replace(data=piece.frozen(), is_private=True)
 
 
 def _aligned(prepared: list[EncodedChunk]) -> list[Buffer]:

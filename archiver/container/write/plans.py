@@ -23,6 +23,8 @@ class Piece(NamedTuple):
     """The size of each number, if grouping their bytes by significance helps compression."""
     is_private: bool = False
     """Whether `data` is memory that only this dump can change."""
+    starts_part: bool = False
+    """Whether a store that is divided should be cut before this piece."""
 
     def produce(self) -> Buffer | EncodedChunk:
         return self.data() if callable(self.data) else self.data

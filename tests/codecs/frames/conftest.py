@@ -1,9 +1,9 @@
 import pytest
 
-from archiver.codecs.frames import writing
+from archiver.codecs.frames import tiling
 
 
 @pytest.fixture
 def short_partitions(monkeypatch):
     """Partitions of 100 rows, so that a small frame has many."""
-    monkeypatch.setattr(writing, "PARTITION_ROWS", 100)
+    monkeypatch.setattr(tiling, "PARTITION_ROWS", 100)

@@ -20,7 +20,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import archiver
-from archiver.codecs.frames import statistics, writing
+from archiver.codecs.frames import statistics, tiling
 from archiver.errors import CorruptArchiveError, SelectionError, UsageError
 from tests.codecs.frames.arrow_data import assert_same_values, random_array
 from tests.helpers import bytes_read, forged_manifest
@@ -118,7 +118,7 @@ SOURCES["lazy"] = lambda table: SOURCES["polars"](table).lazy()
 
 @pytest.fixture
 def runs_of_eight(monkeypatch):
-    monkeypatch.setattr(writing, "PARTITION_ROWS", 8)
+    monkeypatch.setattr(tiling, "PARTITION_ROWS", 8)
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -210,7 +210,7 @@ def ordered(tmp_path_factory):
         }
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writing, "PARTITION_ROWS", 1000)
+        patch.setattr(tiling, "PARTITION_ROWS", 1000)
         archiver.dump({"rows": frame, "objects": pd.DataFrame({"a": [{}], "b": [1]})}, path)
     with archiver.open(path) as archive:
         archive.outline()
@@ -331,7 +331,7 @@ def test_a_value_that_changes_during_the_dump_is_found_as_it_was_saved(tmp_path,
         values[:] += 1
         return measured
 
-    monkeypatch.setattr(writing, "PARTITION_ROWS", 10_000)
+    monkeypatch.setattr(tiling, "PARTITION_ROWS", 10_000)
     monkeypatch.setattr(statistics.Measurer, "measure", measure_and_change)
     archiver.dump(pd.DataFrame({"x": values}, copy=False), tmp_path / "a", durable=False)
     with archiver.open(tmp_path / "a") as archive:
@@ -350,7 +350,7 @@ def test_a_value_that_arrow_rounds_to_the_column_is_not_skipped(tmp_path, runs_o
 
 
 def test_text_in_no_order_is_still_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "PARTITION_ROWS", 1 << 14)
+    monkeypatch.setattr(tiling, "PARTITION_ROWS", 1 << 14)
     names = pa.array(np.random.default_rng(0).permutation(3 << 14)).cast("string")
     archiver.dump(pa.table({"name": names}), tmp_path / "a", durable=False)
     with archiver.open(tmp_path / "a") as archive:

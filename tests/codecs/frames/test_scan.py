@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import archiver
-from archiver.codecs.frames import writing
+from archiver.codecs.frames import tiling
 from archiver.errors import SelectionError, UsageError
 from tests.codecs.frames.arrow_data import assert_same_values, random_array
 from tests.helpers import bytes_read
@@ -28,7 +28,7 @@ TABLE = pa.table(
 def archive(tmp_path_factory):
     path = tmp_path_factory.mktemp("scan") / "archive"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writing, "PARTITION_ROWS", 100)
+        patch.setattr(tiling, "PARTITION_ROWS", 100)
         archiver.dump({"data": [TABLE], dt.date(2020, 1, 1): TABLE[:3], "code": lambda: 0}, path)
     with archiver.open(path) as opened:
         yield opened
@@ -105,7 +105,7 @@ def test_two_of_fifty_columns_cost_their_own_bytes(path, rows):
 
 
 def test_range_of_rows_costs_its_own_partitions(path):
-    rows = writing.PARTITION_ROWS
+    rows = tiling.PARTITION_ROWS
     archiver.dump(pa.table({"n": np.arange(8 * rows)}), path, durable=False)
 
     with bytes_read() as count, archiver.open(path) as archive:
