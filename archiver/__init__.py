@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from archiver import profiles
     from archiver.checkpoints import Checkpoints
     from archiver.codecs.folders.folder import Folder
+    from archiver.pickling.load.placeholder import Placeholder
     from archiver.tree.lazy_array import LazyArray
 
 __all__ = [
@@ -73,6 +74,7 @@ __all__ = [
     "OutOfMemoryError",
     "PathInUseError",
     "Pickler",
+    "Placeholder",
     "RankError",
     "RebuildError",
     "RefusedError",
@@ -111,6 +113,10 @@ def __getattr__(name: str) -> Any:
         from archiver.tree.lazy_array import LazyArray
 
         return LazyArray
+    if name == "Placeholder":
+        from archiver.pickling.load.placeholder import Placeholder
+
+        return Placeholder
     if name == "profiles":
         return importlib.import_module("archiver.profiles")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

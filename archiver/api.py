@@ -127,6 +127,7 @@ def load(
     verify: bool = True,
     device: Any = None,
     rename: Mapping[str, Any] | None = None,
+    placeholders: bool = False,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
     progress: Progress = False,
@@ -147,6 +148,8 @@ def load(
         verify: False skips the digests of the bulk data.
         device: Where tensors that were saved on an accelerator go; or a dict, device by device.
         rename: `{"old.module.Class": "new.module.Class"}`, applied before the trust check.
+        placeholders: Put an inert `Placeholder` in the place of each object that is not trusted,
+            whose class is gone, or whose code is of another Python, instead of raising an error.
         signed_by: A public key, or several, as objects or paths. Unless one of them signed every
             byte that is read, this raises `SignatureError`. It grants no trust.
         decrypt_with: A private key, or several, as objects or paths, for an encrypted archive.
@@ -162,6 +165,7 @@ def load(
         verify=verify,
         device=device,
         rename=rename,
+        placeholders=placeholders,
         progress=progress,
     )
     keys, attempts_left = (public_keys(signed_by), identities(decrypt_with)), _LOAD_ATTEMPTS
@@ -236,6 +240,7 @@ def loads(
     verify: bool = True,
     device: Any = None,
     rename: Mapping[str, Any] | None = None,
+    placeholders: bool = False,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
     progress: Progress = False,
@@ -254,6 +259,7 @@ def loads(
         verify=verify,
         device=device,
         rename=rename,
+        placeholders=placeholders,
         progress=progress,
     )
     with closing(Contents(source, None, signed_by, decrypt_with)) as contents:

@@ -94,6 +94,7 @@ class Archive:
         verify: bool = True,
         device: Any = None,
         rename: Mapping[str, Any] | None = None,
+        placeholders: bool = False,
         progress: Progress = False,
     ) -> Any:
         """Return the first dump's object, new on each call. The options are those of `load`."""
@@ -105,6 +106,7 @@ class Archive:
             verify=verify,
             device=device,
             rename=rename,
+            placeholders=placeholders,
             progress=progress,
         )
         if options.select is None:

@@ -38,6 +38,7 @@ class Unpickler:
         verify: bool = True,
         device: Any = None,
         rename: Mapping[str, Any] | None = None,
+        placeholders: bool = False,
         signed_by: SignedBy = None,
         decrypt_with: DecryptWith = None,
         progress: Progress = False,
@@ -51,6 +52,7 @@ class Unpickler:
             verify=verify,
             device=device,
             rename=rename,
+            placeholders=placeholders,
             progress=progress,
         )
         self._contents = Contents(path, storage_options, signed_by, decrypt_with)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 
 from archiver import limits
 from archiver.arguments import argument
-from archiver.codecs.core import packages, table
+from archiver.codecs.core import table
 from archiver.codecs.core.loader import Loader
 from archiver.container.read.reader import DamagedChunksError
 from archiver.errors import (
@@ -26,6 +25,7 @@ from archiver.errors import (
 from archiver.pickling.load.builder import Builder
 from archiver.pickling.load.contents import Contents, ParsedDump, open_nested
 from archiver.pickling.load.direct import DirectUnpickler
+from archiver.pickling.load.failures import OtherPythonError, explained
 from archiver.pickling.load.options import LoadOptions
 from archiver.pickling.load.order import Order
 from archiver.pickling.load.trust import NotInScriptError, Trust, is_by_value
@@ -78,7 +78,10 @@ class Building:
     def __init__(
         self, contents: Contents, options: LoadOptions, *, owns_graph: bool = False
     ) -> None:
-        self._contents, self._url, self._owns_graph = contents, contents.url, owns_graph
+        self._contents, self._url = contents, contents.url
+        self._placeholders = options.placeholders
+        # A later dump must not be able to add to a list that trusted code holds.
+        self._owns_graph = owns_graph and not options.placeholders
         self.trust = Trust(options.trusted, options.rename)
         self._meter = Meter(options.progress, "Loading")
         if contents.signed_by and (options.mmap or not options.verify):
@@ -109,10 +112,24 @@ class Building:
     def begin_memo(self) -> None:
         self._builder = Builder(self.trust, self.loader, copies=not self._owns_graph)
         self.order = Order(partial(_is_known, self.trust))
+        if self._placeholders:
+            from archiver.pickling.load.substitution import Substitution
+
+            self._substitution = Substitution(
+                self._contents, self.trust, self.loader, self._builder, self._explain
+            )
+
+    @property
+    def _explain(self) -> Callable[[Exception], ArchiveError]:
+        manifest = self._contents.manifest
+        return partial(explained, self._url, manifest.content.packages if manifest else {})
 
     def build(self, node: Any, needed: tuple[set[str], list[Any]] | None = None) -> Any:
         """Return a node's object. `needed` is what `needs` would return, for a whole dump."""
         with self.failures():
+            if self._placeholders:
+                earlier = self.order.before(node) if needed is None else ()
+                return self._substitution.build(node, earlier)
             names, persistent_ids = needed or needs(node, self.trust)
             names = names | self._contents.names_in_stores(persistent_ids)
             self._check_old_code(names)
@@ -122,8 +139,8 @@ class Building:
             with gc_paused():
                 # Only a trusted class can depend on the order.
                 if needed is None and any(name not in table.ALLOWED for name in names):
-                    for earlier in self.order.before(node):
-                        self._builder.build(earlier)
+                    for each in self.order.before(node):
+                        self._builder.build(each)
                 return self._builder.build(node)
 
     def _check_old_code(self, names: Collection[str]) -> None:
@@ -138,12 +155,7 @@ class Building:
     def _check_python(self, names: Collection[str]) -> None:
         has_code = any(is_by_value(name) and name.endswith("._make_function") for name in names)
         if has_code and (version := self._contents.other_python()):
-            raise UnsupportedVersionError(
-                f"{self._url}: the archive holds code that was pickled by value, as bytecode of "
-                f"Python {printable(version, 20)}, and this is Python {sys.version.split()[0]}. "
-                f"Load it under the writer's version, or {argument('select')} the data beside the "
-                "code."
-            )
+            raise OtherPythonError(version)
 
     @contextmanager
     def failures(self) -> Iterator[None]:
@@ -154,12 +166,10 @@ class Building:
             raise
         except TooDeepError:
             raise RefusedError(limits.TUPLE_DEPTH.message(self._url)) from None
-        except NotInScriptError as error:
-            raise error.explained(self._url) from None
+        except (NotInScriptError, OtherPythonError) as error:
+            raise self._explain(error) from None
         except ImportError as error:
-            manifest = self._contents.manifest
-            written = manifest.content.packages if manifest else {}
-            raise packages.missing(self._url, error, written) from error
+            raise self._explain(error) from error
         except Exception as error:
             raise RebuildError(
                 f"{self._url}: an object could not be rebuilt: {printable(repr(error), 400)}."
@@ -188,11 +198,12 @@ class Loading:
         self._direct = DirectUnpickler(self._stream, trust, loader) if self._is_direct() else None
 
     def _is_direct(self) -> bool:
-        if not self.building.trust.everything or self.options.select is not None:
+        options = self.options
+        if not self.building.trust.everything or options.select is not None or options.placeholders:
             return False
         if (manifest := self.contents.manifest) is None:
             # Only our stand-ins can move a pickle's tensors.
-            return self.options.device is None and self.contents.is_ordinary_pickle()
+            return options.device is None and self.contents.is_ordinary_pickle()
         return MAIN_CLASS not in manifest.content.names and not self.contents.other_python()
 
     def has_more(self) -> bool:

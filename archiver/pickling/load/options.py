@@ -19,6 +19,7 @@ class LoadOptions:
     verify: bool = True
     device: Any = None
     rename: Mapping[str, Any] | None = None
+    placeholders: bool = False
     progress: Progress = False
 
     def __post_init__(self) -> None:
