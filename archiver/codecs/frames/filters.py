@@ -40,7 +40,7 @@ def expression_of(filters: Any, schema: pa.Schema, where: str) -> pc.Expression:
         )
     types = dict(zip(schema.names, schema.types))
     try:
-        return pq.filters_to_expression([[_spelled(*c, types, where) for c in g] for g in groups])
+        return pq.filters_to_expression([[_spelled(c, types, where) for c in g] for g in groups])
     except _REFUSALS as error:
         raise _refusal(where, shown(filters), error) from None
 
@@ -54,8 +54,9 @@ def _is_condition(value: Any) -> bool:
     return is_triple and value[1] in (*_COMPARISONS, *_MEMBERSHIPS)
 
 
-def _spelled(label: Any, op: str, value: Any, types: dict[str, Any], where: str) -> Any:
+def _spelled(condition: Sequence[Any], types: dict[str, Any], where: str) -> Any:
     """Return a condition for pyarrow, which would take a numeric label for a position."""
+    label, op, value = condition
     name = column_name(label)
     is_nested = type(label) is tuple and name not in types and set(map(type, label)) == {str}
     column = label if is_nested else name
