@@ -17,6 +17,7 @@ from archiver.errors import (
     UsageError,
     printable,
 )
+from archiver.storage.base import ColdStorageError
 
 _T = TypeVar("_T")
 
@@ -24,6 +25,8 @@ _T = TypeVar("_T")
 class _Setback(NamedTuple):
     damage: str | None
     """None if a running job has replaced the step, or removed it for a newer one."""
+    is_cold: bool = False
+    """Whether the step is only out of reach, in a storage class such as Glacier."""
 
 
 class Recovery(Generic[_T]):
@@ -35,6 +38,7 @@ class Recovery(Generic[_T]):
     def __init__(self, folder: StepFolder, ranks: Ranks, read: Callable[[Step], _T]) -> None:
         self._folder, self._ranks, self._read = folder, ranks, read
         self._damaged: dict[Step, str] = {}
+        self._cold: set[Step] = set()
         self._first_error: ArchiveError | None = None
         self.warnings: list[str] = []
 
@@ -50,7 +54,8 @@ class Recovery(Generic[_T]):
             setbacks = ranks.broadcast({rank: each for rank, each in enumerate(outcomes) if each})
             if not setbacks and not isinstance(result, _Setback):
                 self.warnings = [
-                    f"step {bad.number} is damaged, so step {step.number} was loaded instead. {why}"
+                    f"step {bad.number} {'cannot be read' if bad in self._cold else 'is damaged'}, "
+                    f"so step {step.number} was loaded instead. {why}"
                     for bad, why in damaged.items()
                     if bad in steps
                 ]
@@ -59,11 +64,14 @@ class Recovery(Generic[_T]):
             rank = min(setbacks, key=lambda rank: setbacks[rank].damage is not None)
             if damage := setbacks[rank].damage:
                 damaged[step] = damage + f" (Rank {rank} found this.)" * (ranks.size > 1)
+                self._cold |= {step} if setbacks[rank].is_cold else set()
             elif step in (steps := self._list(only)) and rank:
                 raise StorageError(
                     f"{self._folder.root.url}: rank {rank} does not see step {step.number} as rank "
                     "0 does. Use a URL, or a disk that all ranks share."
                 )
+        if self._cold:
+            raise ColdStorageError(next(why for bad, why in damaged.items() if bad in self._cold))
         if damaged:
             numbers = ", ".join(str(bad.number) for bad in damaged)
             start = f"{self._folder.root.url}: every checkpoint is damaged (steps {numbers})."
@@ -92,10 +100,11 @@ class Recovery(Generic[_T]):
         except ArchiveError as error:
             if self._folder.has_changed(step):
                 return _Setback(None)
-            if not _is_damage(error, step):
+            is_cold = isinstance(error, ColdStorageError)
+            if not is_cold and not _is_damage(error, step):
                 raise
             self._first_error = self._first_error or error
-            return _Setback(str(error))
+            return _Setback(str(error), is_cold)
 
 
 def _is_damage(error: ArchiveError, step: Step) -> bool:

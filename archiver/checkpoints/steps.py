@@ -34,7 +34,7 @@ from archiver.errors import (
 )
 from archiver.runtime.threads import run_all
 from archiver.storage import StorageOptions, locate
-from archiver.storage.base import Location
+from archiver.storage.base import ColdStorageError, Location
 
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,18})")
 _LISTINGS = 20
@@ -196,7 +196,7 @@ class StepFolder:
             step = _described(number, found, location, self._keys)
         except FileNotFoundError:
             return None
-        except (CorruptArchiveError, UnsupportedVersionError):
+        except (ColdStorageError, CorruptArchiveError, UnsupportedVersionError):
             step = _unreadable(number, location)
         return step._replace(is_link=is_link)
 

@@ -22,6 +22,7 @@ from archiver.errors import (
     AccessError,
     ArchiveChangedError,
     ConflictError,
+    StorageError,
     UsageError,
     printable,
 )
@@ -69,6 +70,10 @@ class DeniedError(AccessError):
 
     S3 answers "not found" only to callers who have permission to list the bucket.
     """
+
+
+class ColdStorageError(StorageError):
+    """The file is there, in a storage class such as Glacier from which it cannot be read."""
 
 
 class Source(ABC):
@@ -283,7 +288,7 @@ class Storage(ABC):
         """Delete a file whose path another writer may reuse as soon as it is free.
 
         A request whose reply was lost is sent again only if `is_current` says that the file is
-        still the same.
+        still the same. Where the server has conditions, a late request deletes nothing newer.
         """
         self.delete(path)
 
@@ -308,6 +313,10 @@ class Storage(ABC):
         the source is missing or no longer at `revision`: the caller then writes the bytes itself.
         """
         return None
+
+    def copy_over(self, source: Location, path: str, size: int, revision: str | None) -> bool:
+        """Do what `copy` does, at a path that may be taken, and that later writers may replace."""
+        return False
 
     def revision_of(self, content: Iterable[Sequence[Buffer]], size: int) -> str | None:
         """Return the revision that a file with this content has, if its content decides that."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import http.client
 import re
+import socket
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from typing import Any, TypeVar
 import urllib3
 
 from archiver.errors import StorageError
+from archiver.storage import retries
 from archiver.storage.base import Source, WholeFile, replaced_error
 from archiver.storage.retries import TransientError, no_answer
 
@@ -32,6 +35,10 @@ class Body:
         # urllib3's own `readinto` reads into a new buffer, then copies.
         inner = getattr(response, "_fp", None)
         self._file = inner if isinstance(inner, http.client.HTTPResponse) else response
+        # A read returns only when its buffer is full, so the pace is checked below it.
+        self._socket = getattr(getattr(inner, "fp", None), "raw", None)
+        if isinstance(self._socket, socket.SocketIO):
+            vars(self._socket)["readinto"] = _paced(self._socket.readinto)
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
         size = sum(map(len, buffers))
@@ -69,9 +76,27 @@ class Body:
         return bytes(data)
 
     def close(self) -> None:
+        if isinstance(self._socket, socket.SocketIO):
+            vars(self._socket).pop("readinto", None)
         if not self._file.isclosed():  # With bytes unread, the connection cannot be used again.
             self._response.close()
         self._response.release_conn()
+
+
+def _paced(read_into: Callable[[Any], int | None]) -> Callable[[Any], int | None]:
+    waited, received = 0.0, 0
+
+    def read(buffer: Any) -> int | None:
+        nonlocal waited, received
+        if waited > retries.SILENCE_SECONDS:
+            raise TransientError("its reply came too slowly")
+        start, count = time.monotonic(), read_into(buffer)
+        waited, received = waited + time.monotonic() - start, received + (count or 0)
+        if received >= retries.LEAST_BYTES:
+            waited, received = 0.0, 0
+        return count
+
+    return read
 
 
 @contextmanager

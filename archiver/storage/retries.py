@@ -17,6 +17,8 @@ FIRST_PAUSE_SECONDS = 0.1
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 20
 """The read timeout: how long a server may send nothing before the connection is dropped."""
+LEAST_BYTES = 10 << 10
+"""A body that brings less than this in `SILENCE_SECONDS` is dropped too."""
 RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 _LONGEST_PAUSE_SECONDS = 5
@@ -32,10 +34,10 @@ class NoAnswerError(TransientError):
 
 
 class Retries:
-    """Retries requests to one server. Gives up sooner if no request to it has succeeded yet."""
+    """Retries requests to one server. Gives up sooner if it has never answered."""
 
     def __init__(self) -> None:
-        self._works = False
+        self._works = self._has_given_up = False
 
     def run(self, request: Callable[[], T], url: str, server: str) -> T:
         start, attempts = time.monotonic(), 0
@@ -48,8 +50,11 @@ class Retries:
                 pause *= 0.5 + os.urandom(1)[0] / 512
                 attempts += 1
                 late = time.monotonic() + pause - start > _FIRST_CONTACT_SECONDS
+                if not isinstance(error, NoAnswerError) and not self._has_given_up:
+                    self._works = True  # It is busy, as when many ranks start at once.
                 if attempts == ATTEMPTS or (late and not self._works):
-                    self._works = False  # So the clean-up does not wait as long again.
+                    # So the clean-up does not wait as long again.
+                    self._works, self._has_given_up = False, True
                     raise _gave_up(error, url, server) from None
                 time.sleep(pause)
             except FileNotFoundError:

@@ -17,6 +17,7 @@ LOSE = "pass the request on, and lose the reply"
 HOLD = "close the connection, and keep the request for `deliver`"
 CUT = "send half of the reply's body"
 FLIP = "flip a bit in the middle of the reply's body"
+TRICKLE = "send the reply's body a byte at a time, with pauses"
 HIDE = "answer 403 for 404, as S3 does to those who may not list"
 
 _HOP_BY_HOP = {"connection", "expect", "transfer-encoding"}
@@ -27,12 +28,14 @@ class Refuse(NamedTuple):
 
     status: int
     code: str
+    message: str = "As planned."
 
 
 class Answer(NamedTuple):
-    """Answer 200 with this text, and tell the server nothing."""
+    """Answer with this text, and tell the server nothing."""
 
     text: str
+    status: int = 200
 
 
 @dataclass
@@ -148,7 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(fault, Refuse):
             return self.refuse(fault)
         if isinstance(fault, Answer):
-            self.answer(200, {"content-length": len(fault.text)})
+            self.answer(fault.status, {"content-length": len(fault.text)})
             return self.wfile.write(fault.text.encode())
         if fault is HOLD:
             proxy.held.append((request, bytes(body)))
@@ -170,6 +173,10 @@ class _Handler(BaseHTTPRequestHandler):
             data[len(data) // 2] ^= 1
         headers = {k.lower(): v for k, v in reply.getheaders() if k.lower() not in _HOP_BY_HOP}
         self.answer(reply.status, {"content-length": len(data), **headers})
+        while fault is TRICKLE and data:
+            self.wfile.write(data[:1])
+            data = data[1:]
+            time.sleep(0.02)
         self.send(data[: len(data) // 2] if fault is CUT else data)
 
     def send(self, data):
@@ -182,7 +189,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(piece)
 
     def refuse(self, fault):
-        data = f"<Error><Code>{fault.code}</Code><Message>As planned.</Message></Error>".encode()
+        data = (
+            f"<Error><Code>{fault.code}</Code><Message>{fault.message}</Message></Error>".encode()
+        )
         self.answer(fault.status, {"content-length": len(data)})
         self.wfile.write(data)
 

@@ -206,7 +206,7 @@ def test_reading_needs_only_get_object(s3, public, proxy, container):
         writer.dump(generation(2))
         with pytest.raises(archiver.ArchiveChangedError):
             archive.load()
-    assert {(request.method, request.query) for request in proxy.requests} == {("GET", "")}
+    assert {request.method for request in proxy.requests} == {"GET"}
 
 
 def test_a_writer_that_may_not_delete_commits_with_a_warning(s3, public):

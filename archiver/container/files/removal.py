@@ -18,9 +18,13 @@ Every release knows this name, and deletes the file with the parts.
 
 def remove_archive(location: Location) -> None:
     """Remove a zip, or a directory's manifest and then its parts. A user's files stay."""
+
+    def is_current() -> bool:
+        return read_manifest(location) == current
+
     storage, path = location
     if storage.kind(path) == "file" or storage.is_link(path):
-        storage.delete(path)
+        storage.delete_current(path, lambda: True)
         return
     current = read_manifest(location)
     if current is None or not manifest.is_whole(current.data):
@@ -32,8 +36,8 @@ def remove_archive(location: Location) -> None:
             storage.create(mark, 0).write_whole(b"")
     # Delete the version file before the parts. If a crash left only that file, the folder would
     # look like someone else's.
-    for name in (manifest.NAME, manifest.VERSION_NAME):
-        storage.delete(location.child(name))
+    storage.delete_current(location.child(manifest.NAME), is_current)
+    storage.delete(location.child(manifest.VERSION_NAME))
     storage.sync(path)
     remove_write(location, write_id)
     sweep(location, lambda _: read_manifest(location) is not None)

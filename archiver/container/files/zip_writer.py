@@ -209,7 +209,7 @@ class ZipFileWriter(ZipWriter):
         storage, path = self.location
         if self._create_only or storage.stages:
             return False
-        return storage.copy(source, path, size, revision) is not None
+        return storage.copy_over(source, path, size, revision)
 
     def abort(self) -> None:
         try:

@@ -12,6 +12,7 @@ from archiver.errors import UsageError, printable
 from archiver.storage.base import (
     AbandonedUpload,
     Buffer,
+    ColdStorageError,
     DeniedError,
     Location,
     Sink,
@@ -23,7 +24,7 @@ from archiver.storage.base import (
 from archiver.storage.ranges import Body, RangedSource
 from archiver.storage.retries import repeated_only_if
 from archiver.storage.s3.client import DIRECTORY_BUCKET, Client, RejectedError
-from archiver.storage.s3.upload import Upload, abort_upload, etag_of, look
+from archiver.storage.s3.upload import Upload, abort_upload, etag_of
 
 T = TypeVar("T")
 
@@ -59,13 +60,7 @@ class S3Storage(Storage):
         pages = self._client.pages("ListObjectsV2", bucket, Prefix=prefix, MaxKeys=1)
         if any(page.get("Contents") for page in pages) or not prefix:
             return "folder"
-        try:
-            return None if self._client.retry(lambda: look(self._client, path)) is None else "file"
-        except DeniedError:  # Who may list only some prefixes is not told what is missing.
-            listed = self._client.call("ListObjectsV2", bucket, Prefix=prefix[:-1], MaxKeys=1)
-            if any(file["Key"] == prefix[:-1] for file in listed.get("Contents", ())):
-                raise
-            return None
+        return None if self._client.retry(partial(self._client.look, path)) is None else "file"
 
     def entries(self, folder: str) -> dict[str, int | None]:
         bucket, prefix = _as_prefix(folder)
@@ -90,16 +85,35 @@ class S3Storage(Storage):
     def replace(
         self, path: str, staging: str, *, create_only: bool = False, revision: str | None = None
     ) -> Sink:
-        return Upload(self._client, path, None, create_only=create_only, revision=revision)
+        options: Any = {"create_only": create_only, "revision": revision}
+        return Upload(self._client, path, None, **options, replaces=not (create_only or revision))
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self._client.call("DeleteObject", path)
 
     def delete_current(self, path: str, is_current: Callable[[], bool]) -> None:
-        request = partial(self._client.send, "DeleteObject", path)
-        with suppress(FileNotFoundError):
-            self._client.retry(repeated_only_if(is_current, request))
+        client = self._client
+
+        def holds_the_same() -> bool:
+            return (client.look(path) or {}).get("ETag") == etag if etag else is_current()
+
+        def request() -> None:
+            try:
+                client.send_if({"IfMatch": etag} if etag else {}, "DeleteObject", path)
+            except RejectedError:
+                if not etag:
+                    raise
+                if holds_the_same():  # Then it is the condition that the server refuses.
+                    client.send("DeleteObject", path)
+
+        found: dict[str, Any] | None = {}
+        with suppress(DeniedError):
+            found = client.retry(partial(client.look, path))
+        if found is not None:
+            etag = found.get("ETag")
+            with suppress(FileNotFoundError):
+                client.retry(repeated_only_if(holds_the_same, request))
 
     def delete_all(self, paths: Sequence[str]) -> None:
         bucket = paths[0].partition("/")[0]
@@ -120,18 +134,24 @@ class S3Storage(Storage):
         return ours.endpoint == theirs.endpoint or (ours.is_amazon and theirs.is_amazon)
 
     def copy(self, source: Location, path: str, size: int, revision: str | None) -> str | None:
+        return self._copy(source, Upload(self._client, path, size), revision)
+
+    def copy_over(self, source: Location, path: str, size: int, revision: str | None) -> bool:
+        upload = Upload(self._client, path, size, replaces=True)
+        return self._copy(source, upload, revision) is not None
+
+    def _copy(self, source: Location, upload: Upload, revision: str | None) -> str | None:
         if not self.copies_from(source.storage):
             return None
         assert isinstance(source.storage, S3Storage)
         bucket, _, key = source.path.partition("/")
-        upload = Upload(self._client, path, size)
         try:
             upload.copy(
                 CopySource={"Bucket": bucket, "Key": key},
                 **({"CopySourceIfMatch": revision} if revision else {}),
                 **source.storage._client.customer_key("CopySource"),
             )
-        except (DeniedError, FileNotFoundError, RejectedError):
+        except (ColdStorageError, DeniedError, FileNotFoundError, RejectedError):
             return None
         finally:
             upload.abort()
@@ -182,7 +202,7 @@ class _Object(RangedSource):
         if "/" not in self._path:
             raise FileNotFoundError(self._path)
         try:
-            reply = self._client.send("GetObject", self._path, **({"Range": span} if span else {}))
+            reply = self._client.get(self._path, **({"Range": span} if span else {}))
         except RejectedError as error:
             if error.status == 416:
                 raise EOFError from None

@@ -6,22 +6,27 @@ No message repeats the text of boto3's errors about requests, nor chains them: t
 from __future__ import annotations
 
 import errno
+import http.client
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import urllib3
 from botocore import exceptions, xform_name
+from botocore.parsers import ResponseParserError
 
 from archiver.arguments import argument
 from archiver.errors import AccessError, StorageError, UsageError, printable
-from archiver.storage.base import DeniedError
+from archiver.storage.base import ColdStorageError, DeniedError
 from archiver.storage.buffers import BuffersFile
+from archiver.storage.ranges import Body
 from archiver.storage.retries import RETRIED_STATUSES, Retries, TransientError, no_answer
 from archiver.storage.s3.settings import (
     Connection,
-    check_options,
+    checked_options,
     concurrency,
     connect,
     current_owner,
@@ -49,11 +54,20 @@ _PERMISSIONS = {
     "AbortMultipartUpload": "s3:AbortMultipartUpload",
 }
 _REMEDIES = {
-    "InvalidObjectState": "Restore its files from the archival storage class first",
     "KeyTooLongError": "Choose a shorter path: with a part's name, a key may have 1,024 bytes",
     "RequestTimeTooSkewed": "Set this machine's clock right",
 }
+_PROOFS = {
+    "ListObjectsV2": ("Name", "KeyCount", "IsTruncated", "Contents"),
+    "CreateMultipartUpload": ("UploadId",),
+    "UploadPart": ("ETag",),
+    "PutObject": ("ETag",),
+    "CompleteMultipartUpload": ("ETag", "Key"),
+}
+"""A reply from S3 has one of these. A gateway's page does not, though its status may be 200."""
 _FOR_EVERY_REQUEST = {"RequestPayer", "ExpectedBucketOwner"}
+_SECRET_VARIABLE = re.compile(r"AWS_\w*(KEY|KEY_ID|TOKEN)")
+_ACCESS_KEY = re.compile(r"\bA[KS]IA[A-Z0-9]{16}\b")
 _CUSTOMER_KEY = ("SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5")
 _NOT_THE_CALLERS = {"Bucket", "Key", "Body", "ContentLength", "IfMatch", "IfNoneMatch"}
 
@@ -63,6 +77,10 @@ class RejectedError(StorageError):
 
     status = 0
     code = ""
+
+
+class _BareNotFoundError(StorageError):
+    """A 404 without S3's error in it. It may come from a gateway that has lost its server."""
 
 
 class _BadCredentialsError(AccessError):
@@ -78,7 +96,7 @@ class Client:
     """Paths are `bucket/key`. Messages name `url`, which is what the caller asked for."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        check_options(options, url)
+        options = checked_options(options, url)
         self.url, self.concurrency = url, concurrency(options)
         self.extras = dict(options.get("s3_additional_kwargs") or {})
         self._options = {k: v for k, v in options.items() if k != "s3_additional_kwargs"}
@@ -135,6 +153,63 @@ class Client:
                 )
             following = marks
 
+    def get(self, path: str, **arguments: Any) -> Any:
+        """Make one attempt at a GET. A listing settles what an unclear refusal means.
+
+        S3 answers 403 for a missing key to those who may list only some prefixes.
+        """
+        try:
+            return self.send("GetObject", path, **arguments)
+        except (DeniedError, _BareNotFoundError) as error:
+            bucket, _, key = path.partition("/")
+            try:
+                listed = self.send("ListObjectsV2", bucket, Prefix=key, MaxKeys=1)
+            except (DeniedError, _BareNotFoundError):  # Then no listing is taken for empty either.
+                listed = {"IsTruncated": isinstance(error, DeniedError)}
+            files = listed.get("Contents", ())
+            if files[0]["Key"] != key if files else not listed.get("IsTruncated"):
+                raise FileNotFoundError(errno.ENOENT, "no such key") from None
+            if isinstance(error, DeniedError):
+                raise error from None
+            raise TransientError("404 for a key that it lists") from None
+
+    def look(self, path: str) -> dict[str, Any] | None:
+        """Return what the server says of an object, if it is there. This makes one attempt.
+
+        It is not a HEAD, because the refusal of a HEAD does not say why.
+        """
+        try:
+            reply = self.get(path, Range="bytes=0-0")
+        except FileNotFoundError:
+            return None
+        except ColdStorageError:
+            return {}
+        except RejectedError as error:
+            if error.status != 416:  # It is empty.
+                raise
+            return {}
+        with closing(Body(reply["Body"].__enter__())) as body:
+            body.read(1)  # So that the connection can be used again.
+        return reply
+
+    def send_if(self, condition: Mapping[str, str], operation: str, path: str, **rest: Any) -> Any:
+        """Make one attempt under a condition. Ceph takes an ETag only without its quotes."""
+        etag, connection = condition.get("IfMatch", ""), self._connection
+        if not (etag.startswith('"') and connection.wants_bare_etags):
+            try:
+                return self.send(operation, path, **rest, **condition)
+            except RejectedError as error:
+                is_odd = error.status == 412 and etag.startswith('"')
+                if not is_odd or (self.look(path) or {}).get("ETag") != etag:
+                    raise
+        try:
+            reply = self.send(operation, path, **rest, IfMatch=etag.strip('"'))
+        except RejectedError:
+            connection.wants_bare_etags = False
+            raise
+        connection.wants_bare_etags = True
+        return reply
+
     def send(self, operation: str, path: str, **arguments: Any) -> Any:
         """Make one attempt. `Body` is a list of buffers."""
         bucket, _, key = path.partition("/")
@@ -159,10 +234,8 @@ class Client:
     def _send(self, connection: Connection, operation: str, arguments: dict[str, Any]) -> Any:
         method = getattr(connection.client, xform_name(operation))
         try:
-            if "Body" not in arguments:
-                return method(**arguments)
-            with closing(BuffersFile(arguments["Body"])) as body:
-                return method(**{**arguments, "Body": body})
+            with closing(BuffersFile(arguments.get("Body", ()))) as body:
+                reply = method(**arguments | ({"Body": body} if "Body" in arguments else {}))
         except exceptions.ClientError as error:
             raise self._refusal(error.response, operation, arguments["Bucket"]) from None
         except exceptions.NoCredentialsError:
@@ -178,7 +251,14 @@ class Client:
                 f"{self.url}: the certificate of {self.endpoint} is not trusted. Name its "
                 "authority's file in AWS_CA_BUNDLE."
             ) from None
-        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+            # boto3 lets these escape while it reads the body of an error.
+            urllib3.exceptions.HTTPError,
+            http.client.HTTPException,
+        ) as error:
             raise no_answer(error) from None
         except exceptions.ParamValidationError as error:
             cause = "the bucket's name is not valid"
@@ -190,6 +270,11 @@ class Client:
                 f"{self.url}: boto3 could not send a request: {_without_secrets(error)}. Check "
                 "the AWS settings."
             ) from None
+        except ResponseParserError:
+            reply = {}
+        if not reply or (operation in _PROOFS and reply.keys().isdisjoint(_PROOFS[operation])):
+            raise TransientError("its reply is not S3's, and may be a gateway's page")
+        return reply
 
     def _refusal(self, reply: Mapping[str, Any], operation: str, bucket: str) -> Exception:
         status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
@@ -206,11 +291,21 @@ class Client:
                 f"{self.url}: there is no bucket {bucket!r} at {self.endpoint}. Check its name "
                 "and the endpoint, or create it."
             )
-        if code in ("NoSuchKey", "404"):
+        if code == "NoSuchKey":
             return FileNotFoundError(errno.ENOENT, "no such key")
+        if code == "404":
+            return _BareNotFoundError(
+                f"{self.url}: {self.endpoint} answered {operation} with a 404 that is not S3's. "
+                "Check the endpoint, and any gateway before it."
+            )
+        if code == "InvalidObjectState":
+            return ColdStorageError(
+                f"{self.url}: a file of it is in an archival storage class, such as Glacier. "
+                "Restore its files from there first."
+            )
+        text = self._reason(reply.get("Error", {}).get("Message"))
         if code in ("AccessDenied", "403"):
-            return self.denied(operation)
-        text = printable(str(reply.get("Error", {}).get("Message")).partition("?")[0]).rstrip(".")
+            return self._denied(operation, text)
         remedy = _REMEDIES.get(code, "Check the URL, storage_options and the bucket's settings")
         error = RejectedError(
             f"{self.url}: the server refused {operation} ({code}: {text}). {remedy}."
@@ -218,8 +313,20 @@ class Client:
         error.status, error.code = status, code
         return error
 
-    def denied(self, operation: str) -> DeniedError:
-        permission = _PERMISSIONS.get(operation, "s3:PutObject")
-        error = DeniedError(f"{self.url}: access denied. Ask for the permission {permission}.")
+    def _reason(self, message: object) -> str:
+        """Return the server's own words, without the query strings and credentials in them."""
+        text, named = re.sub(r"\?\S*", "", str(message or "")), self._options
+        own = [*map(named.get, ("key", "secret", "token")), *self.customer_key().values()]
+        own += (named.get("client_kwargs") or {}).values()
+        own += (value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name))
+        for secret in own:
+            text = text.replace(secret, "...") if type(secret) is str and len(secret) > 3 else text
+        return printable(_ACCESS_KEY.sub("...", text), 600).rstrip(".")
+
+    def _denied(self, operation: str, reason: str) -> DeniedError:
+        advice = f"Ask for the permission {_PERMISSIONS.get(operation, 's3:PutObject')}."
+        if reason.lower() not in ("", "access denied", "forbidden"):
+            advice = f"The server says: {reason}. {advice[:-1]}, or for the one that this names."
+        error = DeniedError(f"{self.url}: access denied. {advice}")
         error.errno = errno.EACCES
         return error

@@ -18,6 +18,15 @@ from archiver.storage.base import check_option_names
 
 _TEXTS = ("key", "secret", "token", "profile", "endpoint_url")
 _TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
+_FLAGS = ("anon", "requester_pays", "use_ssl")
+_ALIASES = {"username": "key", "password": "secret"}
+_IGNORED = {
+    *("default_block_size", "default_cache_type", "default_fill_cache", "cache_regions"),
+    *("skip_instance_cache", "use_listings_cache", "listings_expiry_time", "max_paths"),
+    *("asynchronous", "loop", "batch_size", "fixed_upload_size", "version_aware"),
+    "local_expiry_check",
+}
+"""Options of s3fs that tune caches and buffers which this back end does not have."""
 _KEPT_CLIENTS = 8
 _CONCURRENCY = 32
 
@@ -36,9 +45,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_clients)
 
 
-def check_options(options: Mapping[str, Any], url: str) -> None:
-    check_option_names(options, (*_TEXTS, "anon", "max_concurrency", *_TABLES), url)
-    kinds = (_TEXTS, str, "a string"), (["anon"], bool, "a bool"), (_TABLES, Mapping, "a dict")
+def checked_options(given: Mapping[str, Any], url: str) -> dict[str, Any]:
+    """Return the options, with those that s3fs spells in its own way in boto3's terms."""
+    options = {name: value for name, value in given.items() if name not in _IGNORED}
+    for alias, name in _ALIASES.items():
+        if (value := options.pop(alias, None)) and options.setdefault(name, value) != value:
+            raise UsageError(f"{url}: storage_options have both {alias!r} and {name!r}. Give one.")
+    check_option_names(options, (*_TEXTS, *_FLAGS, "max_concurrency", *_TABLES), url)
+    kinds = (_TEXTS, str, "a string"), (_FLAGS, bool, "a bool"), (_TABLES, Mapping, "a dict")
     for names, kind, noun in kinds:
         for name in names:
             if not isinstance(options.get(name), kind | None):
@@ -47,6 +61,12 @@ def check_options(options: Mapping[str, Any], url: str) -> None:
         raise UsageError(f"{url}: storage_options need both 'key' and 'secret', or neither.")
     if type(requests := concurrency(options)) is not int or requests < 1:
         raise UsageError(f"{url}: storage_options['max_concurrency'] must be an int of 1 or more.")
+    if options.pop("requester_pays", None):
+        extras = options.get("s3_additional_kwargs") or {}
+        options["s3_additional_kwargs"] = {"RequestPayer": "requester", **extras}
+    if (use_ssl := options.pop("use_ssl", None)) is not None:
+        options["client_kwargs"] = {"use_ssl": use_ssl, **(options.get("client_kwargs") or {})}
+    return options
 
 
 def concurrency(options: Mapping[str, Any]) -> int:
@@ -63,7 +83,7 @@ class Connection:
     """A client, with the process that made it and the depth of the calls that may use it."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.owner = current_owner()
+        self.owner, self.wants_bare_etags = current_owner(), False
         config = {
             "connect_timeout": retries.CONNECT_SECONDS,
             "read_timeout": retries.SILENCE_SECONDS,

@@ -10,7 +10,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from archiver.errors import ConflictError, StorageError
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Buffer, DeniedError, Job, Sink, Storage, conflict_error
 from archiver.storage.buffers import Backlog
-from archiver.storage.ranges import Body
 from archiver.storage.retries import TransientError
 from archiver.storage.s3.client import DIRECTORY_BUCKET, Client, RejectedError
 
@@ -28,28 +27,11 @@ MOST_PIECES = 10_000
 COPY_PIECE_BYTES = 256 << 20
 
 _COPYING_THREADS = 4
+_MOST_RACES = 4
 _LARGEST_PIECE_BYTES = 5 << 30
 _SLACK_BYTES = 2 << 20
 """A file that is this little over one piece still goes in one request."""
 _MARK = "archiver-upload"
-
-
-def look(client: Client, path: str) -> dict[str, Any] | None:
-    """Return what the server says of an object, if it is there. This makes one attempt.
-
-    It is not a HEAD, because the refusal of a HEAD does not say why.
-    """
-    try:
-        reply = client.send("GetObject", path, Range="bytes=0-0")
-    except FileNotFoundError:
-        return None
-    except RejectedError as error:
-        if error.status != 416 and error.code != "InvalidObjectState":  # Empty, or in Glacier.
-            raise
-        return {}
-    with closing(Body(reply["Body"].__enter__())) as body:
-        body.read(1)  # So that the connection can be used again.
-    return reply
 
 
 def _md5(buffers: Iterable[Buffer]) -> Any:
@@ -91,7 +73,10 @@ class Upload(Sink):
         *,
         create_only: bool = False,
         revision: str | None = None,
+        replaces: bool = False,
     ) -> None:
+        """With `replaces`, the key may be taken, and the last writer wins."""
+        self._replaces = replaces
         self._client, self._path, self._size = client, path, size
         self._condition = {"IfMatch": revision} if revision else {}
         if create_only:
@@ -181,16 +166,39 @@ class Upload(Sink):
     def finish(self) -> None:
         if not self._pieces:
             body = self._backlog.take(self._backlog.size)
-            self._commit("PutObject", Body=body, Metadata=self._metadata)
+            commit = partial(self._commit, "PutObject", Body=body, Metadata=self._metadata)
+            if not (self._replaces and self._commit_in_turn(commit)):
+                commit()
             return
         if self._backlog.size:
             self._cut(self._backlog.size)()
         self._complete()
 
+    def _commit_in_turn(self, commit: Job) -> bool:
+        """Replace exactly what the key holds now, so that a late request undoes no later write.
+
+        Return False, with nothing done, if the server or the credentials do not allow that. An
+        upload in pieces needs none of this: only one request can ever complete it.
+        """
+        for _ in range(_MOST_RACES):
+            try:
+                found = self._client.retry(partial(self._client.look, self._path))
+                if found is not None and "ETag" not in found:
+                    break
+                self._condition = {"IfMatch": found["ETag"]} if found else {"IfNoneMatch": "*"}
+                commit()
+            except ConflictError:
+                continue
+            except (DeniedError, RejectedError):
+                break
+            return True
+        self._condition = {}
+        return False
+
     def copy(self, **source: Any) -> None:
         """Fill and finish the object on the server, from boto3's `CopySource` arguments."""
         assert self._size is not None
-        if self._size <= COPY_PIECE_BYTES:
+        if self._size <= COPY_PIECE_BYTES and not self._replaces:
             own = {"Metadata": self._metadata, "MetadataDirective": "REPLACE"}
             if "Tagging" in self._client.extras:  # Otherwise the copy gets the source's tags.
                 own["TaggingDirective"] = "REPLACE"
@@ -203,7 +211,9 @@ class Upload(Sink):
         ]
 
         def send(span: tuple[dict[str, Any], str]) -> None:
-            self._send_piece(span[0], "UploadPartCopy", **source, CopySourceRange=span[1])
+            # Amazon allows no range of a source below 5 MB.
+            part = {"CopySourceRange": span[1]} if len(spans) > 1 else {}
+            self._send_piece(span[0], "UploadPartCopy", **source, **part)
 
         run_all((partial(send, span) for span in spans), _COPYING_THREADS)
         self._complete()
@@ -242,7 +252,7 @@ class Upload(Sink):
 
     def _send_conditionally(self, operation: str, arguments: dict[str, Any]) -> Any:
         try:
-            return self._client.send(operation, self._path, **arguments, **self._condition)
+            return self._client.send_if(self._condition, operation, self._path, **arguments)
         except RejectedError as error:
             if not self._condition or (error.status != 501 and error.code != "NotImplemented"):
                 raise
@@ -251,7 +261,7 @@ class Upload(Sink):
 
     def _has_won(self) -> bool:
         """Whether the key holds this upload. Raise ConflictError if it never can."""
-        found = look(self._client, self._path)
+        found = self._client.look(self._path)
         marks = {name.lower(): text for name, text in (found or {}).get("Metadata", {}).items()}
         if found and marks.get(_MARK) == self._mark:
             self.revision = found.get("ETag")
