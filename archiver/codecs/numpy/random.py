@@ -107,6 +107,10 @@ def _plain_bits_state(loader: Loader, blank: Any, state: Any) -> Any:
 
 def _plain_generator_state(loader: Loader, generator: Any, state: Any) -> Any:
     if isinstance(generator, np.random.RandomState):
+        if type(state) is tuple:  # Before NumPy 1.17.
+            name, key, position, has_gauss, gauss = state
+            state = {"bit_generator": name, "has_gauss": has_gauss, "gauss": gauss}
+            state["state"] = {"key": key, "pos": position}
         generator.set_state(_checked_state(state))
     else:
         generator.bit_generator.state = _checked_state(state)
@@ -124,7 +128,10 @@ def _plain_seeds_state(loader: Loader, blank: Any, state: Any) -> Any:
 
 
 def _plain_generator(cls: Any) -> Rule:
-    return Rule(lambda loader, bits, *_: cls(_as_bits(bits)), set_state=_plain_generator_state)
+    def build(loader: Loader, bits: Any = "MT19937", *_: Any) -> Any:
+        return cls(_as_bits(bits))
+
+    return Rule(build, set_state=_plain_generator_state)
 
 
 REDUCERS = {
@@ -145,8 +152,9 @@ RULES = {
         f"numpy.random.{module}.{name}": Rule(value=_BIT_GENERATORS[name])
         for name, module in table.NUMPY_BIT_GENERATORS.items()
     },
+    # NumPy 1.24 to 1.26 pass it to the next two as an argument, which they do not need.
     "numpy.random._pickle.__bit_generator_ctor": Rule(
-        lambda loader, source: _as_bits(source), set_state=_plain_bits_state
+        lambda loader, source: _as_bits(source), object(), _plain_bits_state
     ),
     "numpy.random._pickle.__generator_ctor": _plain_generator(np.random.Generator),
     "numpy.random._pickle.__randomstate_ctor": _plain_generator(np.random.RandomState),

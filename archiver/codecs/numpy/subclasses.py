@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import importlib
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ _RECONSTRUCT = np.empty(0).__reduce__()[0]
 def reduce_subclass(array: Any) -> Any:
     cls, plain = type(array), np.ndarray.view(array, np.ndarray)
     attributes = dict(getattr(array, "__dict__", {}))
+    if cls is np.recarray:  # cloudpickle saves a class by value if its module is not imported.
+        importlib.import_module(cls.__module__)
     if array is np.ma.masked:
         return kinds.numpy_masked_constant, ()
     if isinstance(array, np.ma.MaskedArray) and pickles_like(cls, np.ma.MaskedArray):

@@ -146,7 +146,9 @@ def _set_state(loader: Loader, obj: Any, state: Any) -> None:
     obj.attrs = expect(attrs, dict)
     if not duplicates:
         obj.flags.allows_duplicate_labels = False
-    if undeclared := [name for name in expect(extra, dict) if name not in obj._metadata]:
+    if "name" in expect(extra, dict) and obj.ndim == 1:  # Release 1.0.0 could save it twice.
+        extra = {name: value for name, value in extra.items() if name != "name"}
+    if undeclared := [name for name in extra if name not in obj._metadata]:
         for name in undeclared if loader.restricted else ():
             is_free = not hasattr(type(obj), name) and name not in obj._internal_names_set
             require(is_free and not name.startswith("_"), f"{name!r} needs trusted=True")

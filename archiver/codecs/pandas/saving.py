@@ -139,7 +139,9 @@ def _type_name(obj: Any) -> str:
 
 
 def _with_state(kind: Any, args: tuple[Any, ...], obj: Any, columns: Columns) -> Any:
-    extra = {name: getattr(obj, name, None) for name in obj._metadata if name != "_name"}
+    # A Series from a pickle of pandas 2.0 or older lists its name as "name".
+    known = ("_name", "name") if obj.ndim == 1 else ("_name",)
+    extra = {name: getattr(obj, name, None) for name in obj._metadata if name not in known}
     subclass = () if type(obj) in (pd.DataFrame, pd.Series) else (type(obj),)
     duplicates = obj.flags.allows_duplicate_labels
     state = columns.objects, obj.attrs, duplicates, extra

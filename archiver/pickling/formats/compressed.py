@@ -7,6 +7,7 @@ and it can be read at any offset.
 from __future__ import annotations
 
 import io
+import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,7 +17,6 @@ from typing import IO, Any
 from archiver import limits
 from archiver.checks import reading
 from archiver.container.files.opening import OtherFile
-from archiver.container.files.source_file import SourceFile
 from archiver.storage.base import Source
 from archiver.storage.fileobj import FileObjectSource
 
@@ -24,6 +24,8 @@ _PIECE_BYTES = 1 << 20
 _IN_MEMORY_BYTES = 32 << 20
 _FREE_BYTES = 64 << 20
 """What a file may inflate to, however small it is: bzip2 makes next to nothing of zeros."""
+_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
+_OLD_JOBLIB_HEADER_BYTES = 32
 
 _Inflate = Callable[[IO[bytes]], Iterator[bytes]]
 
@@ -32,32 +34,47 @@ def _pieces(file: Any) -> Iterator[bytes]:
     return iter(partial(file.read, _PIECE_BYTES), b"")
 
 
-def _gzip(file: IO[bytes]) -> Iterator[bytes]:
-    import gzip
+def _member(inflater: Any, file: IO[bytes]) -> Iterator[bytes]:
+    """Inflate one stream, and leave the file where that ends."""
+    size = 256  # It grows, so that a file of many small streams takes linear time.
+    while not inflater.eof:
+        packed = getattr(inflater, "unconsumed_tail", b"")
+        if not packed and getattr(inflater, "needs_input", True):
+            packed, size = file.read(size), min(2 * size, _PIECE_BYTES)
+            is_spent = not packed
+        else:
+            is_spent = False
+        piece = inflater.decompress(packed, _PIECE_BYTES)
+        if is_spent and not piece and not inflater.eof:
+            raise EOFError("it ends too early")
+        yield piece
+    file.seek(-len(inflater.unused_data), io.SEEK_CUR)
 
-    return _pieces(gzip.open(file))
+
+def _zlib(file: IO[bytes]) -> Iterator[bytes]:
+    return _member(zlib.decompressobj(_ZLIB_OR_GZIP), file)
 
 
 def _bzip2(file: IO[bytes]) -> Iterator[bytes]:
     import bz2
 
-    return _pieces(bz2.open(file))
+    return _member(bz2.BZ2Decompressor(), file)
 
 
 def _lzma(file: IO[bytes]) -> Iterator[bytes]:
     import lzma
 
-    return _pieces(lzma.open(file))
+    return _member(lzma.LZMADecompressor(), file)
 
 
-def _zlib(file: IO[bytes]) -> Iterator[bytes]:
-    inflater = zlib.decompressobj()
-    while not inflater.eof:
-        packed = inflater.unconsumed_tail or file.read(_PIECE_BYTES)
-        piece = inflater.decompress(packed, _PIECE_BYTES)
-        if not packed and not piece:
-            raise EOFError("it ends too early")
-        yield piece
+def old_joblib(file: IO[bytes]) -> Iterator[bytes]:
+    """Before 0.10, joblib wrote "ZF", the size as text with spaces after it, and a zlib stream."""
+    start = file.tell()
+    header = re.match(rb"ZF0x[0-9a-f]+L? +", file.read(_OLD_JOBLIB_HEADER_BYTES))
+    if header is None:
+        raise ValueError("its header is not joblib's")
+    file.seek(start + header.end())
+    return _zlib(file)
 
 
 def _by_arrow(method: str, file: IO[bytes]) -> Iterator[bytes]:
@@ -67,8 +84,8 @@ def _by_arrow(method: str, file: IO[bytes]) -> Iterator[bytes]:
 
 
 _METHODS: dict[tuple[bytes, ...], _Inflate] = {
-    (b"\x1f\x8b",): _gzip,
-    (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"): _zlib,
+    (b"ZF0x",): old_joblib,
+    (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"): _zlib,
     (b"BZh",): _bzip2,
     (b"\xfd7zXZ", b"\x5d\0"): _lzma,
     (b"\x04\x22M\x18",): partial(_by_arrow, "lz4"),
@@ -76,9 +93,21 @@ _METHODS: dict[tuple[bytes, ...], _Inflate] = {
 }
 
 
-def _method(file: SourceFile) -> _Inflate | None:
-    head = file.reopened().read(8)
+def _method(file: IO[bytes]) -> _Inflate | None:
+    head = file.read(8)
+    file.seek(-len(head), io.SEEK_CUR)
     return next((method for starts, method in _METHODS.items() if head.startswith(starts)), None)
+
+
+def _members(file: io.BufferedReader) -> Iterator[bytes]:
+    """Each dump into one open file makes a stream of its own, perhaps by another method."""
+    while method := _method(file):
+        yield from method(file)
+        if file.closed:  # Arrow has read all of it.
+            return
+        while (ahead := file.peek()[:256]).startswith(b"\0"):  # Padding, as gzip and xz allow.
+            file.read(len(ahead) - len(ahead.lstrip(b"\0")))
+    yield from _pieces(file)
 
 
 class _Temporary(FileObjectSource):
@@ -88,8 +117,9 @@ class _Temporary(FileObjectSource):
 
 def _inflate(opened: OtherFile) -> Iterator[bytes] | None:
     if opened.zip is None:
-        method = _method(opened.file)
-        return method(io.BufferedReader(opened.file.reopened())) if method else None
+        if _method(opened.file.reopened()) is None:  # type: ignore[arg-type]
+            return None
+        return _members(io.BufferedReader(opened.file.reopened()))
     if len(opened.zip.infos) != 1:
         return None
     (name,) = opened.zip.infos

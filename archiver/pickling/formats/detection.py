@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from archiver import limits
@@ -10,6 +11,7 @@ from archiver.container.files.opening import OtherFile, OtherFolder, open_file
 from archiver.errors import storage_errors
 from archiver.pickling.formats import compressed, torch_files
 from archiver.pickling.formats.pickle_files import PickleFile
+from archiver.storage.fileobj import FileObjectSource, MemorySource
 
 _HEAD_BYTES = 64
 _OLD_TORCH = rb"(\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20|L119547037146038801333356)"
@@ -39,7 +41,12 @@ def _open(opened: OtherFile) -> PickleFile | ContainerReader:
         return torch_files.LegacyFile(opened)
     if (source := compressed.unpacked(opened)) is not None:
         inner = open_file(source, opened.url, None)
-        return recognise(inner) if isinstance(inner, OtherFile) else inner
-    if opened.zip:
+        plain = recognise(inner) if isinstance(inner, OtherFile) else inner
+    elif opened.zip:
         opened.zip.explain_absence()
-    return PickleFile(opened)
+    else:
+        plain = PickleFile(opened)
+    has_path = not isinstance(opened.file.source, FileObjectSource | MemorySource)
+    if has_path and "://" not in opened.url and isinstance(plain, PickleFile):
+        plain.folder = os.path.realpath(os.path.dirname(opened.url))
+    return plain

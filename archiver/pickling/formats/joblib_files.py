@@ -17,16 +17,26 @@ from archiver.container.files.source_file import Window
 from archiver.pickling.formats.raw_data import RawData
 from archiver.pickling.parse.graph import Call, Supplied, SuppliedView, Symbol
 from archiver.pickling.parse.parser import Parser
-from archiver.pickling.parse.plain_views import dtype_of
+from archiver.pickling.parse.plain_views import PickledDtype, dtype_of
 
 _ALIGNMENT = 16
+WRAPPERS = {
+    f"{package}joblib.{module}.{name}": name
+    for package in ("", "sklearn.externals.")
+    for module in ("numpy_pickle", "numpy_pickle_compat")
+    for name in ("NumpyArrayWrapper", "NDArrayWrapper", "ZNDArrayWrapper")
+}
+"""The classes that stand for arrays. The last two are those of joblib 0.9 and older."""
 
 
-def _read_raw(parser: Parser, state: Any) -> Call:
-    cls = expect(expect(state, dict)["subclass"], Symbol)
-    shape = [expect(count, int) for count in expect(state["shape"], tuple)]
+def checked_shape(sizes: Any) -> list[int]:
+    shape = [expect(count, int) for count in expect(sizes, tuple)]
     require(all(count >= 0 for count in shape), "an array has a negative size")
-    dtype = dtype_of(state["dtype"])
+    return shape
+
+
+def read_inline(parser: Parser, state: Any) -> Call:
+    shape, dtype = checked_shape(expect(state, dict)["shape"]), dtype_of(state["dtype"])
     if dtype.has_objects:
         return expect(parser.parse_nested(), Call)
     stream: Any = parser.file
@@ -36,18 +46,24 @@ def _read_raw(parser: Parser, state: Any) -> Call:
     require(start + size <= file.size, "it ends in the middle of an array")
     stream.seek(start + size)
     data = RawData(parser.url, "an array", size, partial(Window, file, start, size, _ALIGNMENT))
-    order: Literal["C", "F"] = "F" if state["order"] == "F" else "C"
+    return raw_array(data, state["subclass"], shape, state["order"] == "F", dtype, state["dtype"])
+
+
+def raw_array(
+    data: RawData, cls: Any, shape: list[int], is_fortran: Any, dtype: PickledDtype, made_by: Call
+) -> Call:
+    """Return the node of an array. `made_by` is the node of its dtype."""
+    order: Literal["C", "F"] = "F" if is_fortran else "C"
+    is_matrix = expect(cls, Symbol).name == "numpy.matrix"
     view: SuppliedView = {
-        "type": "numpy.matrix" if cls.name == "numpy.matrix" else "numpy.ndarray",
+        "type": "numpy.matrix" if is_matrix else "numpy.ndarray",
         "dtype": dtype.code,
         "shape": shape,
         "order": order,
         "itemsize": dtype.itemsize,
         "source": data,
     }
-    return Call(
-        Supplied(Rule(partial(_build, data, shape, order)), view.copy), (cls, state["dtype"])
-    )
+    return Call(Supplied(Rule(partial(_build, data, shape, order)), view.copy), (cls, made_by))
 
 
 def _build(data: RawData, shape: Any, order: Any, loader: Loader, cls: Any, dtype: Any) -> Any:
@@ -64,9 +80,3 @@ def _build(data: RawData, shape: Any, order: Any, loader: Loader, cls: Any, dtyp
         if array.nbytes:
             data.fill(np.ndarray(array.nbytes, np.uint8, array.T if order == "F" else array).data)
     return array if array_class(cls) is np.ndarray else array.view(cls)
-
-
-RAW_READERS = {
-    f"{prefix}joblib.numpy_pickle.NumpyArrayWrapper": _read_raw
-    for prefix in ("", "sklearn.externals.")
-}

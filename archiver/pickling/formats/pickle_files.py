@@ -6,12 +6,14 @@ import io
 import pickletools
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any
 
 from archiver.container.files.opening import OtherFile
 from archiver.errors import CorruptArchiveError
-from archiver.pickling.formats.joblib_files import RAW_READERS
-from archiver.pickling.parse.parser import Parser
+from archiver.pickling.formats.joblib_files import WRAPPERS, read_inline
+from archiver.pickling.parse.graph import Call
+from archiver.pickling.parse.parser import Parser, is_old_protocol
 
 _PICKLES_LOOKED_AT = 1000
 _BUFFER_BYTES = 1 << 20
@@ -23,6 +25,8 @@ class PickleFile:
     format = "plain pickle"
     has_one_memo = False
     """Whether several pickles in it are known to be the dumps of one pickler, as in an archive."""
+    folder: str | None = None
+    """The real path of the local folder that it is in, if there is one."""
 
     def __init__(self, opened: OtherFile) -> None:
         self.url, self.file = opened.url, opened.file
@@ -39,7 +43,9 @@ class PickleFile:
             stream,
             python2_names=is_old_protocol(stream),
             plain_url=self.url,
-            raw_readers=RAW_READERS,
+            raw_readers={
+                dotted: partial(_read_array, name, self.folder) for dotted, name in WRAPPERS.items()
+            },
         )
 
     def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
@@ -58,12 +64,14 @@ class PickleFile:
                         put.add(len(put) if argument is None else argument)
                     elif opcode.name.endswith("GET") and argument not in put:
                         return False
+                    elif type(argument) is str and argument.endswith("ArrayWrapper"):
+                        return True  # It is joblib's, and what follows may not be opcodes.
         return True
 
     def is_ordinary(self) -> bool:
         """Whether pickle's own unpickler can read it, as far as its start tells."""
         start = self.file.reopened().read(_BUFFER_BYTES // 16)
-        return not any(name.rpartition(".")[2].encode() in start for name in RAW_READERS)
+        return not any(name.encode() in start for name in set(WRAPPERS.values()))
 
     def unreadable(self, cause: str) -> CorruptArchiveError:
         return CorruptArchiveError(
@@ -78,8 +86,9 @@ class PickleFile:
         self.file.close()
 
 
-def is_old_protocol(stream: IO[bytes]) -> bool:
-    """Whether the next pickle may use Python 2's names."""
-    start = stream.read(2)
-    stream.seek(-len(start), io.SEEK_CUR)
-    return start[:1] != b"\x80" or start < b"\x80\x03"
+def _read_array(wrapper: str, folder: str | None, parser: Parser, state: Any) -> Call:
+    if wrapper == "NumpyArrayWrapper":
+        return read_inline(parser, state)
+    from archiver.pickling.formats.joblib_beside import read_compressed, read_npy
+
+    return (read_npy if wrapper == "NDArrayWrapper" else read_compressed)(folder, parser, state)

@@ -115,6 +115,11 @@ class RawData(Source):
             if self._summed == self._size and self._sum != self._crc:
                 raise self._damaged()
 
+    def cut_short(self) -> CorruptArchiveError:
+        return CorruptArchiveError(
+            f"{self._url}: the file ends in the middle of {self._name}. {_REMEDY}"
+        )
+
     def _damaged(self) -> CorruptArchiveError:
         return CorruptArchiveError(
             f"{self._url}: {self._name} is damaged: it fails its checksum. {_REMEDY}"
@@ -126,9 +131,7 @@ class RawData(Source):
             with storage_errors(self._url, "read the file"):
                 yield
         except EOFError:
-            raise CorruptArchiveError(
-                f"{self._url}: the file ends in the middle of {self._name}. {_REMEDY}"
-            ) from None
+            raise self.cut_short() from None
 
 
 def _same(source: Source) -> Source:

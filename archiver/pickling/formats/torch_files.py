@@ -19,10 +19,10 @@ from archiver.container.files.opening import OtherFile
 from archiver.container.files.source_file import SourceFile, Window
 from archiver.container.files.zip_reader import ZipFiles
 from archiver.errors import UnsupportedVersionError, printable
-from archiver.pickling.formats.pickle_files import PickleFile, is_old_protocol
+from archiver.pickling.formats.pickle_files import PickleFile
 from archiver.pickling.formats.raw_data import RawData
 from archiver.pickling.parse.graph import Call, Supplied, SuppliedView, Symbol
-from archiver.pickling.parse.parser import Parser
+from archiver.pickling.parse.parser import Parser, is_old_protocol
 from archiver.storage.base import Source
 
 _PICKLE_NAME = "data.pkl"

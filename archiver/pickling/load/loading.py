@@ -22,6 +22,7 @@ from archiver.errors import (
     UsageError,
     printable,
 )
+from archiver.pickling.load import old_pandas
 from archiver.pickling.load.builder import Builder
 from archiver.pickling.load.contents import Contents, ParsedDump, open_nested
 from archiver.pickling.load.direct import DirectUnpickler
@@ -82,7 +83,7 @@ class Building:
         self._placeholders = options.placeholders
         # A later dump must not be able to add to a list that trusted code holds.
         self._owns_graph = owns_graph and not options.placeholders
-        self.trust = Trust(options.trusted, options.rename)
+        self.trust = old_pandas.FollowsMoves(options.trusted, options.rename)
         self._meter = Meter(options.progress, "Loading")
         if contents.signed_by and (options.mmap or not options.verify):
             option = "mmap=True" if options.mmap else "verify=False"
@@ -111,6 +112,8 @@ class Building:
 
     def begin_memo(self) -> None:
         self._builder = Builder(self.trust, self.loader, copies=not self._owns_graph)
+        if self._contents.plain:
+            self._builder.invoke = old_pandas.invoke
         self.order = Order(partial(_is_known, self.trust))
         if self._placeholders:
             from archiver.pickling.load.substitution import Substitution
@@ -249,13 +252,20 @@ class Loading:
         except (RawDataAhead, UnicodeDecodeError):  # The second is a string of Python 2.
             if manifest:
                 raise
-            self._stream.seek(start)
-            self._direct = None
-            return self._load_graph(False, None)
         except (pickle.UnpicklingError, EOFError) as error:
             if isinstance(error, ArchiveError):
                 raise
             raise self.contents.not_a_pickle(error) from error
+        except (AttributeError, TypeError, ValueError):  # Only the graph can adapt old calls.
+            if manifest or not unpickler.has_pandas:
+                raise
+        self._direct = None
+        if self._count and not self.contents.has_separate_memos:
+            self._stream.seek(0)
+            for _ in range(self._count):  # This dump may refer to their objects.
+                self.contents.parse(self._parser)
+        self._stream.seek(start)
+        return self._load_graph(False, None)
 
     def _load_graph(self, last: bool, choose: Callable[[Any], Any] | None) -> Any:
         dump, building = self.contents.parse(self._parser), self.building

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _compat_pickle
 import copyreg
+import io
 import pickle
 import weakref
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ from typing import IO, Any
 
 from archiver import kinds
 from archiver.codecs.core import table
-from archiver.pickling.parse import python2, screening
+from archiver.pickling.parse import old_names, python2, screening
 from archiver.pickling.parse.graph import MAIN_CLASS, Call, Symbol
 from archiver.pickling.parse.nesting import TUPLE_OPCODES, Nesting
 
@@ -32,6 +33,13 @@ RawReader = Callable[["Parser", Any], Call]
 
 class RawDataAhead(Exception):
     """An unpickler that reads ahead has met a class with raw data, and must start again."""
+
+
+def is_old_protocol(stream: IO[bytes]) -> bool:
+    """Whether the next pickle may use Python 2's names."""
+    start = stream.read(2)
+    stream.seek(-len(start), io.SEEK_CUR)
+    return start[:1] != b"\x80" or start < b"\x80\x03"
 
 
 class _AwaitsRawData(Call):
@@ -83,15 +91,17 @@ class Parser:
         self._maybe_setters: list[tuple[weakref.ref[Call], Symbol, Call, Any]] = []
         self._raw_states: list[Call] = []
         self.has_raw_data = False
+        self.files_beside: set[str] = set()
+        """The other files that the raw readers have used for this dump."""
         self._nesting = Nesting()
         self._unpickler: Any = self._new_unpickler()
 
-    def _new_unpickler(self, *, nested: bool = False) -> Any:
+    def _new_unpickler(self, nested: IO[bytes] | None = None) -> Any:
         # The C unpickler takes a registered extension code from a cache of real objects.
         has_codes = copyreg._inverted_registry or copyreg._extension_cache  # type: ignore[attr-defined]
         # The slow one takes from the file only what it has used, and so stops at raw data.
-        is_slow = has_codes or self.in_python or (self.has_raw_data and not nested)
-        unpickler = _SlowUnpickler(self.file) if is_slow else _FastUnpickler(self.file)
+        is_slow = has_codes or self.in_python or (self.has_raw_data and nested is None)
+        unpickler = (_SlowUnpickler if is_slow else _FastUnpickler)(nested or self.file)
         unpickler.measure = self._nesting.add
         unpickler.symbol, unpickler.supply = self._symbol, self.persistent_load
         return unpickler
@@ -100,13 +110,19 @@ class Parser:
         """Return the node for a persistent id of pickle's own kind, which foreign formats use."""
         raise pickle.UnpicklingError("it refers to data that the program which wrote it kept apart")
 
-    def parse_nested(self) -> Any:
-        """Read a pickle that has a memo of its own, from where the file stands."""
-        return self._new_unpickler(nested=True).load()
+    def parse_nested(self, file: IO[bytes] | None = None) -> Any:
+        """Read a pickle with a memo and a protocol of its own, by default from this file."""
+        file, outer = file or self.file, self._python2_names
+        self._python2_names = is_old_protocol(file)
+        try:
+            return self._new_unpickler(file).load()
+        finally:
+            self._python2_names = outer
 
     def _load(self) -> Any:
         start = self.file.tell()
         while True:
+            self.files_beside.clear()
             try:
                 return self._unpickler.load()
             except RawDataAhead:
@@ -149,6 +165,7 @@ class Parser:
             module, name = _compat_pickle.NAME_MAPPING.get(
                 (module, name), (_compat_pickle.IMPORT_MAPPING.get(module, module), name)
             )
+        module, name = old_names.present(module, name)
         if (module, name) not in self._symbols:
             dotted = f"{module}.{name}"
             symbol = self._new_symbol(module, dotted, None)

@@ -25,9 +25,9 @@ from archiver.errors import CorruptArchiveError, printable
 from archiver.pickling.formats.graphlab import nodes
 from archiver.pickling.formats.graphlab.files import Files, Folder, Zip, beside
 from archiver.pickling.formats.graphlab.indexes import Store
-from archiver.pickling.formats.pickle_files import PickleFile, is_old_protocol
+from archiver.pickling.formats.pickle_files import PickleFile
 from archiver.pickling.parse.graph import Call, Supplied, Symbol, reachable
-from archiver.pickling.parse.parser import Parser
+from archiver.pickling.parse.parser import Parser, is_old_protocol
 
 _STREAM_POINTER = "pickle_file"
 """In a zip, it holds the name of the stream's member."""
