@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -58,34 +57,11 @@ def _without_odd_categories(frame: Any) -> Any:
 
 
 def first_rows(reader: pa.RecordBatchReader) -> dict[str, Any]:
+    from archiver.inspection.cells import cells
+
     table = reader.read_all()
     columns = [cells(column) for column in table.columns]
     return {"header": table.column_names, "rows": [list(row) for row in zip(*columns)]}
-
-
-def cells(column: Any) -> list[Any]:
-    """Return a column's values as JSON has them. Those of other types become text."""
-    import pyarrow as pa
-
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):
-        unit = column.type.unit if pa.types.is_duration(column.type) else ""
-        texts = column.cast(pa.string()).to_pylist()  # Python's types lack nanoseconds.
-        return [text and re.sub(r"\.0+(?=$|[Z+-])", "", text) + unit for text in texts]
-    if column.type == pa.float32():
-        return [text and float(text) for text in column.cast(pa.string()).to_pylist()]
-    return [_plain(value) for value in column.to_pylist()]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, bytes):
-        return value.hex()
-    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 def changed_columns(old: pa.RecordBatchReader, new: pa.RecordBatchReader) -> list[str]:

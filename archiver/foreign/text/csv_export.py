@@ -13,7 +13,7 @@ import pyarrow.csv
 from archiver.arguments import argument
 from archiver.errors import shown
 from archiver.foreign.notes import counted, note
-from archiver.inspection import tables
+from archiver.inspection.cells import cells, times_as_text
 
 _FORMULA = r"^([\t\r\n]|[\s\pZ\pC]*[-=+@＝＋－＠])"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
@@ -22,14 +22,14 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: bool) -> None:
     marked = 0
 
-    def escaped(cells: Any) -> Any:
+    def escaped(texts: Any) -> Any:
         nonlocal marked
-        if raw or cells.type != pa.string():
-            return cells
-        matches = (pc.match_substring_regex(cells, pattern) for pattern in (_FORMULA, _NUMBER))
+        if raw or texts.type != pa.string():
+            return texts
+        matches = (pc.match_substring_regex(texts, pattern) for pattern in (_FORMULA, _NUMBER))
         is_formula = pc.and_not(*matches)
         marked += is_formula.true_count
-        return pc.if_else(is_formula, pc.binary_join_element_wise("'", cells, ""), cells)
+        return pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)
 
     for name in _period_columns(table.schema):
         note(
@@ -37,17 +37,21 @@ def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: 
             f"the column {shown(name)} has pandas' periods, which Arrow keeps as counts from "
             "1970. For their dates, dump the DataFrame itself.",
         )
+    for field in table.schema:
+        if _has_bytes(field.type):
+            note(file.name, f"the bytes in the column {shown(field.name)} are written as hex.")
     names = escaped(pa.array(table.schema.names, pa.string())).to_pylist()
-    types = [_writable(pa.nulls(0, field.type)).type for field in table.schema]
-    schema = pa.schema(zip(names, types))
-    options = pyarrow.csv.WriteOptions(delimiter=delimiter)
-    with pyarrow.csv.CSVWriter(file, schema, write_options=options) as writer:
-        for batch in table:
-            columns = [escaped(_writable(column)) for column in batch.columns]
-            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
+
+    def write_rows(columns: list[Any], *, is_header: bool = False) -> None:
+        options = pyarrow.csv.WriteOptions(include_header=is_header, delimiter=delimiter)
+        pyarrow.csv.write_csv(pa.RecordBatch.from_arrays(columns, names), file, options)
+
+    write_rows([pa.array([], pa.string())] * len(names), is_header=True)
+    for batch in table:
+        write_rows([escaped(_writable(column)) for column in batch.columns])
     if marked:
-        cells, remedy = counted(marked, "cell"), f"{argument('raw', True)} leaves it out."
-        note(file.name, f"put a ' before {cells} that a spreadsheet would run. {remedy}")
+        count, remedy = counted(marked, "cell"), f"{argument('raw', True)} leaves it out."
+        note(file.name, f"put a ' before {count} that a spreadsheet would run. {remedy}")
 
 
 def _period_columns(schema: pa.Schema) -> list[str]:
@@ -57,6 +61,13 @@ def _period_columns(schema: pa.Schema) -> list[str]:
         names = [each["field_name"] for each in columns if "period[" in each["numpy_type"]]
         return [name for name in names if schema.field(name).type != pa.string()]
     return []
+
+
+def _has_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        return _has_bytes(kind.value_type)
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return any(map(_has_bytes, inner)) if kind.num_fields else "binary" in str(kind)
 
 
 def _writable(column: Any) -> Any:
@@ -69,11 +80,15 @@ def _writable(column: Any) -> Any:
     if types.is_large_string(kind) or types.is_string_view(kind):
         return column.cast(pa.string())
     plain = [types.is_string, types.is_integer, types.is_floating, types.is_boolean]
-    plain += [types.is_decimal, types.is_timestamp, types.is_date, types.is_time]
-    if any(test(kind) for test in plain):
+    if types.is_timestamp(kind) or types.is_date(kind) or types.is_time(kind):
+        texts = times_as_text(column)  # Text gets quotes, so it is used only where it differs.
+        with suppress(pa.ArrowInvalid):
+            return column if texts.equals(column.cast(pa.string())) else texts
+        return texts
+    if any(test(kind) for test in (*plain, types.is_decimal)):
         return column
-    texts = [
+    values = [
         cell if cell is None or isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-        for cell in tables.cells(column)
+        for cell in cells(column)
     ]
-    return pa.array(texts, pa.string())
+    return pa.array(values, pa.string())
