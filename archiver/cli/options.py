@@ -176,7 +176,9 @@ def seconds_of(text: str, flag: str) -> float:
     return float(age[1]) * _SECONDS[age[2]] if age[1] else 0
 
 
-def size_of(text: str, flag: str) -> int:
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(?:i?B)?)?", text, re.I)):
+def size_of(text: str, flag: str, *, decimal: bool = False) -> int:
+    """With `decimal`, 1KB is 1,000 bytes. 1K and 1KiB are always 1,024."""
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?B)?)?", text, re.I)):
         raise UsageError(f"{flag} {text!r} is not a size. Use one such as 256M.")
-    return int(float(size[1]) * 1024 ** " KMGT".index((size[2] or " ").upper()))
+    base = 1000 if decimal and size[3] in ("B", "b") else 1024
+    return int(float(size[1]) * base ** " KMGT".index((size[2] or " ").upper()))

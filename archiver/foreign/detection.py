@@ -25,8 +25,12 @@ _OTHER_SUFFIXES = {
     ".safetensors": "safetensors",
     ".npy": "npy",
     ".parquet": "Parquet",
-    ".feather": "Feather",
+    **dict.fromkeys((".feather", ".arrow", ".arrows"), "Feather"),
 }
+_OLD_ARROW_STREAM = rb".{3}\0[\x04-\x40]\0{3}"
+"""Before version 0.15, a stream had no marker: just a message's length, and an offset into it."""
+_PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".ckpt", ".npz")
+_PICKLE_START = rb"\x80[\x02-\x05]|PK\x03\x04.{26}[^\0]*?(/data\.pkl|\.npy|pickle_archive)"
 _IGNORE_SUFFIX = rb"\x1f\x8b|PK\x03\x04|\x80[\x02-\x05]"
 """The first bytes of a gzip, a zip or a pickle. The suffix of such a file is ignored."""
 
@@ -36,5 +40,31 @@ def format_of(file: SourceFile, name: str) -> str | None:
     for start, format in _BY_FIRST_BYTES.items():
         if re.match(start, head, re.DOTALL):
             return format
-    suffix = f".{name.lower().rpartition('.')[2]}"
-    return None if re.match(_IGNORE_SUFFIX, head) else (TEXT_SUFFIXES | _OTHER_SUFFIXES).get(suffix)
+    if re.match(_OLD_ARROW_STREAM, head, re.DOTALL) and _opens_as_arrow(file):
+        return "Feather"
+    return None if re.match(_IGNORE_SUFFIX, head) else _by_suffix(name)
+
+
+def claims_a_format(file: SourceFile, name: str) -> bool:
+    """Whether the file's start or suffix promises a known format, so that it must be readable.
+
+    `.txt` and `.json` promise nothing: few such files are tables.
+    """
+    if (format := format_of(file, name) or _by_suffix(name)) is not None:
+        return format not in TEXT_SUFFIXES.values() or not name.endswith((".txt", ".json"))
+    head = file.reopened().read(512)
+    return name.endswith(_PICKLE_SUFFIXES) or bool(re.match(_PICKLE_START, head, re.DOTALL))
+
+
+def _by_suffix(name: str) -> str | None:
+    return (TEXT_SUFFIXES | _OTHER_SUFFIXES).get(f".{name.lower().rpartition('.')[2]}")
+
+
+def _opens_as_arrow(file: SourceFile) -> bool:
+    import pyarrow as pa
+
+    try:
+        pa.ipc.open_stream(file.reopened())
+    except (pa.ArrowException, OSError):
+        return False
+    return True

@@ -2,74 +2,131 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing
-from typing import IO, Any
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 
 from archiver import kinds
+from archiver.arguments import argument, whole_number
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
+from archiver.foreign import sharding
 from archiver.foreign.arrays import numpy_files, safetensors_files
-from archiver.foreign.in_memory import MAX_DEPTH, node_of, shard_error
+from archiver.foreign.flattening import exported_members, flat_arrays
+from archiver.foreign.in_memory import node_of
 from archiver.foreign.notes import counted, note
-from archiver.foreign.output import replacing
+from archiver.foreign.output import Output, replacing
+from archiver.foreign.torch_export import TorchFile
 from archiver.inspection import tables
+from archiver.inspection.finding import find, folder_at
 from archiver.inspection.numbers import WIDENED
+from archiver.pickling.load.contents import Contents
+from archiver.pickling.load.trust import Trusted
 from archiver.pickling.parse.graph import Call
 from archiver.runtime.progress import Meter, Progress
-from archiver.storage import StorageOptions, locate
-from archiver.tree.arrays import array_of
-from archiver.tree.distributed import distributed_of
+from archiver.storage import StorageOptions, is_file_object, locate
+from archiver.storage.fileobj import describe
 from archiver.tree.frames import needs_pandas, pandas_of, table_of
-from archiver.tree.members import Member, module_members
 from archiver.tree.node import Node
 from archiver.xds import libraries
 
-_ARRAY_SUFFIXES = (".safetensors", ".npz", ".npy")
 _TABLE_SUFFIXES = (".parquet", ".feather", ".arrow", ".csv", ".tsv")
-SUFFIXES = (*_ARRAY_SUFFIXES, *_TABLE_SUFFIXES, ".zarr")
+_TORCH_SUFFIXES = (".pt", ".pth")
+OTHER_SUFFIXES = (".safetensors", ".npz", ".npy", *_TABLE_SUFFIXES, ".zarr")
+"""The suffixes that an archive never has."""
+_SUFFIXES = (*_TORCH_SUFFIXES, *OTHER_SUFFIXES)
 _PANDAS = (f"{kinds.PREFIX}pandas_frame", f"{kinds.PREFIX}pandas_series")
 
-_Output = AbstractContextManager[IO[bytes]]
+
+def value_at(contents: Contents, keys: Sequence[str], dump: int, trusted: Trusted) -> Node:
+    """Follow a command's keys to the value to export. Files are refused: they need no format."""
+    found = find(contents, keys, dump, trusted)
+    if not isinstance(found, Node) or found.type == "bytes" or folder_at(found):
+        raise UsageError(
+            f"{found.where} is a file or a folder, not arrays or a table. Write it as it is with "
+            "`archiver extract`."
+        )
+    return found
 
 
 def write(
     obj: Any,
     path: Any,
     *,
+    format: str | None = None,
     raw: bool = False,
+    max_shard_size: int | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """`obj` may be a `Node`, which is then read from its archive piece by piece."""
-    location = locate(path, storage_options)
-    suffix = f".{str(path).rstrip('/').rpartition('.')[2].lower()}"
-    if suffix not in SUFFIXES:
-        raise UsageError(f"{location.url}: the name must end in one of {', '.join(SUFFIXES)}.")
+    """`obj` may be a `Node`, which is then read from its archive piece by piece.
+
+    `format` is a suffix without its dot, and takes the place of the path's.
+    """
+    url = describe(path) if is_file_object(path) else locate(path, storage_options).url
+    if max_shard_size is not None:
+        max_shard_size = whole_number(argument("max_shard_size"), max_shard_size, 1)
+    suffix = _suffix(path, url, format, is_sharded=max_shard_size is not None)
     if suffix == ".zarr":
         libraries.require()
         from archiver.foreign.zarr import exporting
 
-        where = obj.where if isinstance(obj, Node) else f"{location.url}: the object"
+        where = obj.where if isinstance(obj, Node) else f"{url}: the object"
         obj = obj.build() if isinstance(obj, Node) else obj
         location = locate(path, storage_options, durable=False)
         exporting.write(obj, location, where, create_only=isinstance(path, NewPath))
         return
-    root = obj if isinstance(obj, Node) else node_of(obj, location.url)
+    root = obj if isinstance(obj, Node) else node_of(obj, url)
     output = replacing(path, storage_options)
     with closing(Meter(progress, "Exporting")) as meter:
         if suffix in _TABLE_SUFFIXES:
             _write_table(root, output, suffix, raw, meter)
+            return
+        if suffix in _TORCH_SUFFIXES:
+            saved = TorchFile(root)
+            meter.expect(sum(array.nbytes for array in saved.arrays))
+            with output as file:
+                saved.write(file, meter)
+            return
+        arrays, metadata = _named_arrays(root, suffix), root.contents.metadata
+        meter.expect(sum(array.nbytes for array in arrays.values()))
+        if suffix != ".safetensors":
+            _write_numpy(arrays, output, suffix, meter)
+        elif max_shard_size:
+            sharding.write(arrays, metadata, path, max_shard_size, meter, storage_options)
         else:
-            _write_arrays(root, output, suffix, meter)
+            with output as file:
+                safetensors_files.write(arrays, metadata, file, meter)
+
+
+def _suffix(path: Any, url: str, format: str | None, *, is_sharded: bool) -> str:
+    name = "" if is_file_object(path) else os.fsdecode(path).rstrip("/")
+    suffix = f".{(format or name).rpartition('.')[2].lower()}"
+    if is_sharded and name and not format and suffix not in _SUFFIXES:
+        return ".safetensors"  # The path is a folder.
+    if is_sharded and (suffix != ".safetensors" or not name):
+        raise UsageError(
+            f"{url}: {argument('max_shard_size')} writes several files. Name a folder for them, "
+            "or a .safetensors file."
+        )
+    if suffix not in _SUFFIXES:
+        subject = f"the format {shown(format)} is not" if format else "the name must end in"
+        raise UsageError(f"{url}: {subject} one of {', '.join(_SUFFIXES)}.")
+    if suffix == ".zarr" and not name:
+        raise UsageError(f"{url}: a zarr store is a folder, and not a stream. Name a path.")
+    return suffix
 
 
 def _table(node: Node, *, as_text: bool) -> Any:
     if needs_pandas(node):
-        return tables.from_pandas(pandas_of(node), as_text=as_text).to_reader()
+        # Or an array in a cell would be rounded, and lose its middle to "...".
+        with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+            return tables.from_pandas(pandas_of(node), as_text=as_text).to_reader()
     table, raw = table_of(node), node.raw
     if table is None or type(raw) is not Call or raw.name not in _PANDAS:
         return table
@@ -79,15 +136,6 @@ def _table(node: Node, *, as_text: bool) -> Any:
         if name is None and (start, step) != (0, 1):
             return _with_range(table, start, step)
     return table
-
-
-def _exported_members(node: Node) -> list[Member] | None:
-    """Return a container's items, or what a torch module's `state_dict` has. Else None."""
-    if (found := module_members(node.raw, persistent_only=True)) is not None:
-        return found
-    if node.is_sequence:
-        return node.members(private=False)
-    return node.items() if node.is_mapping else None
 
 
 def _with_range(table: Any, start: int, step: int) -> Any:
@@ -105,60 +153,34 @@ def _with_range(table: Any, start: int, step: int) -> Any:
     return pa.RecordBatchReader.from_batches(table.schema.append(field), batches(start))
 
 
-def _flat(item: Node, path: tuple[str, ...], scalars: bool) -> Iterator[tuple[str, Unloaded]]:
-    if len(path) > MAX_DEPTH:
-        raise UsageError(f"{printable(item.where)} holds itself, so it cannot be exported.")
-    if tensor := distributed_of(item):
-        if tensor.shard or len(tensor.pieces) != 1:
-            raise shard_error(item.where)
-        item = tensor.pieces[0]
-    if (array := array_of(item) or (_scalar(item) if scalars else None)) is not None:
-        yield ".".join(path), array
-    elif (members := _exported_members(item)) is not None:
-        for member in members:
-            name = member.key if type(member.key) is str else item.key_text(member)
-            yield from _flat(item.child(member), (*path, name), scalars)
-    else:
-        raise UsageError(
-            f"{item.where} is a {printable(item.type)}, and this format holds only dense arrays. "
-            "Export a part that has nothing else; a table goes to .parquet, .feather or .csv."
-        )
-
-
-def _scalar(node: Node) -> Unloaded | None:
-    value = node.build() if node.type in ("numpy.generic", "complex") else node.raw
-    is_scalar = isinstance(value, int | float | complex | str | np.generic)
-    return Unloaded.of(np.array(value)) if is_scalar else None
-
-
-def _write_arrays(root: Node, output: _Output, suffix: str, meter: Meter) -> None:
+def _named_arrays(root: Node, suffix: str) -> dict[str, Unloaded]:
     arrays: dict[str, Unloaded] = {}
-    if suffix == ".npy" and _exported_members(root) is not None:
+    if suffix == ".npy" and exported_members(root) is not None:
         raise UsageError(
             f"{root.where} is a {printable(root.type)}, and .npy holds one array. Export one "
             "entry, or use .npz."
         )
-    for name, array in _flat(root, (), scalars=suffix != ".safetensors"):
+    for name, _, array in flat_arrays(root, scalars=suffix != ".safetensors"):
         if arrays.setdefault(name or "array", array) is not array:
             raise UsageError(
                 f"{root.where} has two arrays that would be named {shown(name)}. "
                 "Export them to separate files."
             )
-    meter.expect(sum(array.nbytes for array in arrays.values()))
+    return arrays
+
+
+def _write_numpy(arrays: dict[str, Unloaded], output: Output, suffix: str, meter: Meter) -> None:
     with output as file:
-        if suffix == ".safetensors":
-            safetensors_files.write(arrays, root.contents.metadata, file, meter)
-        elif suffix == ".npz":
+        if suffix == ".npz":
             numpy_files.write_npz(arrays, file, meter)
         else:
             numpy_files.write_npy(arrays["array"], file, file.name, "the tensor", meter)
-    widened = [array.dtype_name for array in arrays.values() if array.dtype_name in WIDENED]
-    if widened and suffix != ".safetensors":
+    if widened := [array.dtype_name for array in arrays.values() if array.dtype_name in WIDENED]:
         outcome = f"{counted(len(widened), 'tensor')} went out as float32, with equal values"
         note(file.name, f"NumPy has no {widened[0]}, so {outcome}.")
 
 
-def _write_table(root: Node, output: _Output, suffix: str, raw: bool, meter: Meter) -> None:
+def _write_table(root: Node, output: Output, suffix: str, raw: bool, meter: Meter) -> None:
     import pyarrow as pa
 
     from archiver.foreign import arrow_files
@@ -174,7 +196,7 @@ def _write_table(root: Node, output: _Output, suffix: str, raw: bool, meter: Met
         if (table := _table(root, as_text=suffix in (".csv", ".tsv"))) is None:
             raise UsageError(
                 f"{root.where} is a {printable(root.type)}, and {suffix} holds one table. Export "
-                "an entry that is a table; arrays go to .safetensors, .npz or .npy."
+                "an entry that is a table; arrays go to .safetensors, .pt, .npz or .npy."
             )
         if names := spelled(table.schema):
             raise UsageError(

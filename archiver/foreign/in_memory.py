@@ -25,7 +25,7 @@ class _NoFile(PickleFile):
 
 def node_of(obj: Any, url: str) -> Node:
     """`url` begins the messages about it. A torch module stands for its `state_dict()`."""
-    return Node(_graph(obj, url, 0), Contents(_NoFile(url), None))
+    return Node(_graph(obj, url, 0, {}), Contents(_NoFile(url), None))
 
 
 def shard_error(where: str) -> UsageError:
@@ -36,7 +36,14 @@ def shard_error(where: str) -> UsageError:
     )
 
 
-def _graph(obj: Any, url: str, depth: int) -> Any:
+def _key(key: Any) -> Any:
+    key = key.item() if isinstance(key, np.generic) else key
+    parts = key if type(key) is tuple else (key,)
+    return key if all(type(part) in ATOMS for part in parts) else str(key)
+
+
+def _graph(obj: Any, url: str, depth: int, tensors: dict[Any, Call]) -> Any:
+    """`tensors` has the node of each dense tensor so far, which its tied tensors share."""
     if type(obj) in ATOMS:
         return obj
     if depth > MAX_DEPTH:
@@ -51,21 +58,30 @@ def _graph(obj: Any, url: str, depth: int) -> Any:
             obj = whole
     view: SuppliedView = {"type": type(obj).__name__}
     node = Call(Supplied(Rule(lambda loader: obj), lambda: view), ())
+    if torch and type(obj) in (torch.Tensor, torch.nn.Parameter) and _is_strided(obj, torch):
+        place = obj.device, obj.data_ptr(), obj.dtype, obj.shape, obj.stride()
+        if (first := tensors.setdefault((place, obj.is_conj(), obj.is_neg()), node)) is not node:
+            return first
     held = obj.state_dict() if torch and isinstance(obj, torch.nn.Module) else obj
     if isinstance(held, Mapping):
-        keys = (key if type(key) is int else str(key) for key in held)
-        node.pairs = [(key, _graph(each, url, depth + 1)) for key, each in zip(keys, held.values())]
+        node.pairs = [(_key(k), _graph(each, url, depth + 1, tensors)) for k, each in held.items()]
     elif isinstance(held, list | tuple):
-        node.items = [_graph(each, url, depth + 1) for each in held]
+        view["type"] = "list" if isinstance(held, list) else "tuple"
+        node.items = [_graph(each, url, depth + 1, tensors) for each in held]
     elif pandas and isinstance(obj, pandas.DataFrame | pandas.Series):
         view["type"] = f"pandas.{'Series' if obj.ndim == 1 else 'DataFrame'}"
     elif hasattr(obj, "__arrow_c_stream__"):
         view["batches"] = lambda rows: _batches(obj)
     elif isinstance(obj, np.ndarray | np.generic) or (torch and isinstance(obj, torch.Tensor)):
         view["shape"] = []  # Marks it as an array, whose bytes are taken from the object itself.
+        view["type"] = "numpy.generic" if isinstance(obj, np.generic) else view["type"]
     elif isinstance(obj, int | float | complex | str):  # Such as a member of an IntEnum.
         view["type"] = "numpy.generic" if type(obj) is not complex else "complex"
     return node
+
+
+def _is_strided(tensor: Any, torch: Any) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _batches(table: Any) -> Any:

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any
 
 from archiver.container.files.atomic_file import AtomicFile
 from archiver.container.files.directory import read_manifest
 from archiver.container.files.opening import NewPath
 from archiver.errors import PathInUseError, storage_errors
-from archiver.storage import StorageOptions, is_device, locate
-from archiver.storage.base import Sink
+from archiver.storage import StorageOptions, is_device, is_file_object, locate
+from archiver.storage.base import Location, Sink
+from archiver.storage.fileobj import describe
 
 _BUFFER_BYTES = 1 << 20
 
+Output = AbstractContextManager[IO[bytes]]
+
 
 class _SinkFile(io.RawIOBase):
-    def __init__(self, sink: Sink, name: str) -> None:
-        self.sink: Sink | None = sink
+    def __init__(self, sink: Sink | IO[bytes], name: str) -> None:
+        self.sink: Sink | IO[bytes] | None = sink
         self.name, self._length = name, 0
 
     def writable(self) -> bool:
@@ -46,30 +49,56 @@ def unused(path: str, storage_options: StorageOptions = None) -> NewPath:
     with storage_errors(location.url, "look at the target"):
         kind = None if is_device(location) else location.storage.kind(location.path)
         if kind == "file" or (kind == "folder" and read_manifest(location)):
-            raise PathInUseError(f"{location.url} exists. Pass --force to replace it.")
+            raise exists_error(location.url)
     return NewPath(path)
 
 
+def exists_error(url: str) -> PathInUseError:
+    return PathInUseError(f"{url} exists. Pass --force to replace it.")
+
+
+def replacing(target: Any, storage_options: StorageOptions = None) -> Output:
+    """Open a path, a URL or a binary file object. Only the last can be left half-written."""
+    if is_file_object(target):
+        return _streaming(target, describe(target))
+    return replacing_at(locate(target, storage_options), isinstance(target, NewPath))
+
+
 @contextmanager
-def replacing(target: Any, storage_options: StorageOptions = None) -> Iterator[IO[bytes]]:
-    storage, path = location = locate(target, storage_options)
+def _streaming(stream: IO[bytes], url: str) -> Iterator[IO[bytes]]:
+    """Count the bytes, because a pipe cannot tell its position."""
+    with storage_errors(url, "write the file"):
+        with _buffered(stream, url) as file:
+            yield file
+        stream.flush()
+
+
+@contextmanager
+def _buffered(sink: Sink | IO[bytes], url: str) -> Iterator[IO[bytes]]:
+    raw = _SinkFile(sink, url)
+    with io.BufferedWriter(raw, _BUFFER_BYTES) as file:
+        try:
+            yield file
+        except BaseException:
+            raw.sink = None
+            raise
+
+
+@contextmanager
+def replacing_at(location: Location, create_only: bool) -> Iterator[IO[bytes]]:
+    storage, path = location
     with storage_errors(location.url, "write the file"):
         if is_device(location):
-            with open(path, "wb") as device:
-                yield device
+            with open(path, "wb") as device, _streaming(device, location.url) as file:
+                yield file
             return
         if storage.kind(path) == "folder":
             raise PathInUseError(f"{location.url}: this is a folder. Name a file.")
         staging, sink = AtomicFile(location), None
         try:
-            sink = staging.begin(create_only=isinstance(target, NewPath))
-            raw = _SinkFile(sink, location.url)
-            with io.BufferedWriter(raw, _BUFFER_BYTES) as file:
-                try:
-                    yield file
-                except BaseException:
-                    raw.sink = None
-                    raise
+            sink = staging.begin(create_only=create_only)
+            with _buffered(sink, location.url) as file:
+                yield file
             sink.finish()
             sink = None
             staging.sync()

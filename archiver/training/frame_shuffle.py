@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -28,6 +29,7 @@ from archiver.errors import (
 from archiver.names import public
 from archiver.pickler import Pickler
 from archiver.pickling.load.contents import Contents
+from archiver.pickling.save.metadata import checked_metadata
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import PathOrFile, StorageOptions
 from archiver.training import columns, hashing
@@ -59,6 +61,7 @@ def shuffle(
     select: Any = None,
     memory_limit: int = 1 << 30,
     format: Format | None = None,
+    metadata: Mapping[str, Any] | None = None,
     compression: str | None = None,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
@@ -77,6 +80,7 @@ def shuffle(
         salt: Text or bytes. Another salt gives another order.
         select: The way to the table, as in `load`, if the archive has several.
         memory_limit: In bytes. What passes it waits in the system's temporary folder.
+        metadata: JSON values to add to the source's metadata.
 
     The other options are those of `load`, `dump` and `copy`.
     """
@@ -103,7 +107,7 @@ def shuffle(
         pickler = Pickler(  # Before the long read, so that a wrong target is refused at once.
             target,
             format=format,
-            metadata=contents.metadata,
+            metadata={**contents.metadata, **checked_metadata(metadata)},
             compression=compression,
             sign_with=sign_with,
             encrypt_to=encrypt_to,

@@ -7,6 +7,7 @@ import math
 import warnings
 from datetime import date, datetime, timezone
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -66,7 +67,7 @@ SAVED = {
     "UTF-16": (written("\t").encode("utf-16"), ""),
     "UTF-16 with no BOM": (CLEAN.encode("utf-16-be"), ""),
     "Windows-1252": (CLEAN.encode("cp1252"), "Windows-1252"),
-    "CRLF": (CLEAN.replace("\n", "\r\n"), ""),
+    "CRLF": (written(lineterminator="\r\n"), ""),
     "CR": (written(lineterminator="\r", quoting=csv.QUOTE_ALL), ""),
     "no last line break": (CLEAN.rstrip(), ""),
     "empty lines": ("\n" + CLEAN.replace("\n3", "\n\n3") + "\n\n", ""),
@@ -180,18 +181,21 @@ def test_odd_headers(read):
     )
 
 
-CELLS = st.text(',;\t|"\n xé', max_size=6).map("x{}".format)
+CELLS = st.text(',;\t|"\r\n xé', max_size=6).map("x{}".format)
 
 
 @settings(max_examples=100)
 @given(
     st.lists(st.tuples(CELLS, st.integers(-(2**63), 2**63 - 1), CELLS), min_size=1),
     st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n"]),
 )
-def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter):
+def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, rows, delimiter, end):
+    if end == "\n":  # Python's writer quotes only the line ends that it uses itself.
+        rows = [(a.replace("\r", ""), b, c.replace("\r", "")) for a, b, c in rows]
     file = tmp_path_factory.getbasetemp() / "any.csv"
     with open(file, "w", encoding="utf-8", newline="") as text:
-        csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        csv.writer(text, delimiter=delimiter, lineterminator=end).writerows(
             [("a", "b", "c"), *rows]
         )
 
@@ -284,3 +288,170 @@ def test_a_number_that_a_float_rounds_gets_a_note(read, number, is_rounded):
 
 def test_the_format_of_text_with_another_suffix_can_be_named(read):
     assert read("a\tb,c\nx\ty,z\n", "x.dat", text_format="tsv").column_names == ["a", "b,c"]
+
+
+def column_of(read, cells, **options):
+    table = read("key,value\n" + "".join(f'k,"{cell}"\n' for cell in cells), **options)
+    return table["value"].to_pylist()
+
+
+@pytest.mark.parametrize("blank", ["", " \r\n"], ids=["regular", "irregular"])
+def test_line_breaks_in_quotes_are_kept(read, blank):
+    table = read(f'a,b\r\n{blank}1,"w\r\nx\ny\rz"\r\n')
+
+    assert table["b"].to_pylist() == ["w\r\nx\ny\rz"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "mark", "numbers"),
+    [(["1,2", "3,45", "7"], ",", [1.2, 3.45, 7]), (["1.10", "1.1", "2"], ".", [1.1, 1.1, 2])],
+)
+def test_lists_and_versions_stay_text_unless_the_decimal_mark_is_named(read, cells, mark, numbers):
+    assert column_of(read, cells) == cells and f"pass decimal={mark!r}" in read.notes
+    assert column_of(read, cells, decimal=mark) == numbers and not read.notes
+
+
+@pytest.mark.parametrize(
+    ("cells", "values", "note"),
+    [
+        (["1.9", "1.10"], [1.9, 1.1], "1.10 become 1.1"),
+        (["-1.1", "-1.10"], [-1.1, -1.1], "-1.10 become -1.1"),
+        (["1", "1.0"], [1.0, 1.0], "1.0 become 1"),
+        (["1,05", "3,45"], [1.05, 3.45], "commas are read as decimal marks"),
+        (["+49", "+1"], [49, 1], "+49 become 49"),
+        (["555 123 456"], [555123456], "555 123 456 become 555123456"),
+        (["12E3"], [12000.0], "12E3 become 12000"),
+        (["2024.1.5"], [date(2024, 1, 5)], "2024.1.5 become 2024-01-05"),
+        (["2024-01-02T03:00+01"], [datetime(2024, 1, 2, 2, tzinfo=timezone.utc)], "02:00:00"),
+    ],
+    ids=str,
+)
+def test_a_spelling_that_may_have_meant_something_gets_a_note(read, cells, values, note):
+    assert column_of(read, cells) == values and note in read.notes and "text=" in read.notes
+    assert column_of(read, cells, text=["value"]) == cells and not read.notes
+
+
+@pytest.mark.parametrize(
+    "cells", [["1.10", "2.25"], ["1.0", "2.25"], ["1", "2.25", "1e+20"], ["2024-01-02T03:00+00:00"]]
+)
+def test_the_usual_ways_to_print_a_value_get_no_note(read, cells):
+    assert str not in map(type, column_of(read, cells)) and not read.notes
+
+
+def test_a_version_far_from_its_twin_gets_a_note(read):
+    read("a,b\n" + "some text to fill the first batch,1.1\n" * 30_000 + "x,1.10\n")
+
+    assert "1.10" in read.notes
+
+
+def test_a_column_that_the_named_decimal_mark_does_not_fit_gets_a_note(read):
+    assert column_of(read, ["1.5"], decimal=",") == ["1.5"] and "stays text" in read.notes
+
+
+def test_json_columns_can_be_kept_as_text(read):
+    content = '{"a": 0.12345678901234567890, "b": 1.10}\n{"a": [1.10, "x"]}\n{"a": "y"}\n{"b": 2}'
+
+    assert read(content, "x.jsonl", text=["a"]).to_pydict() == {
+        "a": ["0.12345678901234567890", '[1.10, "x"]', "y", None],
+        "b": [1.1, None, None, 2],
+    }
+    assert not read.notes
+
+
+def test_a_json_key_that_occurs_twice_gets_a_note(read):
+    assert read('{"a": 1, "a": 2}', "x.jsonl")["a"].to_pylist() == [2] and "twice" in read.notes
+
+
+@pytest.mark.parametrize(
+    "options", [{"header": "2"}, {"header": 1.5}, {"delimiter": 9}, {"encoding": 8}, {"text": 3}]
+)
+def test_an_argument_of_the_wrong_type_is_named(read, options):
+    with pytest.raises(archiver.ArchiveError, match=f"^{next(iter(options))}= takes"):
+        read(CLEAN, **options)
+
+
+WORDS = ["x", "Zoë", "€", "“hi”", "½ µm", "©™±§", "ÉCOLE", "é"]
+ENCODINGS = ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from(ENCODINGS))
+def test_short_files_are_read_in_their_own_encoding(tmp_path_factory, data, encoding):
+    words = WORDS if encoding == "cp1252" else [*WORDS, "東京", "😀", "★★★", "Москва"]
+    cells = data.draw(st.lists(st.sampled_from(words), min_size=1, max_size=3))
+    file = tmp_path_factory.getbasetemp() / "short.csv"
+    file.write_bytes("\n".join(["name", *cells]).encode(encoding))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert foreign.read(file)["name"].to_pylist() == cells
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+def test_the_first_letter_beyond_ascii_may_come_late(read, encoding):
+    cells = ["x" * 1000] * 1100 + ["NESTLÉ®"] + ["é" * 1000] * 1100
+
+    table = read("".join(f"{cell},1\n" for cell in cells).encode(encoding), header=0)
+
+    assert table.column(0).to_pylist() == cells
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_the_sample_of_wide_text_does_not_cut_a_character(read, encoding):
+    for start in ("x", "xx", "xxx"):
+        cell = start + "😀x" * 1000
+        assert read(f"name\n{cell}\n".encode(encoding))["name"].to_pylist() == [cell]
+
+
+@pytest.mark.parametrize("rows", [0, 1, 500])
+def test_a_stray_zero_byte_does_not_make_text_utf_16(read, rows):
+    content = "a,b\nx,y\0z\n" + "1,2\n" * rows
+
+    with pytest.raises(archiver.ArchiveError, match="encoding="):
+        read(content)
+    assert read(content, encoding="utf-8")["b"][0].as_py() == "y\0z"
+
+
+def test_a_byte_order_mark_is_enough(read):
+    assert read(("東" * 3000 + "\nx\n").encode("utf-16")).to_pydict() == {"東" * 3000: ["x"]}
+
+
+def exported(tmp_path, column):
+    foreign.write(pa.table({"v": column}), tmp_path / "out.csv")
+    return [cell for (cell,) in csv.reader(io.StringIO((tmp_path / "out.csv").read_text()))][1:]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "cells"),
+    [
+        ([2**31 - 1, 0], pa.date32(), ["5881580-07-11", "1970-01-01"]),
+        ([86_400_000 * (2**31 - 1)], pa.date64(), ["5881580-07-11"]),
+        ([2**62], pa.timestamp("ms"), ["146140482-04-24 15:36:27.904"]),
+        ([2**62], pa.timestamp("ms", "Asia/Tokyo"), ["146140482-04-24 15:36:27.904Z"]),
+        ([2**63 - 1], pa.timestamp("ns", "Europe/Rome"), ["2262-04-11 23:47:16.854775807Z"]),
+        # Berlin was then 53 minutes and 28 seconds ahead, which no offset in minutes can say.
+        ([-3 * 10**9], pa.timestamp("s", "Europe/Berlin"), ["1874-12-07 18:40:00Z"]),
+        ([[2**31 - 1]], pa.list_(pa.date32()), ['["5881580-07-11"]']),
+        ([[1]], pa.list_(pa.timestamp("ns")), ['["1970-01-01 00:00:00.000000001"]']),
+    ],
+    ids=str,
+)
+def test_any_date_is_exported_as_itself(tmp_path, values, kind, cells):
+    assert exported(tmp_path, pa.array(values, kind)) == cells
+
+
+def test_a_time_outside_the_day_is_not_exported(tmp_path):
+    with pytest.raises(archiver.ArchiveError, match="not within a day"):
+        exported(tmp_path, pa.array([90_000], pa.int32()).view(pa.time32("s")))
+
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_long_array_in_a_cell_is_exported_whole(tmp_path):
+    import numpy as np
+    import pandas as pd
+
+    foreign.write(pd.DataFrame({"v": [np.arange(2000) / 3]}), tmp_path / "out.csv")
+
+    (cell,) = foreign.read(tmp_path / "out.csv")["v"].to_pylist()
+    assert [*map(float, cell.strip("[]").split())] == [*np.arange(2000) / 3]

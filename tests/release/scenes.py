@@ -201,6 +201,9 @@ def cli():
     state.update(step=200, schedule=schedule)
     archiver.dump(state, "step-200.zip", metadata={"run": "baseline"}, compression="zstd")
 
+    pq.write_to_dataset(pa.table({"id": [1, 2], "year": [2023, 2024]}), "orders", ["year"])
+    Path("README.md").write_text("# Orders\n")
+
     sales = "Umsatz März\r\nTag;PLZ;Stadt;Betrag\r\n28.03.2024;01067;Dresden;1.234,50\r\n"
     Path("sales.csv").write_bytes(f"{sales}29.03.2024;50667;Köln;87,20\r\n".encode("cp1252"))
     Path("weights.csv").write_text("item;kg\nflour;1.250\n")

@@ -1,5 +1,6 @@
 """cp, import, export and shuffle: each reads one place and writes another."""
 
+import os
 from contextlib import closing
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from archiver import api
 from archiver.cli import terminal
 from archiver.cli.application import command
 from archiver.cli.options import (
+    STANDARD_STREAM,
     Compression,
     DecryptWith,
     Dump,
@@ -35,9 +37,12 @@ from archiver.cli.options import (
     target_of,
     trusted_of,
 )
+from archiver.container.encryption.keys import identities, recipients
+from archiver.container.signing.keys import private_key
+from archiver.errors import UsageError
 from archiver.pickling.load.contents import Contents
 from archiver.tree.node import first_dump
-from archiver.tree.selection import find, typed_child
+from archiver.tree.selection import typed_child
 
 
 @command(
@@ -94,11 +99,15 @@ def _cp(
     "import",
     "model.safetensors model.zip --compression zstd",
     "train.csv test.parquet data/",
+    "orders/ README.md orders.zip --metadata license=MIT --sign-with alice.key",
     "model.joblib model.zip --trust-profile sklearn",
 )
 def _import(
-    files: Annotated[list[str], Argument(metavar="FILE", help="Paths or URLs.")],
+    files: Annotated[list[str], Argument(metavar="FILE", help="Paths, URLs, or - for stdin.")],
     target: Target,
+    metadata: Metadata = None,
+    sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
     compression: Compression = "none",
     container: Format = None,
     force: Force = False,
@@ -122,7 +131,7 @@ def _import(
         int | None, Option(metavar="LINE", help="CSV: the header's line, or 0 for none.")
     ] = None,
     text: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="CSV: keep this column as text.")
+        list[str] | None, Option(metavar="COLUMN", help="CSV, JSON: keep this column as text.")
     ] = None,
     pad: Annotated[bool, Option("--pad", help="CSV: fill short rows with missing values.")] = False,
     bare_quotes: Annotated[
@@ -132,15 +141,18 @@ def _import(
     """Make an archive of other programs' files.
 
     It reads safetensors (sharded too), torch.save, joblib, pickle, npy, npz, Parquet, Feather, CSV,
-    TSV, JSON Lines, zarr, and the archives of GraphLab and Turi Create. One file becomes the
-    object; several become a dict by file stem.
+    TSV, JSON Lines, zarr, and the archives of GraphLab and Turi Create. A folder of Parquet files
+    is one table. One file becomes the object. Several become a dict by file stem, in which a file
+    of no known format is kept as bytes, under its whole name.
     """
     from archiver.foreign.importing import import_files
-    from archiver.foreign.output import unused
     from archiver.foreign.text.text_files import TextOptions
 
     for_target = storage_options_of(target_settings)
-    target = target if force else unused(target, for_target)
+    if files.count(STANDARD_STREAM) > 1:
+        raise UsageError("- means stdin, which can be read only once. Name the other files.")
+    if sign_with and any(_is_same_file(file, sign_with) for file in files):
+        raise UsageError(f"{sign_with} is the private key. Leave it out of the files to import.")
     options = TextOptions(
         text_format=text_format,
         encoding=encoding,
@@ -152,8 +164,11 @@ def _import(
         bare_quotes=bare_quotes,
     )
     import_files(
-        files,
-        target,
+        [*map(source_of, files)],
+        target_of(target, force, for_target),
+        metadata=metadata_of(metadata),
+        sign_with=private_key(sign_with),  # A wrong key is refused before any file is read.
+        encrypt_to=recipients(encrypt_to or None) or None,
         trusted=trusted_of(trust, profiles, trust_all),
         options=options,
         as_numpy=as_numpy,
@@ -165,13 +180,39 @@ def _import(
     )
 
 
-@command("export", "checkpoint.zip model -o model.safetensors", "data.zip sales -o sales.csv")
+def _is_same_file(path: str, other: str) -> bool:
+    try:
+        return os.path.samefile(os.path.expanduser(path), os.path.expanduser(other))
+    except OSError:  # Such as for a URL.
+        return False
+
+
+@command(
+    "export",
+    "checkpoint.zip model -o model.safetensors",
+    "checkpoint.zip model -o upload/ --max-shard-size 5GB",
+    "data.zip sales -o sales.csv",
+    "data.zip sales -o - --to tsv",
+)
 def _export(
     path: Path,
-    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="A path or a URL.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE", help="A path, a URL, or - for stdout.")
+    ],
     keys: Keys = None,
+    format: Annotated[
+        str | None,
+        Option(
+            "--to", metavar="FORMAT", help="Such as parquet. By default the suffix, or csv for -."
+        ),
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, Option(metavar="SIZE", help="safetensors: split into shards, such as of 5GB.")
+    ] = None,
     dump: Dump = 0,
     force: Force = False,
+    signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     source_settings: SourceSettings = None,
     target_settings: TargetSettings = None,
     raw: Annotated[
@@ -183,17 +224,26 @@ def _export(
 ) -> None:
     """Write arrays or a table in another program's format.
 
-    The suffix chooses it: .safetensors, .npz, .npy, .parquet, .feather, .csv, .tsv or .zarr.
+    The suffix chooses it: .safetensors, .pt, .npz, .npy, .parquet, .feather, .csv, .tsv or .zarr.
     """
     from archiver.foreign import exporting
-    from archiver.foreign.output import unused
 
-    for_target = storage_options_of(target_settings)
-    output = output if force else unused(output, for_target)
-    with closing(Contents(path, storage_options_of(source_settings))) as contents:
-        value = find(contents, keys or (), dump, trusted_of(trust, profiles, trust_all))
+    for_source, for_target = map(storage_options_of, (source_settings, target_settings))
+    limit = size_of(max_shard_size, "--max-shard-size", decimal=True) if max_shard_size else None
+    if output == STANDARD_STREAM and format is None:
+        format = "csv"
+    target = target_of(output, force, for_target)
+    with closing(
+        Contents(source_of(path), for_source, signed_by or None, decrypt_with or None)
+    ) as contents:
         exporting.write(
-            value, output, raw=raw, progress=terminal.shows_progress(), storage_options=for_target
+            exporting.value_at(contents, keys or (), dump, trusted_of(trust, profiles, trust_all)),
+            target,
+            format=format,
+            raw=raw,
+            max_shard_size=limit,
+            progress=terminal.shows_progress(),
+            storage_options=for_target,
         )
 
 
@@ -214,35 +264,41 @@ def _shuffle(
     compression: Compression = "none",
     container: Format = None,
     force: Force = False,
+    metadata: Metadata = None,
+    sign_with: SignWith = None,
+    encrypt_to: EncryptTo = None,
+    signed_by: SignedBy = None,
+    decrypt_with: DecryptWith = None,
     source_settings: SourceSettings = None,
     target_settings: TargetSettings = None,
 ) -> None:
     """Write a table of any size as a new archive, in the order of a column's salted hashes."""
-    from archiver.foreign.output import unused
     from archiver.training import shuffle
 
     limit = size_of(memory_limit, "--memory-limit")
-    for_source, for_target = (
-        storage_options_of(source_settings),
-        storage_options_of(target_settings),
-    )
-    select = []
-    if keys:
-        with closing(Contents(source, for_source)) as contents:
-            node = first_dump(contents)
-            for text in keys:
-                step, node = typed_child(node, text)
-                select.append(step)
+    for_source, for_target = map(storage_options_of, (source_settings, target_settings))
     options: dict[str, Any] = {"format": container, "progress": terminal.shows_progress()}
-    shuffle(
-        source,
-        target if force else unused(target, for_target),
-        key=key,
-        salt=salt,
-        select=select or None,
-        memory_limit=limit,
-        compression=compression_of(compression),
-        source_options=for_source,
-        target_options=for_target,
-        **options,
-    )
+    new, added = target_of(target, force, for_target), metadata_of(metadata)
+    own = identities(decrypt_with or None)  # Ask for a passphrase only once.
+    with closing(Contents(source_of(source), for_source, signed_by or None, own)) as contents:
+        select, node = [], first_dump(contents)
+        for text in keys or ():
+            step, node = typed_child(node, text)
+            select.append(step)
+        opened: Any = contents.reader.container if contents.reader else contents.plain
+        shuffle(
+            opened,  # Stdin can be opened only once.
+            new,
+            key=key,
+            salt=salt,
+            select=select or None,
+            memory_limit=limit,
+            metadata=added,
+            compression=compression_of(compression),
+            signed_by=contents.signed_by,
+            decrypt_with=own,
+            sign_with=sign_with,
+            encrypt_to=encrypt_to or None,
+            target_options=for_target,
+            **options,
+        )

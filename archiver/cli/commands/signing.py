@@ -37,6 +37,7 @@ def _keygen(
 def _sign(
     path: ArchivePath,
     key: Annotated[str, Option("--key", metavar="KEY", help="An Ed25519 private key's file.")],
+    signed_by: SignedBy = None,
     storage: StorageSettings = None,
 ) -> None:
     """Verify an archive, and add a signer to it.
@@ -48,7 +49,7 @@ def _sign(
 
     signer = private_key(key)
     assert signer is not None
-    with closing(Contents(path, storage_options_of(storage))) as contents:
+    with closing(Contents(path, storage_options_of(storage), signed_by or None)) as contents:
         reader = contents.require_stored("be signed")
         is_new = sign_archive(reader, signer, terminal.shows_progress())
     done = "signed" if is_new else "already signed"

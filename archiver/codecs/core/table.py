@@ -28,6 +28,7 @@ class KindInfo(NamedTuple):
 _GRAPHLAB = "archiver.foreign.graphlab"
 _GRAPHLAB_READER = "archiver.pickling.formats.graphlab"
 _TABLES = "archiver.tables"
+_KEPT_FILES = "archiver.foreign.kept_files"
 _TRAINING = "archiver.training"
 
 KINDS: dict[str, KindInfo] = {
@@ -170,6 +171,7 @@ REDUCER_MODULES: dict[str, tuple[str, ...]] = {
     "archiver": ("folders.folder",),
     "archiver.codecs.arrow.streams": ("arrow.streams",),
     "archiver.codecs.numpy.unloaded": ("numpy.unloaded",),
+    _KEPT_FILES: (_KEPT_FILES,),
     _GRAPHLAB: (f"{_GRAPHLAB_READER}.codec",),
     f"{_GRAPHLAB_READER}.streaming": (f"{_GRAPHLAB_READER}.streaming",),
     "archiver.codecs.xarray.datasets": ("xarray.datasets",),

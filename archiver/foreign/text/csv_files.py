@@ -18,12 +18,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from archiver.arguments import argument
-from archiver.errors import SelectionError, UsageError, shown
+from archiver.errors import UsageError, shown
 from archiver.foreign.notes import counted, note
 from archiver.foreign.text import csv_types
 from archiver.foreign.text.csv_layout import Layout, layout_of, stray_quote
 from archiver.foreign.text.text_files import TextOptions, undecodable
-from archiver.tree.selection import nearest
 
 _BLOCK_BYTES = 1 << 20
 _MAX_CELL_CHARACTERS = 16 << 20
@@ -36,9 +35,6 @@ def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa
     with _python_reader(url):
         layout = layout_of(path, url, options, likely_delimiter)
     names = _unique_names(layout.names, url)
-    for name in options.text:
-        if name not in names:
-            raise SelectionError(f"{url}: there is no column {name!r}. {nearest(name, names)}")
     python_batches = partial(_read_with_python, path, url, layout, options.pad)
     # With one column, an empty line may be a missing value, and Arrow would not count it.
     is_regular = not layout.is_spaced and len(names) > 1 and layout.delimiter.isascii()
@@ -56,7 +52,11 @@ def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa
             pass
     if stats.blank_rows:
         note(url, f"left out {counted(stats.blank_rows, 'blank row')}.")
-    kept = [n for n, column in enumerate(stats.columns) if layout.names[n] or not column.is_empty]
+    kept = [
+        n
+        for n, column in enumerate(stats.columns)
+        if layout.names[n] or not column.is_empty or column.name in options.text
+    ]
     columns = [stats.columns[number] for number in kept]
     converts = csv_types.conversions(columns, url, options.decimal, layout.delimiter)
     types = [convert(pa.array([], pa.string())).type for convert in converts]
@@ -64,8 +64,6 @@ def read(path: str, url: str, options: TextOptions, likely_delimiter: str) -> pa
 
     def batches() -> Iterator[pa.RecordBatch]:
         for cells in map(_without_blank_rows, read_cells()):
-            if stats.has_line_breaks and layout.has_crlf:
-                cells = [pc.replace_substring(each, "\r\n", "\n") for each in cells]
             arrays = [convert(cells[number]) for number, convert in zip(kept, converts)]
             yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 

@@ -33,7 +33,6 @@ class Layout(NamedTuple):
     bytes_before: int
     is_spaced: bool
     """Whether a space follows each delimiter."""
-    has_crlf: bool
     quote: str | None
     """The quote character, or None if quotes are ordinary text."""
 
@@ -81,7 +80,7 @@ def layout_of(path: str, url: str, options: TextOptions, likely_delimiter: str) 
     later = [cell for row in spaced if row.first_line >= first.first_line for cell in row.cells[1:]]
     start = len("".join(lines[:before]).encode()) + 3 * sample.startswith("\ufeff")
     is_spaced = 2 * sum(cell.startswith(" ") for cell in later) > len(later)
-    layout = Layout(delimiter, names, before, start, is_spaced, lines[0].endswith("\r\n"), quote)
+    layout = Layout(delimiter, names, before, start, is_spaced, quote)
     if first.last_line > first.first_line or first.last_line == len(lines):
         try:  # A stray quote in the header would swallow the rows after it.
             list(layout.reader(lines[first.first_line - 1 : first.last_line]))

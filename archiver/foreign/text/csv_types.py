@@ -116,6 +116,23 @@ _IMPLIED = {
     "date": ("year first", "us"),
 }
 """Cells that fit the key's type also fit the listed types, so those need not be tested."""
+_PAIR = rf"^{_WHOLE}([.,]{_WHOLE})?$"
+"""A number that could also be a version, such as 1.10, or a short list, such as 3,45."""
+_MOST_PAIRS_KEPT = 1000
+_DOUBTFUL_SPELLINGS = {
+    "int": rf"^\+|^[-−]0$|[.,{_SPACES}]",
+    "float": r"^\+?\d+[eE]\d+$|^\+\d+$",
+    "year first": r"\.\d(\.|$)",
+    "UTC": r"[+-](0[1-9]|[1-9]\d)(:?\d\d)?$|[+-]00:?([1-9]\d|0[1-9])$",
+}
+"""For the types with each key in their name, the cells whose spelling may have meant something.
+
+They may be a dialling code, a phone number, a product's code, a version, or the local time of day.
+"""
+
+
+def _first(cells: Any, mask: Any) -> str:
+    return "".join(cells.filter(mask)[:1].to_pylist())
 
 
 def _nulls_for_missing(cells: Any) -> Any:
@@ -132,7 +149,13 @@ class Column:
         self._types = [] if as_text else list(_TYPES)
         self._count = 0
         self._example = self._misfit = ""
-        self._is_rounded = False
+        self._is_rounded = self._is_respelled = False
+        self._pairs: set[str] | None = set()
+        """Some of the cells, or None once there is a cell that is not a `_PAIR`."""
+        self._decimals: set[int] = set()
+        """The least and the most digits after the mark, in each batch that has been converted."""
+        self._zero_ended: dict[bool, str] = {}
+        """A cell such as 1.10 under True, and a cell such as 1.0 under False."""
 
     def observe(self, cells: Any) -> None:
         if self.is_empty:
@@ -154,8 +177,12 @@ class Column:
         if not self._types and (self._count or share > 0.5):
             self._misfit = misfit
         if not self._example and "int" not in self._types:
-            marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))
-            self._example = "".join(marked[:1].to_pylist())
+            self._example = _first(cells, pc.match_substring_regex(cells, "[.,]"))
+        if self._pairs is not None:
+            if pc.match_substring_regex(cells, _PAIR).false_count:
+                self._pairs = None
+            elif self._example and (room := _MOST_PAIRS_KEPT - len(self._pairs)) > 0:
+                self._pairs.update(cells.unique()[:room].to_pylist())
         self._count += len(cells)
 
     def _test(self, name: str, cells: Any, fitting: set[str]) -> Any:
@@ -183,6 +210,18 @@ class Column:
         readings = [name for name in map(self._numbers, ".,") if name]
         return readings[0][-1] if len(readings) == 1 and "float" in readings[0] else None
 
+    def may_be_lists(self, delimiter: str) -> bool:
+        """Whether it is like `"1,2"` in a file whose commas separate things."""
+        return delimiter == "," and self._pairs is not None and self.proved_mark() == ","
+
+    def _versions(self) -> str | None:
+        """Name two cells like 1.1 and 1.10, if all the cells could be versions."""
+        pairs = self._pairs or set()
+        for cell in sorted(pairs):
+            if (short := cell.rstrip("0")) != cell and short in pairs and not short.isdigit():
+                return f"{short} and {cell}"
+        return None
+
     def conversion(self, url: str, mark: str | None, *, is_stated: bool, delimiter: str) -> Convert:
         name = self._type(url, mark, is_stated, delimiter) if self._count else None
         if self._misfit:
@@ -190,9 +229,42 @@ class Column:
             note(url, f"the column {self._shown} stays text, because it holds {cell}.")
         if name is None:
             return lambda cells: pc.if_else(pc.equal(cells, ""), None, cells)
-        if name.startswith("float"):
-            return lambda cells: self._floats(url, name[-1], _nulls_for_missing(cells))
-        return lambda cells: _TYPES[name][1](_nulls_for_missing(cells))
+        return lambda cells: self._converted(url, name, _nulls_for_missing(cells), is_stated)
+
+    def _converted(self, url: str, name: str, cells: Any, is_stated: bool) -> Any:
+        is_float = name.startswith("float")
+        values = self._floats(url, name[-1], cells) if is_float else _TYPES[name][1](cells)
+        if self._is_respelled or cells.null_count == len(cells):
+            return values
+        patterns = (pattern for key, pattern in _DOUBTFUL_SPELLINGS.items() if key in name)
+        cell = "".join(_first(cells, pc.match_substring_regex(cells, each)) for each in patterns)
+        if is_float and not is_stated:
+            cell = cell or self._with_lost_zero(name[-1], cells)
+        if cell:
+            self._is_respelled = True
+            value = values[pc.index(cells, cell).as_py()].cast(pa.string())
+            note(
+                url,
+                f"in the column {self._shown}, cells such as {printable(cell, 60)} become {value}. "
+                f"To keep them as they are, name the column with {argument('text')}.",
+            )
+        return values
+
+    def _with_lost_zero(self, mark: str, cells: Any) -> str:
+        """Return a cell whose last zero is not explained by a fixed number of decimals."""
+        place = pc.find_substring(cells, mark)
+        digits = pc.subtract(pc.binary_length(cells), pc.add(place, 1))
+        extremes = pc.min_max(pc.if_else(pc.less(place, 0), 0, digits)).as_py()
+        self._decimals.update(extremes.values())
+        ending = cells.filter(pc.ends_with(cells, "0"))
+        for is_long, pattern in ((True, rf"[{mark}]\d+0$"), (False, rf"[{mark}]0$")):
+            if not self._zero_ended.get(is_long):
+                self._zero_ended[is_long] = _first(
+                    ending, pc.match_substring_regex(ending, pattern)
+                )
+        if len(self._decimals) == 1:
+            return ""
+        return self._zero_ended[True] or (self._zero_ended[False] if 0 in self._decimals else "")
 
     def _floats(self, url: str, mark: str, cells: Any) -> Any:
         numbers = _number(mark, pa.float64(), cells)
@@ -217,12 +289,18 @@ class Column:
             return next(iter(self._types), None)
         if not self._example:
             return self._numbers(".")
+        if not is_stated and (versions := self._versions()):
+            self._note_text(url, f"{versions} would be one number")
+            return None
+        if not is_stated and self.may_be_lists(delimiter):
+            self._note_text(url, f"{shown(self._example)} could be a list")
+            return None
         if proved := self.proved_mark():
             mark = mark if is_stated else proved
         if mark is None:
             is_doubtful = delimiter == ";" or "," in self._example
         else:  # With a comma as delimiter, "1,2" in another column may be a list, not a number.
-            is_doubtful = mark == delimiter and not is_stated and "," not in self._example
+            is_doubtful = mark == delimiter and not is_stated
         if is_doubtful and all(map(self._numbers, ".,")):
             raise UsageError(
                 f"{url}: in the column {self._shown}, {self._example} could be a fraction or a "
@@ -230,7 +308,17 @@ class Column:
                 f"{argument('decimal', '.')} or {argument('decimal', ',')}, or keep the column as "
                 f"it is with {argument('text')}."
             )
-        return self._numbers(mark or ("," if delimiter == ";" else "."))
+        name = self._numbers(mark or ("," if delimiter == ";" else "."))
+        if name is None:
+            self._misfit = self._example
+        elif name[-1] == delimiter and not is_stated:
+            remedy = f"If they are lists, name the column with {argument('text')}."
+            note(url, f"in the column {self._shown}, commas are read as decimal marks. {remedy}")
+        return name
+
+    def _note_text(self, url: str, reason: str) -> None:
+        remedy = f"If it holds numbers, pass {argument('decimal', self.proved_mark() or '.')}."
+        note(url, f"the column {self._shown} stays text, because {reason}. {remedy}")
 
 
 def conversions(

@@ -7,11 +7,13 @@ integers, so this module parses with the standard `json` module.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import pyarrow as pa
 
+from archiver.arguments import argument
 from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import note
 from archiver.foreign.text.decimals import EXACT_IN_FLOAT, is_rounded
@@ -67,25 +69,69 @@ class _Shape:
         return _SCALARS[next(iter(self.types))] if self.types else pa.null()
 
 
-def _first_pass(path: str, url: str) -> _Shape:
-    shape, rounded = _Shape(), ""
+def _first_pass(path: str, url: str, text: Collection[str]) -> _Shape:
+    shape, rounded, repeated = _Shape(), "", set[str]()
 
-    def parse_float(text: str) -> float:
+    def record_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(record := dict(pairs)) < len(pairs) and not repeated:
+            repeated.add(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return record
+
+    def parse_float(digits: str) -> float:
         nonlocal rounded
-        number = float(text)
-        if not rounded and is_rounded(text, number):
-            rounded = printable(text, 60)
+        number = float(digits)
+        if not rounded and is_rounded(digits, number):
+            rounded = printable(digits, 60)
         return number
 
-    for records in _records(path, url, json.JSONDecoder(parse_float=parse_float).decode):
+    parse = _parser(text, parse_float=parse_float, object_pairs_hook=record_of)
+    for records in _records(path, url, parse):
         shape.observe(records)
+    for key in repeated:
+        note(url, f"an object has the key {shown(key)} twice, and only its last value is kept.")
     if rounded:
-        note(url, f"numbers such as {rounded} are rounded to float64. Quotes would keep them.")
+        remedy = f"To keep every digit, name the column with {argument('text')}."
+        note(url, f"numbers such as {rounded} are rounded to float64. {remedy}")
     return shape
 
 
-def read(path: str, url: str) -> pa.RecordBatchReader:
-    shape = _first_pass(path, url)
+class _Number(str):
+    """A JSON number, as the file spells it."""
+
+
+def _spelled(value: Any, *, is_nested: bool = False) -> str:
+    """Return a value as JSON, with each `_Number` as it was. Text alone gets no quotes."""
+    if type(value) is list:
+        return f"[{', '.join(_spelled(item, is_nested=True) for item in value)}]"
+    if type(value) is dict:
+        pairs = (
+            ": ".join(_spelled(each, is_nested=True) for each in pair) for pair in value.items()
+        )
+        return f"{{{', '.join(pairs)}}}"
+    is_bare = type(value) is _Number or (type(value) is str and not is_nested)
+    return str(value) if is_bare else json.dumps(value, ensure_ascii=False)
+
+
+def _parser(text: Collection[str], **hooks: Any) -> _Parse:
+    """Return a function that parses a record, or an array of them, with some fields as text."""
+    parse = json.JSONDecoder(**hooks).decode
+    parse_spelled = json.JSONDecoder(**{**hooks, "parse_float": _Number}, parse_int=_Number).decode
+
+    def with_text(source: str) -> Any:
+        if not any(key in source for key in text) and "\\" not in source:
+            return parse(source)
+        found = parse_spelled(source)
+        for record in found if type(found) is list else [found]:
+            for name in record if type(record) is dict else ():
+                if name in text and record[name] is not None:
+                    record[name] = _spelled(record[name])
+        return parse(_spelled(found, is_nested=True))
+
+    return with_text if text else parse
+
+
+def read(path: str, url: str, text: Collection[str]) -> pa.RecordBatchReader:
+    shape = _first_pass(path, url, text)
     if not shape.fields:
         raise UsageError(f"{url}: the file holds no record with a field. Check the file.")
     types = {name: field.arrow_type() for name, field in shape.fields.items()}
@@ -109,7 +155,7 @@ def read(path: str, url: str) -> pa.RecordBatchReader:
 
     batches = (
         pa.RecordBatch.from_arrays([column(records, name) for name in types], schema=schema)
-        for records in _records(path, url, json.loads)
+        for records in _records(path, url, _parser(text))
     )
     return pa.RecordBatchReader.from_batches(schema, batches)
 
