@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import closing, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from archiver.errors import MissingLibraryError
+from archiver.errors import MissingLibraryError, UntrustedError
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.loading import Building, Loading
 from archiver.pickling.load.options import LoadOptions
@@ -44,8 +47,26 @@ def _match(like: Any, building: Building) -> Match | None:
     return Match(like, building)
 
 
+def _withholding(load: Callable[[LoadOptions], Any], options: LoadOptions) -> Any:
+    """Start again if a profile refuses a use of one of its names, so that it gets a placeholder.
+
+    A profile judges the objects, so the graph alone does not show this.
+    """
+    while True:
+        try:
+            return load(options)
+        except UntrustedError as error:
+            if not options.placeholders or options.withheld.issuperset(error.names):
+                raise
+            options = replace(options, withheld=options.withheld.union(error.names))
+
+
 def load_first(contents: Contents, options: LoadOptions) -> Any:
     """Parse and load the first dump. The parsed lists and dicts become those of the result."""
+    return _withholding(partial(_load_first, contents), options)
+
+
+def _load_first(contents: Contents, options: LoadOptions) -> Any:
     loading = Loading(contents, options)
     # One pause covers all the steps, and ends only when their records have been freed.
     with gc_paused() if contents.manifest else nullcontext():
@@ -57,6 +78,10 @@ def load_first(contents: Contents, options: LoadOptions) -> Any:
 
 def load_part(root: Node, options: LoadOptions) -> Any:
     """Load what `options.select` names from a dump that is already parsed, and stays unchanged."""
+    return _withholding(partial(_load_part, root), options)
+
+
+def _load_part(root: Node, options: LoadOptions) -> Any:
     root.contents.check_open()
     building = Building(root.contents, options)
     building.order.add(root.raw)

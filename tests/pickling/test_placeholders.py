@@ -245,3 +245,18 @@ def test_a_profile_builds_the_models_beside_an_untrusted_function():
         pipeline = load(dumps(make_pipeline(*steps)), trusted=[archiver.profiles.sklearn])
         assert type(pipeline) is Placeholder and f"{__name__}.run" in pipeline.reason
         assert pipeline.steps[1][1].predict(rows).tolist() == labels
+
+
+def test_a_name_that_a_profile_allows_only_for_other_uses():
+    from sklearn.linear_model import Ridge
+
+    model = Ridge().fit(np.eye(2), [0, 1])
+    data = pickle.dumps({"all": [model, model.predict]})
+    with pytest.raises(archiver.UntrustedError, match="does not allow it"):
+        archiver.loads(data, trusted=[archiver.profiles.sklearn])
+    options = {"trusted": [archiver.profiles.sklearn], "placeholders": True}
+    with archiver.open(io.BytesIO(data)) as archive:
+        results = archive.load(**options)["all"], archive.load(select="all", **options)
+    for loaded, method in results:
+        assert type(loaded) is Ridge and method.args == (loaded, "predict")
+        assert "builtins.getattr only for other uses" in method.reason

@@ -83,7 +83,7 @@ class Building:
         self._placeholders = options.placeholders
         # A later dump must not be able to add to a list that trusted code holds.
         self._owns_graph = owns_graph and not options.placeholders
-        self.trust = old_pandas.FollowsMoves(options.trusted, options.rename)
+        self.trust = old_pandas.FollowsMoves(options.trusted, options.rename, options.withheld)
         self._meter = Meter(options.progress, "Loading")
         if contents.signed_by and (options.mmap or not options.verify):
             option = "mmap=True" if options.mmap else "verify=False"

@@ -20,6 +20,8 @@ class LoadOptions:
     device: Any = None
     rename: Mapping[str, Any] | None = None
     placeholders: bool = False
+    withheld: frozenset[str] = frozenset()
+    """Names that no profile covers in this load, because the file has another use for them."""
     progress: Progress = False
 
     def __post_init__(self) -> None:

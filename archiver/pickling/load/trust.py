@@ -101,8 +101,13 @@ def listed(trusted: Trusted | None) -> Any:
 
 
 class Trust:
-    def __init__(self, trusted: Trusted = (), rename: Mapping[str, Any] | None = None) -> None:
-        self.everything = trusted is True
+    def __init__(
+        self,
+        trusted: Trusted = (),
+        rename: Mapping[str, Any] | None = None,
+        withheld: frozenset[str] = frozenset(),
+    ) -> None:
+        self.everything, self._withheld = trusted is True, withheld
         if rename is not None and not isinstance(rename, Mapping):
             raise UsageError("rename must be a dict: {'old.module.Class': 'new.module.Class'}.")
         entries, rename = [] if self.everything else listed(trusted), rename or {}
@@ -143,6 +148,8 @@ class Trust:
         return None if profile and name in self._names and name not in profile.classes else profile
 
     def _covering(self, name: str) -> Profile | None:
+        if name in self._withheld:
+            return None
         found = (profile for profile in self.profiles if name in profile.names)
         return next((profile for profile in found if not profile.rules.objection(name)), None)
 
@@ -171,7 +178,7 @@ class Trust:
     def _advice(self, missing: list[str]) -> str:
         """Say why a profile that was passed leaves names out, or which profile would help."""
         objections = {
-            profile.rules.objection(name)
+            profile.rules.objection(name) or f"The profile allows {name} only for other uses."
             for profile in self.profiles
             for name in profile.names.intersection(missing)
         }
