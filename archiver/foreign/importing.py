@@ -289,7 +289,7 @@ class _Importer:
         return found
 
     def _open_file(self, file: SourceFile, url: str, local: str | None) -> Any:
-        name = url.lower()
+        name, path = url.lower(), local
         format = format_of(file, name)
         if format is None and (inner := compressed.unpacked(OtherFile(url, file))):
             file, local, name = self._held(inner), None, _COMPRESSED_SUFFIX.sub("", name)
@@ -313,9 +313,9 @@ class _Importer:
         if isinstance(opened, OtherFile) and opened.zip and "xl/workbook.xml" in opened.zip.infos:
             raise UsageError(f"{url}: this is an Excel workbook. Save the sheet as CSV first.")
         if not isinstance(opened, OtherFile) or claims_a_format(file, name):
-            return self._load(Contents(opened, None))
+            return self._load(Contents(opened, None), path)
         try:
-            return self._load(Contents(opened, None))
+            return self._load(Contents(opened, None), path)
         except CorruptArchiveError as error:
             # Anything else is tried as a pickle, because the old protocols have no marker.
             if not re.search("neither an archive nor|this zip has no", str(error)):
@@ -377,8 +377,10 @@ class _Importer:
     def _unpickle(self, url: str, source: Source) -> Any:
         return self._load(Contents(OtherFile(url, SourceFile(source)), None))
 
-    def _load(self, contents: Contents) -> Any:
+    def _load(self, contents: Contents, path: str | None = None) -> Any:
         self._cleanup.callback(contents.close)
+        if contents.plain and path:  # It may have been unpacked to another place.
+            contents.plain.set_path(path)
         if self._lazy and contents.reader:
             raise _AlreadyArchiveError(
                 f"{contents.url}: this is an archive already. Use `archiver cp`."

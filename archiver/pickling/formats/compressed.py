@@ -7,6 +7,7 @@ and it can be read at any offset.
 from __future__ import annotations
 
 import io
+import pickle
 import re
 import tempfile
 import zlib
@@ -24,6 +25,7 @@ _PIECE_BYTES = 1 << 20
 _IN_MEMORY_BYTES = 32 << 20
 _FREE_BYTES = 64 << 20
 """What a file may inflate to, however small it is: bzip2 makes next to nothing of zeros."""
+_GZIP = b"\x1f\x8b"
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
 _OLD_JOBLIB_HEADER_BYTES = 32
 
@@ -85,7 +87,7 @@ def _by_arrow(method: str, file: IO[bytes]) -> Iterator[bytes]:
 
 _METHODS: dict[tuple[bytes, ...], _Inflate] = {
     (b"ZF0x",): old_joblib,
-    (b"\x1f\x8b", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"): _zlib,
+    (_GZIP, b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"): _zlib,
     (b"BZh",): _bzip2,
     (b"\xfd7zXZ", b"\x5d\0"): _lzma,
     (b"\x04\x22M\x18",): partial(_by_arrow, "lz4"),
@@ -101,13 +103,19 @@ def _method(file: IO[bytes]) -> _Inflate | None:
 
 def _members(file: io.BufferedReader) -> Iterator[bytes]:
     """Each dump into one open file makes a stream of its own, perhaps by another method."""
+    is_gzip, start = file.peek().startswith(_GZIP), b""
     while method := _method(file):
-        yield from method(file)
+        for piece in method(file):
+            start = start or piece[:1]
+            yield piece
         if file.closed:  # Arrow has read all of it.
             return
         while (ahead := file.peek()[:256]).startswith(b"\0"):  # Padding, as gzip and xz allow.
             file.read(len(ahead) - len(ahead.lstrip(b"\0")))
-    yield from _pieces(file)
+    if start == pickle.PROTO:  # A dump that is not compressed may follow.
+        yield from _pieces(file)
+    elif is_gzip and file.peek():  # The other methods allow that.
+        raise ValueError("other bytes follow its end")
 
 
 class _Temporary(FileObjectSource):

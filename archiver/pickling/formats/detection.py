@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 from archiver import limits
@@ -48,5 +47,5 @@ def _open(opened: OtherFile) -> PickleFile | ContainerReader:
         plain = PickleFile(opened)
     has_path = not isinstance(opened.file.source, FileObjectSource | MemorySource)
     if has_path and "://" not in opened.url and isinstance(plain, PickleFile):
-        plain.folder = os.path.realpath(os.path.dirname(opened.url))
+        plain.set_path(opened.url)
     return plain

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import pickletools
 from collections.abc import Iterable
 from contextlib import suppress
@@ -30,6 +31,10 @@ class PickleFile:
 
     def __init__(self, opened: OtherFile) -> None:
         self.url, self.file = opened.url, opened.file
+
+    def set_path(self, path: str) -> None:
+        """Record the local path, so that the files beside it can be found."""
+        self.folder = os.path.realpath(os.path.dirname(path))
 
     def size(self) -> int:
         return self.file.size

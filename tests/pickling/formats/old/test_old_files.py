@@ -19,6 +19,7 @@ import pytest
 import torch
 
 import archiver
+from archiver import foreign
 from archiver.codecs.core import table
 from archiver.codecs.pandas import saving
 from archiver.pickling.parse import old_names
@@ -133,6 +134,11 @@ def test_the_files_of_joblibs_own_tests_load():
             assert values[0].tolist() == values[1].tolist() == [0, 1, 2, 3, 4], path
 
 
+@samples(f"{APART}.pkl", f"{APART}.apart")
+def test_an_import_finds_the_files_beside_a_pickle(path):
+    check(foreign.read(path), path)
+
+
 def test_arrays_beside_a_pickle_can_be_mapped(folder):
     path = folder / f"{APART}.pkl"
     check(values := archiver.load(path, mmap=True), path)
@@ -205,3 +211,11 @@ def test_other_joined_streams_load_and_a_cut_one_is_refused():
     assert each_of(b"\0\0".join(map(gzip.compress, pickles)) + b"\0") == [0, 1, 2]
     with pytest.raises(archiver.CorruptArchiveError):
         each_of(b"".join(map(bz2.compress, pickles))[:-5])
+
+
+def test_bytes_after_a_compressed_text_never_become_rows(tmp_path):
+    (tmp_path / "a.csv.bz2").write_bytes(bz2.compress(b"n\n1\n") + b"2\n")
+    assert len(foreign.read(tmp_path / "a.csv.bz2")) == 1
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"n\n1\n") + b"2\n")
+    with pytest.raises(archiver.CorruptArchiveError, match="other bytes follow"):
+        foreign.read(tmp_path / "a.csv.gz")
