@@ -7,6 +7,7 @@ All the stores that a load needs are fetched in one parallel batch before anythi
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -69,14 +70,15 @@ class Loader:
         """Keyed by `id(view)`, not by store: only the chunks that the views need may be read."""
 
     def view(self, persistent_id: Any) -> View:
-        known = type(persistent_id) is int and 0 <= persistent_id < len(self._views)
-        require(known, "the stream has a persistent id that the manifest lacks")
+        if type(persistent_id) is not int or not 0 <= persistent_id < len(self._views):
+            raise ValueError("the stream has a persistent id that the manifest lacks")
         return self._views[persistent_id]
 
     def fetched(self, view: View, kind: str) -> Any:
         """Return the value of a view's store, which must be of the given kind."""
         number = view["store"]
-        require(self._stores[number].kind == kind, f"store {number} is not of kind {kind}")
+        if self._stores[number].kind != kind:
+            raise ValueError(f"store {number} is not of kind {kind}")
         return self._values[id(view)]
 
     def release(self, view: View) -> None:
@@ -132,13 +134,12 @@ class Loader:
 
     def fetch(self, persistent_ids: Iterable[Any]) -> None:
         with malformed(self.url, "a store's record"):
-            wanted: dict[int, list[View]] = {}
+            wanted: dict[int, list[View]] = defaultdict(list)
             for persistent_id in persistent_ids:
                 view = self.view(persistent_id)
                 number = view.get("store")
                 if number is not None and id(view) not in self._values:
-                    require(type(number) is int and number >= 0, "bad store number")
-                    wanted.setdefault(number, []).append(view)
+                    wanted[number].append(view)  # The manifest has checked the number.
             if self._reader and wanted and not self._fetch_one_chunk(self._reader, wanted):
                 self._fetch(self._reader, wanted)
 
@@ -181,8 +182,7 @@ class Loader:
 
     def _keep(self, views: list[View], incoming: Incoming) -> None:
         value = incoming.finish(incoming.value) if incoming.finish else incoming.value
-        for view in views:
-            self._values[id(view)] = value
+        self._values.update(dict.fromkeys(map(id, views), value))
 
     def _opener(self, kind: str) -> Callable[[Store, list[View], Loader], Incoming]:
         if opener := registry.store_opener(kind):

@@ -9,18 +9,19 @@ from __future__ import annotations
 import math
 import mmap
 import re
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from archiver import kinds
 from archiver.checks import require
 from archiver.codecs.arrays import strided
-from archiver.codecs.arrays.strided import HostMemory, StridedView
+from archiver.codecs.arrays.strided import HostMemory, Interval, StridedView
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
-from archiver.codecs.numpy import dtypes, sharing, subclasses
+from archiver.codecs.numpy import dtypes, packs, sharing, subclasses
 from archiver.container.format.records import ALIGNMENT, Store, View
 from archiver.container.write.plans import StorePlan
 
@@ -32,13 +33,63 @@ ON_HOST = object()
 """In `Loader.placements`, asks for a JAX array as a NumPy array."""
 
 
+class _Facts(NamedTuple):
+    """What a dump needs to know of a dtype. It is worked out once for all arrays of that dtype."""
+
+    dtype: Any
+    record: View
+    extra_arguments: tuple[Any, ...]
+    used: list[Interval] | None
+
+
+_Raw = tuple[Any, View]
+
+
 class _Arrays:
     def __init__(self) -> None:
-        self.raw: list[StridedView] = []
+        self.raw: list[_Raw] = []
         self.objects: list[StridedView] = []
+        self._facts: dict[int, _Facts] = {}
+        """By id, since dtypes that differ can be equal."""
+
+    def facts(self, dtype: Any) -> _Facts:
+        if (found := self._facts.get(id(dtype))) is None:
+            record: View = {"dtype": dtype.str, "shape": ()}
+            if names := dtype.names:
+                record["fields"] = [(n, dtype[n].str, dtype.fields[n][1]) for n in names]
+            extra = () if dtypes.is_plain(dtype) else (dtype,)
+            used = None if dtype.hasobject else dtypes.used_bytes(dtype)
+            found = self._facts[id(dtype)] = _Facts(dtype, record, extra, used)
+        return found
+
+    def strided_view(self, array: Any, record: View) -> StridedView:
+        dtype = array.dtype
+        layout = array.ctypes.data, array.shape, array.strides, dtype.itemsize, dtype.alignment
+        return StridedView(*layout, record, array, self.facts(dtype).used)
+
+    def _pack(self, alone: list[_Raw], saver: Saver) -> None:
+        """Give a store to those of the arrays that are small and many."""
+        by_code: defaultdict[str, list[_Raw]] = defaultdict(list)
+        for member in alone:
+            array, record = member
+            is_small = array.nbytes <= packs.SMALL_BYTES and array.flags.c_contiguous
+            if is_small and "fields" not in record:
+                by_code[record["dtype"]].append(member)
+        for members in by_code.values():
+            if len(members) >= packs.FEWEST_ARRAYS:
+                packs.plan(members, number_width(members[0][0].dtype), saver)
+
+    def _groups_after_packing(self, saver: Saver) -> list[list[StridedView]]:
+        owners = {id(array) for array, _ in self.raw if array.flags.owndata}
+        if len(owners) == len(self.raw):  # Then none can share memory with another.
+            self._pack(self.raw, saver)
+            return [[self.strided_view(*each)] for each in self.raw if "store" not in each[1]]
+        groups = list(sharing.groups([self.strided_view(*each) for each in self.raw]))
+        self._pack([(view.owner, view.record) for view, *others in groups if not others], saver)
+        return [group for group in groups if "store" not in group[0].record]
 
     def plan(self, saver: Saver) -> None:
-        for group in sharing.groups(self.raw):
+        for group in self._groups_after_packing(saver):
             array, memory = group[0].owner, HostMemory(group)
             width = number_width(array.dtype)
             if len(group) == 1 and array.flags.c_contiguous and group[0].fields is None:
@@ -74,36 +125,31 @@ def number_width(dtype: np.dtype[Any]) -> int:
 
 def add_view(dtype: Any, shape: tuple[int, ...], saver: Saver) -> tuple[View, Any]:
     """Add an incomplete view for an array. Return the view, and the arguments of its kind."""
-    record: View = {"dtype": dtype.str, "shape": shape}
-    if dtype.names:
-        record["fields"] = [(name, dtype[name].str, dtype.fields[name][1]) for name in dtype.names]
-    number = saver.add_view(record)
-    return record, (number,) if dtypes.is_plain(dtype) else (number, dtype)
+    facts = saver.collector(_Arrays).facts(dtype)
+    record = facts.record.copy()
+    record["shape"] = shape
+    return record, (saver.add_view(record), *facts.extra_arguments)
 
 
 def _reduce_array(array: Any, saver: Saver) -> Any:
-    if type(array) not in (np.ndarray, np.memmap):
+    if type(array) is np.memmap:
+        array = np.asarray(array)
+    elif type(array) is not np.ndarray:
         return subclasses.reduce_subclass(array)
-    array = np.asarray(array)
-    dtype = array.dtype
+    dtype, arrays = array.dtype, saver.collector(_Arrays)
     record, args = add_view(dtype, array.shape, saver)
-    if not array.flags.writeable and not dtype.hasobject:
-        record["readonly"] = True
-    if not array.nbytes and not dtype.hasobject:
-        return kinds.numpy_array, args
-
-    address = array.__array_interface__["data"][0]
-    used = None if dtype.hasobject else dtypes.used_bytes(dtype)
-    layout = address, array.shape, array.strides, dtype.itemsize, dtype.alignment
-    view = StridedView(*layout, record, array, used)
     if not dtype.hasobject:
-        record["itemsize"] = dtype.itemsize
-        saver.collector(_Arrays).raw.append(view)
+        if not array.flags.writeable:
+            record["readonly"] = True
+        if array.nbytes:
+            record["itemsize"] = dtype.itemsize
+            arrays.raw.append((array, record))
         return kinds.numpy_array, args
 
-    whole_slots = not any(step % _POINTER_BYTES for step in (address, *array.strides))
+    view = arrays.strided_view(array, record)
+    whole_slots = not any(step % _POINTER_BYTES for step in (view.address, *array.strides))
     if dtype.kind == "O" and array.size and whole_slots:
-        saver.collector(_Arrays).objects.append(view)
+        arrays.objects.append(view)
         kind, source = kinds.numpy_objects, _without_broadcast(array)
     else:
         record["order"] = "F" if array.flags.fnc else "C"
@@ -119,6 +165,9 @@ def _without_broadcast(array: Any) -> Any:
 
 def _open_raw(store: Store, views: list[View], loader: Loader) -> Incoming:
     stored = strided.buffer_of(store)
+    if "pack" in store.meta and not stored.extents:
+        pack = packs.Pack(stored.size)
+        return Incoming((pack.memory, pack), stored.reads(pack.memory.data))
     mapped = None if stored.extents else loader.map(store)
     stored = stored if mapped else stored.narrowed(views)
     memory: Any
@@ -164,7 +213,9 @@ def _slots_in(dtype: Any) -> int:
 
 def _view_and_dtype(loader: Loader, number: Any, dtype: Any) -> tuple[View, Any]:
     view = loader.view(number)
-    dtype = dtypes.checked(view["dtype"] if dtype is None else dtype)
+    if dtype is None:
+        return view, dtypes.from_code(view["dtype"])
+    dtype = dtypes.checked(dtype)
     if dtype.isbuiltin == dtypes.USER_DEFINED and view["dtype"].startswith(">"):
         dtype = dtype.newbyteorder(">")  # Release 1.0.0 wrote the byte order in the view alone.
     return view, dtype
@@ -172,7 +223,8 @@ def _view_and_dtype(loader: Loader, number: Any, dtype: Any) -> tuple[View, Any]
 
 def build_array(loader: Loader, number: Any, given: Any = None) -> Any:
     view, dtype = _view_and_dtype(loader, number, given)
-    require(not dtype.hasobject and dtype.subdtype is None, "objects cannot be made of raw bytes")
+    if dtype.hasobject or dtype.subdtype is not None:
+        raise ValueError("objects cannot be made of raw bytes")
     if "store" not in view:
         require(not math.prod(view["shape"]) * dtype.itemsize, "an array has no store")
         array = np.ndarray(view["shape"], dtype)
@@ -180,8 +232,9 @@ def build_array(loader: Loader, number: Any, given: Any = None) -> Any:
         memory, owner = loader.fetched(view, "numpy")
         if owner is view and given is None:
             return memory
-        shape, strides, offset = strided.checked_view(view, dtype.itemsize, memory.nbytes)
-        array = np.ndarray(shape, dtype, _bytes_of(memory), offset, strides)
+        if type(owner) is not packs.Pack or (array := owner.copy(view, dtype)) is None:
+            shape, strides, offset = strided.checked_view(view, dtype.itemsize, memory.nbytes)
+            array = np.ndarray(shape, dtype, _bytes_of(memory), offset, strides)
     if view.get("readonly"):
         array.flags.writeable = False
     return array

@@ -16,10 +16,17 @@ from archiver.codecs.core.saver import Saver
 
 _CODE = re.compile(r"[<>|=]?([biufcSUVO]\d*|[lLqQiIgG]|[mM]8(\[\d*[A-Za-z]{1,2}\])?)")
 USER_DEFINED = 2
+_NUMBERS = {code: np.dtype(code) for code in (np.dtype(char).str for char in "?bBhHiIqQefdFD")}
+"""The commonest dtypes by their codes. NumPy shares these objects too."""
+_NUMBER_CODES = {dtype.type: code for code, dtype in _NUMBERS.items()}
+_scalar_of: Any = np.float64().__reduce__()[0]
+"""NumPy's own function from a dtype and bytes to a scalar, which its pickles call."""
 
 
 def from_code(code: Any) -> np.dtype[Any]:
     """Parse a plain type code such as "<f4". NumPy's own parser accepts much more."""
+    if type(code) is str and code in _NUMBERS:
+        return _NUMBERS[code]
     require(_CODE.fullmatch(expect(code, str)), f"{code!r} is not a dtype")
     return np.dtype(code)
 
@@ -133,6 +140,8 @@ def _struct(spec: dict[str, Any]) -> np.dtype[Any]:
 
 
 def _reduce_scalar(value: np.generic, saver: Saver) -> Any:
+    if code := _NUMBER_CODES.get(type(value)):
+        return kinds.numpy_scalar, (code, value.data.tobytes())
     dtype = value.dtype
     if type(value) is not dtype.type:
         return NotImplemented
@@ -147,6 +156,10 @@ def _reduce_scalar(value: np.generic, saver: Saver) -> Any:
 
 
 def build_scalar(loader: Loader, dtype: Any, content: Any) -> Any:
+    if type(dtype) is str and type(content) is bytes:
+        number = _NUMBERS.get(dtype)
+        if number is not None and len(content) == number.itemsize:
+            return _scalar_of(number, content)
     dtype = checked(dtype)
     if type(content) is np.ndarray:
         require(content.dtype.names is not None and content.size == 1, "not a record")

@@ -1,0 +1,74 @@
+"""Put many small arrays end to end in one store, so that each needs no chunk and digest of its own.
+
+A pack is an ordinary "numpy" store, so any reader can take its arrays as views. This one copies
+them out, so that each owns its memory as it did before.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from archiver.codecs.core.saver import Saver
+from archiver.container.format.records import View
+from archiver.container.write.plans import Piece, StorePlan
+
+SMALL_BYTES = 4 << 10
+FEWEST_ARRAYS = 32
+"""With fewer small arrays of one dtype, a pack saves too little."""
+_PACK_BYTES = 32 << 10
+"""Selecting one array reads its whole pack, and damage to a pack loses all of its arrays."""
+
+
+def plan(members: list[tuple[Any, View]], width: int, saver: Saver) -> None:
+    """Plan the stores for C-contiguous arrays of one dtype, which share memory with no other."""
+    rest = iter(members)
+    while True:
+        arrays, records, size = [], [], 0
+        for array, record in rest:
+            record["offset"], record["strides"] = size, array.strides
+            arrays.append(array)
+            records.append(record)
+            if (size := size + array.nbytes) >= _PACK_BYTES:
+                break
+        if not arrays:
+            return
+        piece = Piece(size, partial(_joined, arrays), width)
+        store = saver.add_store(StorePlan("numpy", {"pack": True}, size, (piece,), True))
+        for record in records:
+            record["store"] = store
+
+
+def _joined(arrays: list[Any]) -> bytes:
+    return b"".join(map(np.ndarray.tobytes, arrays))
+
+
+class Pack:
+    """The bytes of a pack that is being loaded."""
+
+    def __init__(self, size: int) -> None:
+        self.memory = np.empty(size, np.uint8)
+        self._room = size
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, view: View, dtype: Any) -> Any:
+        """Return a view's array, or None if the view is not one that `plan` makes.
+
+        The copies never take more than the pack's size, however often a stream asks for them.
+        """
+        if (known := self._copies.get(id(view))) is not None and known.dtype == dtype:
+            return known
+        offset = view["offset"]
+        if type(offset) is not int or not 0 <= offset < len(self.memory):
+            return None
+        try:  # NumPy checks that the array ends inside the buffer.
+            array = np.ndarray(view["shape"], dtype, self.memory, offset)
+        except (TypeError, ValueError):
+            return None
+        if not 0 < array.nbytes <= self._room or [*array.strides] != view["strides"]:
+            return None
+        self._room -= array.nbytes
+        copy = self._copies[id(view)] = array.copy()
+        return copy
