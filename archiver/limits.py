@@ -30,9 +30,9 @@ STORES = Limit(4_000_000, "there are more than {} stores", _SPLIT)
 RECIPIENTS = Limit(1_000, "there are more than {} recipients", "Let a group share one key.")
 METADATA_DEPTH = Limit(100, "it holds itself, or is more than {} levels deep", "Save it flatter.")
 TUPLE_DEPTH = Limit(10_000, "tuples are nested more than {} deep", "Save them as lists.")
-VALUE_DEPTH = Limit(
-    1_000,
-    "dtypes, deques or the like are made of one another more than {} deep",
+DEPTH = Limit(
+    20_000,
+    "tuples, deques, dtypes or the like are made of one another more than {} levels deep",
     "If you trust the writer, pass trusted=True.",
 )
 FOLDER_DEPTH = Limit(200, "folders are nested more than {} deep", "Save a flatter folder.")

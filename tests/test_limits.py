@@ -20,6 +20,7 @@ from tests import expendable
 from tests.helpers import forge_stream, forged_manifest, round_trip
 
 DEPTH = limits.TUPLE_DEPTH.most
+VALUES = limits.DEPTH.most // 10
 
 
 def capped(path):
@@ -63,24 +64,24 @@ STREAMS = {
     "marked tuple in a set": (b"(" * 10**6 + b"t" * (10**6 - 1) + b"\x91.", "tuples are nested"),
     "tuple through the memo": (repeated(b"N", b"h\0N\x86", DEPTH + 1), "tuples are nested"),
     "tuple of a list": (
-        repeated(b"N", b"cbuiltins\ntuple\n]h\0a\x85R", DEPTH + 1),
-        "tuples are nested",
+        repeated(b"N", b"cbuiltins\ntuple\n]h\0a\x85R", limits.DEPTH.most + 1),
+        "made of one another",
     ),
-    "slice": (repeated(b"N", b"cbuiltins\nslice\nh\0\x85R", DEPTH + 1), "tuples are nested"),
+    "slice": (repeated(b"N", b"cbuiltins\nslice\nh\0\x85R", 3 * DEPTH), "made of one another"),
     "dtype": (
         repeated(
             b"Vu1\n",
             SUBARRAY,
-            limits.VALUE_DEPTH.most + 1,
+            VALUES + 1,
         ),
         "made of one another",
     ),
-    "deque": (repeated(b"N", b"ccollections\ndeque\n)Rh\0a", 1001), "made of one another"),
+    "deque": (repeated(b"N", b"ccollections\ndeque\n)Rh\0a", VALUES + 2), "made of one another"),
     "defaultdict": (
-        repeated(b"N", b"ccollections\ndefaultdict\n)RNh\0s", 1001),
+        repeated(b"N", b"ccollections\ndefaultdict\n)RNh\0s", VALUES + 2),
         "made of one another",
     ),
-    "array of objects": (repeated(b"N", HOLDING_ARRAY, 1001), "made of one another"),
+    "array of objects": (repeated(b"N", HOLDING_ARRAY, VALUES + 2), "made of one another"),
     "long bytes": (b"\x8e" + struct.pack("<Q", 1 << 40) + b".", "cut short"),
 }
 
@@ -125,7 +126,7 @@ def test_lists_nest_without_a_limit():
     ],
 )
 def test_records_may_refer_to_the_one_before_without_a_limit(link):
-    count = 2 * limits.VALUE_DEPTH.most
+    count = 2 * VALUES
     assert len(round_trip(chain(count, link))) == count
 
 

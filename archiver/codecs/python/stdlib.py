@@ -151,6 +151,13 @@ def _uuid_state(loader: Loader, blank: uuid.UUID, state: Any) -> uuid.UUID:
     return uuid.UUID(int=expect(state["int"], int), is_safe=safety)
 
 
+def _text_state(loader: Loader, text: collections.UserString, state: Any) -> Any:
+    """Its hash is that of its data, so data that led back to it would be hashed without end."""
+    data = expect(state, dict).get("data", "")
+    require(isinstance(data, str) or not loader.restricted, "its data is not text")
+    return set_attributes(loader, text, state)
+
+
 def _random_state(loader: Loader, generator: random.Random, state: Any) -> random.Random:
     generator.setstate(expect(state, tuple))
     return generator
@@ -209,7 +216,7 @@ RULES = {
     "collections.UserString": Rule(
         lambda loader, text="": collections.UserString(expect(text, str)),
         collections.UserString,
-        set_attributes,
+        _text_state,
     ),
     "collections.defaultdict": _typed(collections.defaultdict, _FACTORY, pairs=True),
     "collections.deque": _typed(collections.deque, _CONTAINER, int | None, items=True),

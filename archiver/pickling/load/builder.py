@@ -7,19 +7,17 @@ gets only the items and state that the rule permits. Everything else must be tru
 from __future__ import annotations
 
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable
-from itertools import chain, repeat
+from collections import deque
+from collections.abc import Callable, Generator
 from typing import Any
 
-from archiver import limits
 from archiver.checks import RESTORE, require
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import NO_VALUE, Rule, set_attributes
 from archiver.errors import ArchiveError, RefusedError, printable
+from archiver.pickling.load.depth import Depth
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, Call, Supplied, Symbol, is_flat
-from archiver.pickling.parse.nesting import NESTS, Nesting
 from archiver.pickling.profiles.review import Review
 
 _UNBUILT: Any = object()
@@ -46,9 +44,7 @@ class Builder:
         """For each call that waits for arguments: its place in the path, and those to complete."""
         self._open: dict[int, tuple[Any, deque[Any]]] = {}
         """For each container that is being filled: the object, and what it still lacks."""
-        self._nesting = Nesting()
-        self._depths: dict[int, int] = {}
-        """How deeply the values that rules made are nested in each other, under each node."""
+        self._depth = Depth(loader.url) if loader.restricted else None
         self.invoke: Callable[[Any, list[Any], dict[str, Any] | None], Any] | None = None
         """Makes the calls of trusted code, if set. Its last argument is as in `Call.kwargs`."""
 
@@ -135,9 +131,9 @@ class Builder:
             if len(rest) == count:
                 rest.popleft()
                 result[key] = value
+                if self._depth and id(result) in self._depth.held:
+                    self._depth.put(result, (key, value))
         self._open.pop(id(node), None)
-        if self._depths:
-            self._measure(node, node.values(), 0)
         return result
 
     def _mutable(self, node: list[Any] | set[Any]) -> _Steps:
@@ -148,17 +144,10 @@ class Builder:
             if len(rest) == count:
                 rest.popleft()
                 add(item)
+                if self._depth and id(result) in self._depth.held:
+                    self._depth.put(result, (item,))
         self._open.pop(id(node), None)
-        if self._depths:
-            self._measure(node, node, 0)
         return result
-
-    def _measure(self, node: Any, parts: Iterable[Any], step: int) -> None:
-        """Libraries walk, hash and free their nested types by recursion in C, with no check."""
-        depth = step + max(map(self._depths.get, map(id, parts), repeat(0)), default=0)
-        if depth > self._depths.get(id(node), 0) and self._loader.restricted:
-            limits.VALUE_DEPTH.check(depth, self._loader.url)
-            self._depths[id(node)] = depth
 
     def _complete_arguments(self, start: int, unfinished: list[Any]) -> _Steps:
         """A cycle has led back to a call. Fill the containers in its arguments before it is made.
@@ -185,9 +174,9 @@ class Builder:
         items = []
         for item in node:
             items.append(item if type(item) in IMMUTABLE else (yield item))
-        if self._depths:
-            self._measure(node, node, 0)
-        result = self._nesting.add(tuple(items)) if type(node) is tuple else frozenset(items)
+        result = type(node)(items)
+        if self._depth and type(node) is tuple:
+            self._depth.add_tuple(result)
         # A cycle may have built this node while its items were being built.
         return self._built.setdefault(id(node), result)
 
@@ -257,10 +246,11 @@ class Builder:
             return self._built[id(node)]
         if rule is not None:
             obj = self._checked(node, _create, rule, self._loader, node, args)
-            if not is_leaf:
-                if nests := isinstance(obj, NESTS):
-                    self._nesting.add(obj)
-                self._measure(node, node.args, 0 if nests else 1)
+            if self._depth and not is_leaf:
+                if obj is None or obj is args[0]:  # A setter, which a stream can call like this.
+                    self._depth.add(args[0], args[1:])
+                else:
+                    self._depth.add(obj, args)
         else:
             if kwargs or not is_leaf:
                 self._before_trusted_code()
@@ -287,12 +277,16 @@ class Builder:
             else:
                 for item in items:
                     obj.append(item)
+            if rule and self._depth:
+                self._depth.put(obj, items)
         for key, value in node.pairs or ():
             key = key if type(key) in IMMUTABLE else (yield key)
             value = value if type(value) in IMMUTABLE else (yield value)
             if rule is None:
                 self._before_trusted_code()
             obj[key] = value
+            if rule and self._depth:
+                self._depth.put(obj, (key, value))
         for setter, state in node.states:
             state = yield state
             if setter is None and rule is None:
@@ -301,20 +295,20 @@ class Builder:
             elif setter is None:
                 obj = self._checked(node, _apply_state, rule, self._loader, obj, state)
                 self._built[id(node)] = obj
+                if self._depth and rule and rule.set_state is set_attributes:
+                    self._depth.add_attributes(obj, state)
+                elif self._depth:
+                    self._depth.add(obj, [state])
             elif setter_rule := self._rule(setter):
                 call = Call(setter, ())
                 self._checked(call, _create, setter_rule, self._loader, call, [obj, state])
+                if self._depth:
+                    self._depth.add(obj, [state])
             else:
                 self._check_callee(setter)
                 function = yield setter
                 self._before_trusted_code()
                 function(obj, state)
-        # CPython frees a list or a dict without recursion, and so whatever is held through one.
-        if type(obj) in (deque, defaultdict):
-            held = chain(node.items or (), *node.pairs or ())
-            self._measure(node, [each for each in held if type(each) is Call], 1)
-        elif rule and node.states and rule.set_state is not set_attributes:
-            self._measure(node, [state for _, state in node.states], 1)
         return obj
 
     def _checked(self, node: Call, function: Callable[..., Any], *args: Any) -> Any:

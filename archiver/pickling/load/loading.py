@@ -17,7 +17,6 @@ from archiver.errors import (
     ArchiveError,
     CorruptArchiveError,
     RebuildError,
-    RefusedError,
     UnsupportedVersionError,
     UsageError,
     printable,
@@ -32,7 +31,6 @@ from archiver.pickling.load.order import Order
 from archiver.pickling.load.trust import NotInScriptError, Trust, is_by_value
 from archiver.pickling.parse import python2
 from archiver.pickling.parse.graph import MAIN_CLASS, Symbol, persistent_id, reachable
-from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import RawDataAhead
 from archiver.runtime.gc_pause import gc_paused
 from archiver.runtime.progress import Meter
@@ -167,8 +165,6 @@ class Building:
                 yield
         except ArchiveError:
             raise
-        except TooDeepError:
-            raise RefusedError(limits.TUPLE_DEPTH.message(self._url)) from None
         except (NotInScriptError, OtherPythonError) as error:
             raise self._explain(error) from None
         except ImportError as error:
