@@ -165,7 +165,9 @@ def attempts(calls, results):
 
 def main(seeds):
     """Return the faults, the names that real calls covered, and how many attempts gave a value."""
+    memory.cap(1 << 40)  # On first use, libraries reserve much memory that they never touch.
     calls, results = real_calls(seeds)
+    memory.cap(1 << 30)
     before, found, built = shared_state(), set(), 0
     if ImportWatch not in sys.meta_path:
         sys.meta_path.insert(0, ImportWatch)
