@@ -30,7 +30,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import archiver
 from archiver.checkpoints import Best, Latest
 
-STEPS, SAVE_EVERY, BATCH, LENGTH, WIDTH = 40, 4, 8, 32, 32
+STEPS, SAVE_EVERY, BATCH, LENGTH, WIDTH = 20, 4, 4, 16, 32
 TEXT = np.frombuffer("".join(topics.values()).encode(), np.uint8)
 
 
@@ -98,6 +98,7 @@ def job(path: str, cache: str, last_step: int | None) -> None:
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
+    jax.config.update("jax_disable_most_optimizations", True)  # These three make it start faster.
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     train(path, partial(die_at, last_step))
@@ -117,7 +118,7 @@ def main(root: str, cache: str) -> None:
     calm, rough = (f"{root}/{uuid.uuid4().hex[:8]}-{name}" for name in ("calm", "rough"))
     run(calm, cache)
     checkpoints = archiver.Checkpoints(rough)
-    for step in (12, 27):  # The first comes during a background save.
+    for step in (8, 18):  # The first comes during a background save.
         run(rough, cache, killed_at=step)
         print(f"SIGKILL at step {step}; the latest checkpoint is {checkpoints.steps()[-1]}")
     run(rough, cache)
