@@ -73,7 +73,7 @@ def dump(
         encrypt_to: A public key, or several, as paths, text or objects. Only the holders of their
             private keys can then read the archive.
         decrypt_with: A private key that opens an encrypted `base`. A base that this process wrote
-            needs none.
+            lately needs none.
         durable: False skips the syncs. The archive then survives a killed process, but not a
             power cut.
         progress: True for a bar, or a function that gets `(done, total)` in bytes.

@@ -137,6 +137,30 @@ def _remove_shards(location: Location) -> None:
         storage.remove_folder(path)
 
 
+def _plugin_of(strategy: Any) -> ArchiverIO | None:
+    plugin = strategy.checkpoint_io
+    plugin = getattr(plugin, "checkpoint_io", plugin)  # It may be in an `AsyncCheckpointIO`.
+    return plugin if isinstance(plugin, ArchiverIO) else None
+
+
+def _refusing_plain_text(
+    save: Callable[..., Any], skips_plugin: Callable[[Any], bool], remedy: str
+) -> Callable[..., Any]:
+    """Wrap the `save_checkpoint` of a strategy that may write by itself, and so not encrypt."""
+
+    @wraps(save)
+    def save_checkpoint(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+        plugin = _plugin_of(strategy)
+        if plugin and plugin._options.audience and skips_plugin(strategy):
+            raise UsageError(
+                f"{type(strategy).__name__} writes its shards without the plugin, so they would "
+                f"not be encrypted. Nothing was saved. {remedy}, or leave out encrypt_to=."
+            )
+        return save(strategy, *args, **kwargs)
+
+    return save_checkpoint
+
+
 def _reading_archives(load: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the `load_checkpoint` of a strategy that writes through its plugin, but reads by itself.
 
@@ -145,9 +169,7 @@ def _reading_archives(load: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(load)
     def load_checkpoint(strategy: Any, checkpoint_path: _Path, *args: Any, **kwargs: Any) -> Any:
-        plugin = strategy.checkpoint_io
-        plugin = getattr(plugin, "checkpoint_io", plugin)  # It may be in an `AsyncCheckpointIO`.
-        if not isinstance(plugin, ArchiverIO):
+        if (plugin := _plugin_of(strategy)) is None:
             return load(strategy, checkpoint_path, *args, **kwargs)
         with ExitStack() as stack:
             path, copy = Path(checkpoint_path), None
@@ -171,6 +193,20 @@ def _reading_archives(load: Callable[..., Any]) -> Callable[..., Any]:
 for _name in ("FSDPStrategy", "ModelParallelStrategy"):
     if _strategy := getattr(strategies, _name, None):
         _strategy.load_checkpoint = _reading_archives(_strategy.load_checkpoint)
+
+for _name, _skips_plugin, _remedy in (
+    ("FSDPStrategy", lambda it: it._state_dict_type != "full", 'Pass state_dict_type="full"'),
+    (
+        "ModelParallelStrategy",
+        lambda it: it._save_distributed_checkpoint,
+        "Pass save_distributed_checkpoint=False",
+    ),
+    ("DeepSpeedStrategy", lambda it: True, "Use another strategy"),
+):
+    if _strategy := getattr(strategies, _name, None):
+        _strategy.save_checkpoint = _refusing_plain_text(
+            _strategy.save_checkpoint, _skips_plugin, _remedy
+        )
 
 
 def _pin_working_folder() -> None:

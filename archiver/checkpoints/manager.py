@@ -43,6 +43,7 @@ from archiver.container.read import detached
 from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignWith, private_key, public_keys
 from archiver.container.write.remote import KnownParts
+from archiver.container.write.reuse import warn_of_plain_text
 from archiver.container.write.writer import forked_error
 from archiver.errors import (
     ArchiveError,
@@ -293,6 +294,9 @@ class Checkpoints:
             earliest = latest.created + _TICK * (1 + len(turn.overtakes))
             step = step._replace(created=max(step.created, earliest))
         base = latest.number if latest and self._incremental else None
+        if latest and latest.is_encrypted and not self._options.audience:
+            base = None
+            warn_of_plain_text(self._folder.location(step.number).url, f"step {latest.number}")
         try:
             step = self._commit(step, snapshot, base, turn, shared)
         except ArchiveError:
@@ -501,8 +505,9 @@ class Checkpoints:
             raise self._folder.no_such_step(step, known) from None
 
     def _load(self, step: int, options: dict[str, Any]) -> Any:
-        own = {"storage_options": self._options.storage_options, "decrypt_with": self._keys}
-        return api.load(self.path(step), **{**own, **options})
+        options = {"storage_options": self._options.storage_options, **options}
+        options["decrypt_with"] = identities(options.get("decrypt_with")) or self._keys
+        return api.load(self.path(step), **options)
 
     def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
         with self._verifying_lazy(step, options):

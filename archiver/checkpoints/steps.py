@@ -57,6 +57,7 @@ class Step(NamedTuple):
     may_have_per_rank: bool = True
     hidden_because: str = ""
     """If its metrics are encrypted, the message of the error."""
+    is_encrypted: bool = False
 
     def __hash__(self) -> int:
         return hash((self.created, self.number))
@@ -255,13 +256,15 @@ def describe_steps(
         reports.append({"step": step.number, "metrics": step.metrics, "latest": step is latest})
         if step.is_readable:
             reports[-1].update(created=step.created.isoformat(), nbytes=step.nbytes)
+        if step.hidden_because:
+            reports[-1]["locked"] = True
     return reports
 
 
 def _described(
     number: int, found: manifest.Manifest, location: Location, keys: envelope.Keys | None
 ) -> Step:
-    hidden_because = ""
+    hidden_because, is_encrypted = "", found.is_locked
     if found.is_locked and found.content.metrics is None:
         try:
             found = envelope.opened(found, keys, location.url)
@@ -272,7 +275,9 @@ def _described(
     metrics = found.content.metrics or {}
     step = Step(created.replace(tzinfo=timezone.utc), number, metrics, sum(found.parts.values()))
     may_have = found.is_locked or NAME_IN_STREAM in found.content.names
-    return step._replace(may_have_per_rank=may_have, hidden_because=hidden_because)
+    return step._replace(
+        may_have_per_rank=may_have, hidden_because=hidden_because, is_encrypted=is_encrypted
+    )
 
 
 def is_described_by(step: Step, found: manifest.Manifest, location: Location) -> bool:

@@ -25,6 +25,7 @@ from archiver.checkpoints.ranks import Ranks
 from archiver.checkpoints.retention import Best
 from archiver.checks import malformed
 from archiver.codecs.folders.folder import Folder
+from archiver.container.encryption.keys import DecryptWith, identities
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import (
     ArchiveNotFoundError,
@@ -72,12 +73,19 @@ class ArchiverCallback(TrainerCallback):
     Args:
         checkpoints: Where the steps go. It must have no `process_group`.
         signed_by: The keys of which one must have signed what `restore` reads.
+        decrypt_with: The private key for `restore`. By default, that of `checkpoints`.
 
     Raises:
         UsageError: `checkpoints` is not a `Checkpoints`, or has a process group.
     """
 
-    def __init__(self, checkpoints: Checkpoints, *, signed_by: SignedBy = None) -> None:
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        *,
+        signed_by: SignedBy = None,
+        decrypt_with: DecryptWith = None,
+    ) -> None:
         if not isinstance(checkpoints, Checkpoints):
             raise ArgumentTypeError(
                 f"expected a Checkpoints, not {shown(checkpoints)}. Pass "
@@ -89,7 +97,7 @@ class ArchiverCallback(TrainerCallback):
                 f"{self._url}: the callback works with the Trainer's processes by itself. Make "
                 "the Checkpoints without process_group=."
             )
-        self._signed_by = public_keys(signed_by)
+        self._signed_by, self._decrypt_with = public_keys(signed_by), identities(decrypt_with)
         self._upload: _Upload | None = None
         self._handled = 0
         """Checkpoints that were written up to this time are saved, or are of an earlier run."""
@@ -166,7 +174,9 @@ class ArchiverCallback(TrainerCallback):
     @contextmanager
     def _fetched(self, step: int, root: Path) -> Iterator[Path]:
         """Yield a step's files in a scratch folder, and then move them to their place."""
-        files = self._checkpoints.load(step, signed_by=self._signed_by)
+        files = self._checkpoints.load(
+            step, signed_by=self._signed_by, decrypt_with=self._decrypt_with
+        )
         if not isinstance(files, Folder) or _STATE not in files:
             raise UsageError(
                 f"{self._url}: step {step} is not a checkpoint of the Trainer. Give the callback "

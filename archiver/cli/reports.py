@@ -100,6 +100,8 @@ def checkpoints(report: Report) -> list[Line]:
         mark: Line = [("latest", "green")] if step["latest"] else []
         rows.append([[str(step["step"])], [saved], _size(step), *([s] for s in scores), mark])
     lines = aligned(rows, right=[0, *range(2, len(head))])
+    if any("locked" in step for step in report["steps"]):
+        lines.append([("To see encrypted metrics, pass a recipient's --decrypt-with.", "yellow")])
     return [*lines, *([(f"The latest step holds {text}.", "red")] for text in _shards(report))]
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from archiver.container.encryption.envelope import Audience, opened, own_keys
+from archiver.container.encryption.envelope import ArchiveKey, Audience, opened
 from archiver.container.files.base import ContainerWriter
 from archiver.container.files.zip_writer import ZipFileWriter
 from archiver.container.format import manifest
@@ -25,9 +25,12 @@ from archiver.storage.base import Buffer, Job, Sink
 
 def send(value: Any, slots: Mapping[Slot, Audience | None], key: PrivateKey | None) -> None:
     """Either every slot has an audience, or none has."""
+    # Messages are nobody's base, so their keys must not push out those of this process's archives.
+    keys: list[ArchiveKey] = []
+    slots = {slot: to and to._replace(on_key=keys.append) for slot, to in slots.items()}
     first = next(iter(slots))
     options = DumpOptions(metadata=first.envelope, key=key, audience=slots[first])
-    planner.dump(value, _Zips(slots, key), options)
+    planner.dump(value, _Zips(slots, key, keys), options)
 
 
 def _unread(slot: Slot) -> ConflictError:
@@ -55,7 +58,13 @@ class _Zips(ContainerWriter):
 
     concurrent = False
 
-    def __init__(self, slots: Mapping[Slot, Audience | None], key: PrivateKey | None) -> None:
+    def __init__(
+        self,
+        slots: Mapping[Slot, Audience | None],
+        key: PrivateKey | None,
+        archive_keys: Sequence[ArchiveKey],
+    ) -> None:
+        self._archive_keys = archive_keys
         self._slots, self._audiences, self._key = list(slots), slots, key
         self._zips = [_zip_for(slot) for slot in slots]
         first = self._zips[0]
@@ -81,7 +90,7 @@ class _Zips(ContainerWriter):
         failures: dict[int, ArchiveError] = {}
         decoded = manifest.decode(first, self.url) if len(self._slots) > 1 else None
         if decoded and decoded.is_locked:
-            decoded = opened(decoded, own_keys(), self.url)
+            decoded = opened(decoded, self._archive_keys, self.url)
 
         def deliver(number: int) -> None:
             slot, target = self._slots[number], self._zips[number]

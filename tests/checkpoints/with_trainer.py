@@ -25,6 +25,7 @@ from archiver.checkpoints import Best, Latest
 from archiver.checkpoints.transformers import ArchiverCallback
 from tests.checkpoints.tiny_gpt import rows, tiny_gpt
 from tests.helpers import MIB, ROOT
+from tests.keys import BOB, BOB_PUB
 
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
 WORST = {**BEST, "metric_for_best_model": "first", "greater_is_better": True}
@@ -237,6 +238,16 @@ def test_only_signed_steps_are_restored():
     key = ROOT / "tests/release/samples/2.0/signer.pub"
     with pytest.raises(archiver.SignatureError):
         ArchiverCallback(archiver.Checkpoints("run"), signed_by=key).restore("output")
+
+
+def test_encrypted_steps_are_restored_with_a_key():
+    Path("files").mkdir()
+    Path("files/trainer_state.json").write_text("{}")
+    (run := archiver.Checkpoints("run", encrypt_to=BOB_PUB)).save(1, archiver.Folder("files"))
+    with pytest.raises(archiver.DecryptionError):
+        ArchiverCallback(run).restore("output")
+    assert ArchiverCallback(run, decrypt_with=BOB).restore("output") == "output/checkpoint-1"
+    assert ArchiverCallback(archiver.Checkpoints("run", decrypt_with=BOB)).restore("output")
 
 
 def test_bad_input():

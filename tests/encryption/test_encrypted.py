@@ -86,6 +86,20 @@ def test_parts_are_read_alone(path, tmp_path):
     assert not any(repr(key)[2:-1].encode() in kept for key in keys)
 
 
+def test_an_error_holds_no_key(tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/a").write_bytes(BULK)
+    archiver.dump(archiver.Folder(tmp_path / "files"), tmp_path / "a", encrypt_to=BOB_PUB)
+    with archiver.open(tmp_path / "a", decrypt_with=BOB) as archive:
+        files, chunk = archive.load(), max(c for s in records(archive) for c in s.chunks)
+    with (tmp_path / "a" / chunk.part).open("r+b") as part:
+        part.write(bytes(99))
+    with pytest.raises(CorruptArchiveError) as raised:
+        files["a"]
+    assert chunk.secret.key not in (data := pickle.dumps(raised.value))
+    assert str(pickle.loads(data)) == str(raised.value)
+
+
 def test_every_form_of_key(tmp_path):
     private, public, key = generate(str(tmp_path / "bob"))
     age = pyrage.x25519.Identity.generate()
@@ -205,7 +219,8 @@ def test_a_base_is_reused_only_between_encrypted_archives(tmp_path):
         archiver.dump(secret(), c, base=b, encrypt_to=CAROL_PUB)
     archiver.dump(secret(), c, base=b, encrypt_to=ALICE_PUB, decrypt_with=CAROL)
     assert _inodes(c) == _inodes(a)
-    archiver.dump(secret(), plain, base=c)
+    with pytest.warns(UserWarning, match="plain is not encrypted, although its base"):
+        archiver.dump(secret(), plain, base=c, decrypt_with=ALICE)
     same(secret(), archiver.load(plain))
     for folder in (plain, a, b):
         shutil.rmtree(folder)

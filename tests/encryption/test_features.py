@@ -13,6 +13,8 @@ import archiver
 from archiver import Checkpoints, DecryptionError, UsageError
 from archiver.checkpoints import Best, Latest
 from archiver.checkpoints.distributed import Reader, Writer
+from archiver.checkpoints.steps import describe_steps
+from archiver.container.encryption.envelope import own_keys
 from archiver.federation import Federation, Party
 from archiver.tables import Session
 from archiver.training import BatchReader, shuffle
@@ -59,6 +61,15 @@ def test_a_step_for_another_key_is_not_passed_over(tmp_path):
         Checkpoints(tmp_path, decrypt_with=BOB).restore()
 
 
+def test_a_plain_step_after_an_encrypted_one_warns(tmp_path):
+    Checkpoints(tmp_path, encrypt_to=BOB_PUB).save(1, 1)
+    assert describe_steps(tmp_path)[0]["locked"]
+    run = Checkpoints(tmp_path, decrypt_with=BOB, format="zip")
+    assert run.load(1, decrypt_with=None) == 1
+    with pytest.warns(UserWarning, match="2 is not encrypted, although step 1 is"):
+        run.save(2, 2)
+
+
 def test_public_metrics_need_no_private_key(tmp_path):
     save_three(Checkpoints(tmp_path, KEEP, encrypt_to=BOB_PUB, public_metrics=True))
     assert Checkpoints(tmp_path).best(WORD) == 1
@@ -100,7 +111,9 @@ def test_each_message_is_for_its_own_recipient(tmp_path):
     sender = Federation(tmp_path, "job", alice, sign_with=ALICE, encrypt_to=peers)
     with pytest.raises(UsageError, match="nothing was sent"):
         sender.remote(1, "a", "b", [bob, Party("p", 9)])
+    keys_of_bases = own_keys()
     sender.remote(secret(), "a", "b", [bob, carol])
+    assert own_keys() == keys_of_bases
     assert_hidden(files_below(tmp_path))
     for party, key, wrong in ((bob, BOB, CAROL), (carol, CAROL, None)):
         with pytest.raises(DecryptionError):
@@ -112,6 +125,9 @@ def test_each_message_is_for_its_own_recipient(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_the_plugins_of_torch_and_lightning(tmp_path):
+    from lightning.pytorch.plugins.environments import LightningEnvironment
+    from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+
     from archiver.checkpoints.lightning import ArchiverIO
 
     state = {WORD: torch.from_numpy(secret()[WORD])}
@@ -123,4 +139,11 @@ def test_the_plugins_of_torch_and_lightning(tmp_path):
     plugin = pickle.loads(pickle.dumps(ArchiverIO(encrypt_to=BOB_PUB, decrypt_with=BOB)))
     plugin.save_checkpoint(state, tmp_path / "b.ckpt")
     same(state, plugin.load_checkpoint(tmp_path / "b.ckpt"))
+    for strategy in (FSDPStrategy(state_dict_type="sharded"), ModelParallelStrategy()):
+        strategy.checkpoint_io = plugin
+        with pytest.raises(UsageError, match="would not be encrypted"):
+            strategy.save_checkpoint({"state_dict": state}, tmp_path / "shards")
+    full = FSDPStrategy(cluster_environment=LightningEnvironment(), checkpoint_io=plugin)
+    full.save_checkpoint(state, tmp_path / "full.ckpt")
+    same(state, plugin.load_checkpoint(tmp_path / "full.ckpt"))
     assert_hidden(files_below(tmp_path))

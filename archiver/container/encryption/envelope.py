@@ -14,7 +14,7 @@ import hmac
 import json
 import os
 from base64 import b64decode, b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -86,6 +86,11 @@ def own_keys() -> Keys:
     return _own_keys[::-1]
 
 
+def _remember(key: ArchiveKey) -> None:
+    _own_keys.append(key)
+    del _own_keys[:-_REMEMBERED_KEYS]
+
+
 class Audience(NamedTuple):
     """Who can read a new archive."""
 
@@ -94,6 +99,8 @@ class Audience(NamedTuple):
     """Whether anyone can read a checkpoint's metrics."""
     base_keys: Keys = ()
     """For an encrypted base that another process wrote."""
+    on_key: Callable[[ArchiveKey], object] = _remember
+    """Gets the key of each archive that is written."""
 
 
 def audience(
@@ -142,8 +149,7 @@ def hide(
     )
     manifest.check_limits(inner, "the archive's content", UsageError)
     key, count = ArchiveKey(os.urandom(KEY_BYTES)), len(stream.chunks)
-    _own_keys.append(key)
-    del _own_keys[:-_REMEMBERED_KEYS]
+    to.on_key(key)
     outer_stream = Store("stream", {}, chunks[:count])
     outer = Content(
         metadata={},

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from archiver.checks import RESTORE
 from archiver.container.encryption import envelope
@@ -55,6 +55,10 @@ class DamagedChunksError(CorruptArchiveError):
     def __init__(self, message: str, cause: str = "", chunks: Sequence[Chunk] = ()) -> None:
         super().__init__(message)
         self.cause, self.chunks = cause, chunks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no chunks, since those of an encrypted archive hold their keys."""
+        return type(self), self.args, {**vars(self), "chunks": ()}
 
 
 class _AlteredChunksError(DamagedChunksError, AlteredError):

@@ -39,6 +39,14 @@ class Reused(NamedTuple):
     revision: str
 
 
+def warn_of_plain_text(url: str, earlier: str) -> None:
+    warnings.warn(
+        f"{url} is not encrypted, although {earlier} is. To encrypt it, pass encrypt_to=, or "
+        "--encrypt-to in a command.",
+        stacklevel=3,
+    )
+
+
 def open_base(
     location: Location, target: ContainerWriter, codec: ChunkCodec, keys: envelope.Keys
 ) -> Base | None:
@@ -49,8 +57,11 @@ def open_base(
         if found := read_manifest(location):
             container = DirectoryReader(location, found.data)
             reader = ArchiveReader(container, None, keys if codec.outer_algorithm else None)
-            # So a plain part never gets into an encrypted archive, nor the other way round.
-            same = reader.codec == codec._replace(level=None) and not reader.manifest.is_locked
+            if reader.manifest.is_locked:
+                warn_of_plain_text(target.url, f"its base {location.url}")
+                return None
+            # So a plain part never gets into an encrypted archive.
+            same = reader.codec == codec._replace(level=None)
             return Base(location, reader, target, codec.level is not None) if same else None
         if location.url == target.url or location.storage.kind(location.path) == "file":
             return None
