@@ -153,8 +153,7 @@ class _Importer:
         self._csv_url: str | None = None
 
     def open_entries(self, groups: list[list[_File]]) -> dict[str, Any]:
-        """Open several sources. The metadata of each goes under its entry's name."""
-        entries, urls, metadata = {}, dict[str, str](), {}
+        entries, urls = {}, dict[str, str]()
         for group in groups:
             obj, key, url = self.open_group(group, may_keep=True), _stem(group[0]), _url(group[0])
             if type(obj) is KeptFile:
@@ -165,9 +164,6 @@ class _Importer:
                     "Rename one, or import them into separate archives."
                 )
             entries[key], urls[key] = [*obj] if type(obj) is _Dumps else obj, url
-            if self.metadata:
-                metadata[key], self.metadata = self.metadata, {}
-        self.metadata = metadata
         return entries
 
     def add_metadata(self, metadata: Mapping[str, Any], url: str) -> None:

@@ -78,7 +78,7 @@ def times_as_text(column: Any) -> Any:
             raise ValueError(f"a column of {kind} holds a time that is not within a day")
         return texts
     counts = column.view(pa.int32() if kind == pa.date32() else pa.int64())
-    unit = "D" if kind == pa.date32() else getattr(kind, "unit", "ms")
+    unit: Any = "D" if kind == pa.date32() else getattr(kind, "unit", "ms")
     numbers = counts.fill_null(0).to_numpy().astype(np.int64)
     per_day = np.timedelta64(1, "D") // np.timedelta64(1, unit)
     days, times = np.divmod(numbers, per_day)

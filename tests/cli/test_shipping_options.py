@@ -83,14 +83,15 @@ def test_text_applies_to_the_files_that_have_the_column():
     assert "nearest: 'zip'" in run("import", "u.csv", "t.csv", "b", "--text", "zap", status=2)
 
 
-def test_the_metadata_of_several_files_is_kept_under_their_names():
+def test_metadata_that_replaces_other_metadata_gets_a_note():
     for name in "xy":
         safetensors.numpy.save_file({"w": np.ones(1)}, f"{name}.safetensors", {"who": name})
 
-    run("import", "x.safetensors", "y.safetensors", "a", "--numpy", "--metadata", "v=1.10")
+    notes = run("import", "x.safetensors", "y.safetensors", "a", "--numpy", "--metadata", "v=1.10")
 
+    assert "'who' is now 'y', not 'x'" in notes
     with archiver.open("a") as archive:
-        assert archive.metadata == {"x": {"who": "x"}, "y": {"who": "y"}, "v": "1.10"}
+        assert archive.metadata == {"who": "y", "v": "1.10"}
 
 
 @pytest.mark.parametrize("name", ["x.stream", "x"])
