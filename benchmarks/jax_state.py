@@ -78,15 +78,18 @@ def _on(devices: int, function: Any, *args: Any) -> Any:
     return function(*args)
 
 
-def orbax(folder: Path, rounds: int) -> Iterator[Row]:
-    for devices, label in ((1, "one device"), (4, "four devices")):
-        row, call = partial(Row, f"1 GiB on {label}"), partial(fresh, _on, devices)
-        t = call(_saves, folder, rounds)
-        yield row("durable save", t["ours"], "orbax", t["orbax"], 0.7)
-        yield row("durable save", t["ours"], "a plain write and sync", t.pop("plain"))
-        t = medians({name: partial(call, _restore, name, folder / name) for name in t}, rounds)
-        yield row("restore", t["ours"], "orbax", t["orbax"], 0.7)
+def against_orbax(devices: int, label: str, folder: Path, rounds: int) -> Iterator[Row]:
+    row, call = partial(Row, f"1 GiB on {label}"), partial(fresh, _on, devices)
+    t = call(_saves, folder, rounds)
+    yield row("durable save", t["ours"], "orbax", t["orbax"], 0.7)
+    yield row("durable save", t["ours"], "a plain write and sync", t.pop("plain"))
+    t = medians({name: partial(call, _restore, name, folder / name) for name in t}, rounds)
+    yield row("restore", t["ours"], "orbax", t["orbax"], 0.7)
 
 
 if __name__ == "__main__":
-    harness.main({"orbax": orbax}, "jax.md", rounds=3)
+    parts = {
+        "one-device": partial(against_orbax, 1, "one device"),
+        "four-devices": partial(against_orbax, 4, "four devices"),
+    }
+    harness.main(parts, "jax.md", rounds=3)
