@@ -71,7 +71,7 @@ class Mutator(Random):
 
     def stream(self, data, donor):
         """Change a pickle opcode by opcode. `donor` is another, from which to take some."""
-        opcodes = _opcodes(data)
+        opcodes = opcodes_of(data)
         if not opcodes or self.random() < 0.1:
             return self.bytes(data)
         at, how = self.randrange(len(opcodes)), self.random()
@@ -82,7 +82,7 @@ class Mutator(Random):
         elif how < 0.7:
             pieces[at] += pickle.POP + self._value()
         elif how < 0.8:
-            given = [piece for piece, _ in _opcodes(donor)]
+            given = [piece for piece, _ in opcodes_of(donor)]
             start = self.randrange(len(given) + 1)
             pieces[at : at + self.randrange(3)] = given[start : start + self.randrange(1, 30)]
         elif how < 0.9:
@@ -132,7 +132,7 @@ def literal(value):
     return pickle.dumps(value, 2)[2:-1]
 
 
-def _opcodes(data):
+def opcodes_of(data):
     """Return each opcode's bytes and argument, without frames, and then whatever follows."""
     found = []
     with suppress(ValueError, MemoryError, OverflowError):

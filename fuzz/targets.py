@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import archiver
-from fuzz import encrypted, forging, graphlab, memory, seeds, tables
+from fuzz import encrypted, forging, graphlab, memory, sealed, seeds, tables
 from fuzz.touching import touch
 from tests.keys import BOB_PUB
 
@@ -146,6 +146,9 @@ TARGETS = {
         _each(_describe, _look),
     ),
     "unpickler": ContainerWriter(seeds.streams, [_change_stream], _each(_select, _load)),
+    "sealed": ContainerWriter(
+        sealed.seeds, [*[sealed.change] * 6, _change_stream, forging.change_record], sealed.use
+    ),
     "codecs": ContainerWriter(
         seeds.stores,
         [forging.change_record, forging.change_record, forging.change_chunk],

@@ -94,11 +94,23 @@ def _typed(cls: Any, *accepted: Any, **options: Any) -> Rule:
     """
 
     def build(loader: Loader, *args: Any) -> Any:
-        require(len(args) <= len(accepted), f"too many arguments for {cls.__name__}")
-        require(all(map(isinstance, args, accepted)), f"bad arguments for {cls.__name__}")
+        if len(args) > len(accepted):
+            raise ValueError(f"too many arguments for {cls.__name__}")
+        if False in map(isinstance, args, accepted):
+            raise ValueError(f"bad arguments for {cls.__name__}")
         return cls(*args)
 
     return Rule(build, cls, **options)
+
+
+def _packed(cls: Any, *accepted: Any) -> Rule:
+    """Like `_typed`, for a class that pickles as bytes. That call takes a fast path."""
+    checked: Any = _typed(cls, bytes | str, *accepted).build
+
+    def build(loader: Loader, data: Any, *rest: Any) -> Any:
+        return cls(data) if type(data) is bytes and not rest else checked(loader, data, *rest)
+
+    return Rule(build, cls)
 
 
 def _attribute_holder(cls: Any) -> Rule:
@@ -220,9 +232,9 @@ RULES = {
     ),
     "collections.defaultdict": _typed(collections.defaultdict, _FACTORY, pairs=True),
     "collections.deque": _typed(collections.deque, _CONTAINER, int | None, items=True),
-    "datetime.date": _typed(datetime.date, bytes | str),
-    "datetime.datetime": _typed(datetime.datetime, bytes | str, _ZONE),
-    "datetime.time": _typed(datetime.time, bytes | str, _ZONE),
+    "datetime.date": _packed(datetime.date),
+    "datetime.datetime": _packed(datetime.datetime, _ZONE),
+    "datetime.time": _packed(datetime.time, _ZONE),
     "datetime.timedelta": _typed(datetime.timedelta, int, int, int),
     "datetime.timezone": _typed(datetime.timezone, datetime.timedelta, str),
     "decimal.Decimal": _typed(decimal.Decimal, str),

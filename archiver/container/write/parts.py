@@ -35,6 +35,8 @@ from archiver.storage.base import Buffer, Job, Sink
 _PARTS_AT_ONCE = 4
 _JOB_BYTES = CHUNK_BYTES // 2
 """Small pieces are grouped up to this, so that a job is worth the trip to a thread."""
+_TINY_BYTES = 256 << 10
+"""A zip with no more than this is written in less time than it takes to start a thread."""
 _COMPRESSING_UPLOADS = 4
 """For the memory budget: each holds a chunk in three forms, and a request's body."""
 _PADDING = bytes(ALIGNMENT)
@@ -94,7 +96,8 @@ class PartWriter:
         if self.base:
             self._write_changed(part_plans, self.base)
         else:
-            self._write(part_plans)
+            is_tiny = size <= _TINY_BYTES and all(plan.size is not None for plan, _ in planned)
+            self._write(part_plans, is_serial=is_tiny and not self.destination.concurrent)
         self._planner.join_shares()
         first = copied if waiting is self._planner.waiting else 0
         self._planner.waiting[first:] = map(self._copied, self._planner.waiting[first:])
@@ -146,7 +149,7 @@ class PartWriter:
                     write([plan])
         write(cheap)
 
-    def _write(self, part_plans: Iterable[PartPlan]) -> None:
+    def _write(self, part_plans: Iterable[PartPlan], *, is_serial: bool = False) -> None:
         def jobs() -> Iterator[Job]:
             # Writes to one file take turns, so neighbouring jobs should be for different files.
             active: deque[Iterator[Job]] = deque()
@@ -159,7 +162,7 @@ class PartWriter:
                         active.append(queue)
                         yield job
 
-        run_all(jobs(), self._threads())
+        run_all(jobs(), 1 if is_serial else self._threads())
 
     def _overlaps(self, plan: PartPlan) -> bool:
         """Whether to begin more parts beside this one. A stream or an upload lacks the memory."""

@@ -21,7 +21,7 @@ from archiver.errors import (
     UsageError,
     printable,
 )
-from archiver.pickling.load import old_pandas
+from archiver.pickling.load import old_pandas, sealed
 from archiver.pickling.load.builder import Builder
 from archiver.pickling.load.contents import Contents, ParsedDump, open_nested
 from archiver.pickling.load.direct import DirectUnpickler
@@ -264,7 +264,12 @@ class Loading:
         return self._load_graph(False, None)
 
     def _load_graph(self, last: bool, choose: Callable[[Any], Any] | None) -> Any:
-        dump, building = self.contents.parse(self._parser), self.building
+        building = self.building
+        if last and not self._count and not choose and not self.options.placeholders:
+            obj = sealed.load(self.contents, building.trust, building.loader)
+            if obj is not sealed.NOT_LOADED:
+                return obj
+        dump = self.contents.parse(self._parser)
         if choose:
             building.order.add(dump.root)
             return building.build(choose(dump.root))

@@ -184,6 +184,18 @@ class Trust:
         }
         return "".join(f" {each}" for each in sorted(objections) or _hints(missing))
 
+    def imported(self, module: str, name: str) -> Any:
+        """Return what a name means, if it is trusted and needs no import or hook. Else None."""
+        new = self.renamed(name)
+        if self.missing([name]) or (new != name and new not in self._objects):
+            return None
+        if new in self._objects:
+            return self._objects[new]
+        found: Any = sys.modules.get(module)
+        for step in name[len(module) + 1 :].split("."):
+            found = vars(found).get(step) if isinstance(found, ModuleType | type) else None
+        return found
+
     def resolve(self, module: str, name: str) -> Any:
         """Import what a name means. The caller has checked that it is trusted."""
         new = self.renamed(name)

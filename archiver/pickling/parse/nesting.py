@@ -7,9 +7,11 @@ previous tuple.
 
 from __future__ import annotations
 
+import gc
 import pickle
 import re
 import sys
+from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +20,7 @@ from archiver import limits
 TUPLE_OPCODES = pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.TUPLE
 NESTS = (tuple, slice)
 _LEVELS_PER_REFERENCE = 40
+_SHALLOW_LEVELS = 6
 
 
 class TooDeepError(Exception):
@@ -25,7 +28,8 @@ class TooDeepError(Exception):
 
 
 class Nesting:
-    def __init__(self) -> None:
+    def __init__(self, most: int | None = None) -> None:
+        self._most = most or limits.TUPLE_DEPTH.most
         self._depths: dict[int, int] = {}
         self._nested: list[Any] = []  # Keeps them alive, so that no id is used twice.
 
@@ -37,11 +41,14 @@ class Nesting:
             if issubclass(type(item), NESTS):
                 depth = max(depth, self._depths.get(id(item), 1))
         if depth:
-            if depth >= limits.TUPLE_DEPTH.most:
+            if depth >= self._most:
                 raise TooDeepError
             self._depths[id(value)] = depth + 1
             self._nested.append(value)
         return value
+
+    def depth(self, value: Any) -> int:
+        return self._depths.get(id(value), 1)
 
 
 def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:
@@ -51,9 +58,25 @@ def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:
     """
     if _may_be_too_deep(stream):
         memo, nesting = pickler.memo.copy().values(), Nesting()
+        if _are_shallow(_nests_among(list(map(itemgetter(1), memo)))):
+            return
         found = (entry for entry in memo if issubclass(type(entry[1]), NESTS))
         for _, value in sorted(found, key=itemgetter(0)):
             nesting.add(value)
+
+
+def _nests_among(values: list[Any]) -> list[Any]:
+    return list(compress(values, map(issubclass, map(type, values), repeat(NESTS))))
+
+
+def _are_shallow(level: list[Any]) -> bool:
+    """Whether tuples end within a few levels, as nearly all do. This takes no loop over them."""
+    for _ in range(_SHALLOW_LEVELS):
+        inner = _nests_among(gc.get_referents(*level))
+        if not inner:
+            return True
+        level = list(dict(zip(map(id, inner), inner)).values())
+    return False
 
 
 def _may_be_too_deep(stream: bytearray) -> bool:

@@ -21,7 +21,7 @@ from archiver.pickling.parse import old_names, python2, screening
 from archiver.pickling.parse.graph import MAIN_CLASS, Call, Symbol
 from archiver.pickling.parse.nesting import TUPLE_OPCODES, Nesting
 
-_CLASS_MAKERS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type", "getattr", "type"}
+CLASS_MAKERS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type", "getattr", "type"}
 """Functions that may return a class. NEWOBJ takes only a real type, so they return a Symbol."""
 _BUILTIN_TYPE = "cloudpickle.cloudpickle._builtin_type"
 _IDIOMS = {"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj__", _BUILTIN_TYPE}
@@ -214,7 +214,7 @@ class Parser:
             call.args = python2.with_raw_arguments(name, args)
             if name in python2.RAW_STATES:
                 self._raw_states.append(call)
-        if name.rpartition(".")[2] in _CLASS_MAKERS:
+        if name.rpartition(".")[2] in CLASS_MAKERS:
             return self._new_symbol("", None, call)
         if len(args) == 2:
             target = args[0].definition if type(args[0]) is Symbol else args[0]

@@ -1,0 +1,94 @@
+"""What a sealed load gives the stream in place of names, and of trusted classes' instances."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from archiver.pickling.load.classes import built_in_base
+from archiver.pickling.parse.recording import Irregular
+
+set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
+"""Like assigning to `__class__`, but no `__setattr__` sees it."""
+
+_INSTANCE_HOOKS = ("__setstate__", "__getattr__", "__del__")
+_MEMBER_HOOKS = frozenset(
+    {"__hash__", "__eq__", "__bool__", "__call__", "__getattr__", "__getattribute__"}
+    | {"__setitem__", "add", "append", "extend"}
+)
+
+
+def irregular(*args: Any) -> NoReturn:
+    raise Irregular
+
+
+class StandIns:
+    """Makes stand-ins, and finds out whether any has become a part of the result."""
+
+    def __init__(self) -> None:
+        self._made: list[type] = []
+        self.add()  # The stream never sees this one, so its count of references is the baseline.
+
+    def add(
+        self,
+        call: Callable[..., Any] = irregular,
+        new: Callable[..., Any] = irregular,
+        **members: Any,
+    ) -> type:
+        """Return a class that runs `call(*args)` for REDUCE, and `new(cls, *args)` for NEWOBJ."""
+        of_class = {"__call__": staticmethod(call), "__setstate__": irregular}
+        members |= {"__new__": staticmethod(new), "__setattr__": irregular}
+        self._made.append(type("StandIn", (type,), of_class)("StandIn", (), members))
+        return self._made[-1]
+
+    def are_unused(self) -> bool:
+        """Whether nothing else refers to a stand-in. Each instance refers to its class."""
+        counts = set(map(sys.getrefcount, self._made))
+        again = self._made[:1]  # Some builds of Python do not count the references to a class.
+        return len(counts) == 1 and counts != set(map(sys.getrefcount, again))
+
+    def close(self) -> None:
+        """Drop what the stand-ins refer to. They are classes, which only the collector frees."""
+        for stand_in in self._made:
+            del type(stand_in).__call__, stand_in.__new__
+
+
+def are_unshared(values: list[Any]) -> bool:
+    """Whether the list is all that refers to each of its values."""
+    (baseline,) = map(sys.getrefcount, [object()])
+    return {baseline}.issuperset(map(sys.getrefcount, values))
+
+
+class _Plain:
+    pass
+
+
+def is_plain_class(cls: Any) -> bool:
+    """Whether pickle makes an instance by filling its `__dict__`, and runs none of its code."""
+    if not isinstance(cls, type) or inspect.isabstract(cls) or cls.__new__ is not object.__new__:
+        return False
+    own = [vars(base) for base in cls.__mro__[:-1]]
+    if any(name in each for each in own for name in (*_INSTANCE_HOOKS, "__getattribute__")):
+        return False
+    if not all(inspect.isgetsetdescriptor(each["__dict__"]) for each in own if "__dict__" in each):
+        return False
+    try:
+        set_class(_Plain(), cls)
+    except TypeError:  # It has slots, or a base that is written in C.
+        return False
+    return True
+
+
+def hashes_by_identity(cls: Any) -> bool:
+    return cls.__hash__ is object.__hash__ and cls.__eq__ is object.__eq__
+
+
+def is_plain_enum(cls: Any) -> bool:
+    """Whether no opcode can run code of the class's own on one of its members."""
+    if type(cls) is not enum.EnumMeta or built_in_base(cls) not in (object, int, str):
+        return False
+    own = (base for base in cls.__mro__ if base.__module__ not in ("enum", "builtins"))
+    return all(_MEMBER_HOOKS.isdisjoint(vars(base)) for base in own)

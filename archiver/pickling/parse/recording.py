@@ -1,0 +1,164 @@
+"""Rewrite a dump's opcodes for the sealed load, with no Python call for each opcode.
+
+Invariant: the C unpickler gets only opcodes that our own pickler writes, and never BUILD. In place
+of a BUILD, it passes None, the state and the object to `persistent_load`, which only notes them. It
+does the same with each tuple, unless that is the arguments of a call.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from archiver.pickling.parse.nesting import TUPLE_OPCODES, Nesting
+
+_WINDOW_BYTES = 8 << 10
+"""Tuples are measured after each window, in which they can get 4,096 levels deeper at most."""
+_MOST_LEVELS = 500
+
+_BARE = b"".join(
+    getattr(pickle, name)
+    for name in """MARK POP POP_MARK NONE NEWTRUE NEWFALSE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT
+        EMPTY_SET APPEND APPENDS SETITEM SETITEMS ADDITEMS FROZENSET MEMOIZE STACK_GLOBAL REDUCE
+        NEWOBJ""".split()  # noqa: SIM905
+)
+_ANY_NUMBER = b"*+" if sys.version_info >= (3, 11, 5) else b"*"
+"""The first is faster, since it keeps nothing to backtrack to. Earlier versions get it wrong."""
+_NOTE_TOP = pickle.DUP + pickle.BINPERSID + pickle.POP
+_REWRITTEN = {
+    b"": b"",
+    pickle.BUILD: pickle.NONE + 2 * (pickle.BINPERSID + pickle.POP) + _NOTE_TOP,
+    **{(made := bytes([code]) + pickle.MEMOIZE): made + _NOTE_TOP for code in TUPLE_OPCODES},
+}
+
+
+class Irregular(Exception):
+    """The sealed load cannot vouch for this stream, so it goes through the inert graph."""
+
+
+@cache
+def _splitter() -> Callable[[bytes], list[bytes]]:
+    """Return a function that gives `b""`, a run of opcodes and what ends that run, over and over.
+
+    A run ends with an opcode that is rewritten, or else with all the rest. So the pattern matches
+    wherever it is tried, and never skips a byte or backtracks into a run.
+    """
+
+    def any_of(*codes: bytes) -> bytes:
+        return b"[%s]" % re.escape(b"".join(codes))
+
+    sizes = b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(128))
+    with_argument = [
+        any_of(pickle.BINGET, pickle.BININT1) + b".",
+        any_of(pickle.SHORT_BINUNICODE, pickle.SHORT_BINBYTES, pickle.LONG1) + b"(?:%s)" % sizes,
+        pickle.BININT2 + b"..",
+        pickle.BINFLOAT + b"........",
+        any_of(pickle.BININT, pickle.LONG_BINGET) + b"....",
+        any_of(TUPLE_OPCODES) + pickle.MEMOIZE + b"?" + pickle.REDUCE,
+    ]
+    bare = any_of(_BARE) + _ANY_NUMBER
+    run = b"%s(?:%s)%s" % (bare, b"|".join(each + bare for each in with_argument), _ANY_NUMBER)
+    end = b"%s|%s%s|.*" % (pickle.BUILD, any_of(TUPLE_OPCODES), pickle.MEMOIZE)
+    return re.compile(b"(%s)(%s)" % (run, end), re.DOTALL).split
+
+
+_COUNT_BYTES = {
+    **dict.fromkeys(pickle.SHORT_BINUNICODE + pickle.SHORT_BINBYTES + pickle.LONG1, 1),
+    **dict.fromkeys(pickle.BINUNICODE + pickle.BINBYTES, 4),
+}
+
+
+class Recording(io.RawIOBase):
+    """The rewritten opcodes of a stream's first dump. Give `noted.append` to the unpickler."""
+
+    def __init__(self, stream: bytes) -> None:
+        if stream[:2] not in (pickle.PROTO + b"\4", pickle.PROTO + b"\5"):
+            raise Irregular
+        self.noted: list[Any] = []
+        self._stream, self._at, self._frame_end = stream, 2, 0
+        self._ready = memoryview(stream)[:2]
+        self._nesting = Nesting(_MOST_LEVELS)
+        self._has_builds = False
+        self._objects: list[Any] = []
+        self._states: list[Any] = []
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            self._measure()
+            self._ready = memoryview(self._next_window())
+        count = min(len(buffer), len(self._ready))
+        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
+        return count
+
+    def levels(self, arguments: tuple[Any, ...]) -> int:
+        """Return how many levels of tuples are known to lie under the arguments of a call."""
+        if tuple not in map(type, arguments):
+            return 0
+        self._measure()
+        return max(self._nesting.depth(each) for each in arguments if type(each) is tuple)
+
+    def finish(self) -> tuple[list[Any], list[Any]]:
+        """Return the objects that are to get a state, and their states. Forget all else."""
+        self._measure()
+        found = self._objects, self._states
+        self._objects, self._states, self._nesting = [], [], Nesting()
+        return found
+
+    def _measure(self) -> None:
+        tuples = self.noted
+        if self._has_builds:
+            tuples, rest = [], iter(tuples)
+            for each in rest:
+                if each is None:
+                    self._states.append(next(rest))
+                    self._objects.append(next(rest))
+                else:
+                    tuples.append(each)
+        if tuple in map(type, chain.from_iterable(tuples)):
+            for each in tuples:
+                if tuple in map(type, each):
+                    self._nesting.add(each)
+        self.noted.clear()
+
+    def _next_window(self) -> bytes:
+        window = self._stream[self._at : self._at + _WINDOW_BYTES]
+        parts = _splitter()(window)[:-3]  # The last match is the empty one, at the end.
+        size = len(window)
+        if parts[-2] not in _REWRITTEN:
+            size, parts[-2] = size - len(parts[-2]), b""
+        self._at += size
+        ends = parts[2::3]
+        self._has_builds |= pickle.BUILD in ends
+        parts[2::3] = map(_REWRITTEN.__getitem__, ends)
+        if self._at < len(self._stream) and (other := self._rare_opcode()) is not None:
+            parts.append(other)
+        elif not size:
+            raise Irregular
+        return b"".join(parts)
+
+    def _rare_opcode(self) -> bytes | None:
+        """Take a frame's header, the end of the dump or a long string, if one comes next."""
+        stream, at = self._stream, self._at
+        code = stream[at : at + 1]
+        if code == pickle.FRAME:
+            size = int.from_bytes(stream[at + 1 : at + 9], "little")
+            self._at, self._frame_end = at + 9, max(self._frame_end, at + 9 + size)
+            return b""
+        if code == pickle.STOP and at + 1 >= self._frame_end:
+            self._at = len(stream)
+            return code
+        if width := _COUNT_BYTES.get(stream[at]):
+            end = at + 1 + width + int.from_bytes(stream[at + 1 : at + 1 + width], "little")
+            if end <= len(stream):
+                self._at = end
+                return stream[at:end]
+        return None
