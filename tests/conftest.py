@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Training gives the same bits in every run only on one thread. This must precede NumPy's import.
@@ -15,6 +16,10 @@ if "ARCHIVER_TEST_S3" not in os.environ:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection visits all that the test modules have imported.
 
 
 @pytest.fixture(params=backends.BACKENDS)

@@ -234,7 +234,7 @@ def _parts_of(value: Any) -> _Parts | None:
         return _named_parts(value._fields, value)
     if type(value) not in (dict, list, tuple):
         try:
-            reduced: list[Any] = [*value.__reduce_ex__(5), None, None, None]
+            reduced: Any = [*value.__reduce_ex__(5), None, None, None]
             args, state, items, pairs = reduced[1:5]
             value = Call(None, tuple(args))
             value.items, value.pairs = items and list(items), pairs and list(pairs)

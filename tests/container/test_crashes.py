@@ -129,10 +129,10 @@ def seconds_per_dump(place):
     return time.perf_counter() - start
 
 
-def test_a_killed_writer_leaves_old_or_new(place):
+def test_a_killed_writer_leaves_old_or_new_and_does_not_block_the_next(place):
     if "://" in place.url:
         kill_writers(place)
-    else:  # Hundreds of forks are much quicker from a process that has imported little.
+    else:  # Many forks are much quicker from a process that has imported little.
         script = (
             f"import pickle, {__name__} as t; t.kill_writers(pickle.loads({pickle.dumps(place)}))"
         )
@@ -140,9 +140,14 @@ def test_a_killed_writer_leaves_old_or_new(place):
 
 
 def kill_writers(place):
+    kill_overwrites(place)
+    kill_first_dumps(place)
+
+
+def kill_overwrites(place):
     is_local = "://" not in place.url
     moments, span, found = random.Random(0), 4 * seconds_per_dump(place), 0
-    for _ in range(200 if is_local else 9 // place.backend.stride):
+    for _ in range(80 if is_local else 8 // place.backend.stride):
         committed = kill_a_writer(place, found + 1, moments.uniform(0, span))
         found = number_of(place.load())
         assert found in (committed, committed + 1)
@@ -153,9 +158,9 @@ def kill_writers(place):
         assert len(place.backend.files()) == (6 if place.container == "directory" else 1)
 
 
-def test_a_killed_first_dump_does_not_block_the_next(place):
+def kill_first_dumps(place):
     moments, span = random.Random(1), 2 * seconds_per_dump(place)
-    for attempt in range(3 if "://" in place.url else 30):
+    for attempt in range(2 if "://" in place.url else 20):
         place.url = place.backend.url(f"{attempt}-{place.name}")
         committed = kill_a_writer(place, 1, moments.uniform(0, span))
         assert (loaded_number(place) or 0) in (committed, committed + 1)

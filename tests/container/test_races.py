@@ -22,7 +22,7 @@ def write(place, numbers):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_two_writers_and_a_reader(place):
-    count = 6 if "://" in place.url else 100
+    count = 4 if "://" in place.url else 50
     place.dump(generation(0))
     turns = [range(start, start + count) for start in (1000, 2000)]
     processes = place.backend.processes

@@ -148,7 +148,7 @@ def pd_object_containers():
         lists=pd.Series([[i] * (i % 3) for i in range(ROWS)]),
         dicts=pd.Series([{"a": i} if i % 2 else {"b": None} for i in range(ROWS)]),
         tuples=mixed((1, 2), ()),
-    )
+    ).head(4000)  # Each cell is compared on its own, which is slow.
 
 
 @case()
