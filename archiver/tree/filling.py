@@ -22,7 +22,15 @@ from archiver.pickling.load.options import LoadOptions
 from archiver.runtime.progress import Meter
 from archiver.tree import arrays, members, selection
 from archiver.tree.node import Node, naming_damage
-from archiver.tree.transfer import Move, Transfer, can_cast, check_repeats, footprint, is_tensor
+from archiver.tree.transfer import (
+    Move,
+    Transfer,
+    can_assign,
+    can_cast,
+    check_repeats,
+    footprint,
+    is_tensor,
+)
 
 if TYPE_CHECKING:
     from archiver.codecs.torch import modules, targets
@@ -201,6 +209,8 @@ class _Filling:
             self._misfit(name, "a masked array", "an array that would lose the mask")
         elif value.shape != target.shape or is_tensor(value) != is_tensor(target):
             self._misfit(name, f"a {printable(node.type)} of shape {list(value.shape)}", "another")
+        elif not can_assign(value, target):
+            self._misfit(name, _kind_of(value), f"{_kind_of(target)}, which cannot hold that")
         else:
             self._assignments.append(partial(self._assign, target, value))
 
@@ -371,6 +381,11 @@ class _Filling:
 
 def _named(name: str) -> str:
     return shown(name) if name else "the target"
+
+
+def _kind_of(array: Any) -> str:
+    is_sparse = is_tensor(array) and "sparse" in str(array.layout)
+    return printable(f"{array.layout} {array.dtype}" if is_sparse else array.dtype)
 
 
 def _misfit(name: str, saved: str, target: str) -> str:

@@ -70,12 +70,25 @@ def can_cast(saved: Unloaded, target: Any) -> bool:
         source = np.dtype("complex64" if "complex" in name else "float32")
     else:
         source = saved.item_dtype
-    are_numbers = all(
-        np.can_cast(each, np.clongdouble, "same_kind") for each in (source, target.dtype)
-    )
-    if are_numbers:
-        return source.kind != "c" or target.dtype.kind == "c"
-    return np.can_cast(source, target.dtype) and source.names == target.dtype.names
+    return _can_cast_dtype(source, target.dtype)
+
+
+def can_assign(value: Any, target: Any) -> bool:
+    """Like `can_cast`, for a loaded array of the target's library, such as a sparse one."""
+    if not is_tensor(target):
+        return _can_cast_dtype(value.dtype, target.dtype)
+    from archiver.codecs.torch import targets
+
+    if value.is_quantized or target.is_quantized:
+        return value.dtype == target.dtype
+    has_room = value.layout == target.layout or targets.has_memory(target)
+    return has_room and targets.can_cast(value.dtype, target.dtype)
+
+
+def _can_cast_dtype(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    if all(np.can_cast(each, np.clongdouble, "same_kind") for each in (source, target)):
+        return source.kind != "c" or target.kind == "c"
+    return np.can_cast(source, target) and source.names == target.names
 
 
 def check_repeats(saved: Unloaded, items: int, url: str) -> None:

@@ -428,3 +428,28 @@ def test_torchs_setting_to_swap_parameters_is_followed(tmp_path):
         torch.__future__.set_swap_module_params_on_conversion(False)
 
     assert torch.equal(model.head.weight, Net(1).head.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantized|[Ss]parse)")
+def test_an_array_that_is_loaded_whole_loses_nothing_in_a_cast(tmp_path):
+    pairs = {
+        "objects": (np.array(["long", None]), np.zeros(2, "U1")),
+        "masked": (np.ma.array(["long", "text"]), np.ma.zeros(2, "U1")),
+        "complex": (torch.tensor([1j, 0]).to_sparse(), torch.zeros(2)),
+        "quantized": (torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), torch.zeros(2)),
+        "dense": (torch.ones(2), torch.zeros(2).to_sparse()),
+    }
+    fitting = {
+        "wider": (np.ma.array(["a", "b"]), np.ma.zeros(2, "U4")),
+        "anything": (np.ones(2), np.zeros(2, object)),
+        "sparse": (torch.ones(2).to_sparse(), torch.zeros(2, dtype=torch.float64)),
+    }
+    state, target = ({k: v[side] for k, v in (pairs | fitting).items()} for side in (0, 1))
+    path = dumped(state, tmp_path)
+
+    with pytest.raises(archiver.MismatchError, match="Nothing was written") as caught:
+        archiver.load_into(target, path)
+
+    assert [key for key in target if repr(key) in str(caught.value)] == list(pairs)
+    archiver.load_into({key: target[key] for key in fitting}, path, strict=False)
+    assert [target[key].tolist() for key in fitting] == [["a", "b"], [1, 1], [1, 1]]
