@@ -1,6 +1,7 @@
 """What other servers and their gateways do, played by the proxy in front of MinIO."""
 
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -60,8 +61,6 @@ def test_the_last_writer_of_a_zip_wins_whatever_the_server(proxy, proxied, direc
     assert not rival and number_of(direct.load()) == 2
 
 
-# Without its manifest, a step's time is known only to the second.
-@pytest.mark.filterwarnings("ignore:step 10 cannot be read")
 @pytest.mark.parametrize("cold", ["/", ".bin"], ids=["all", "large files"])
 def test_a_step_in_glacier(proxy, s3, options, cold):
     def run():
@@ -76,6 +75,9 @@ def test_a_step_in_glacier(proxy, s3, options, cold):
 
         proxy.reset(fault)
 
+    # Without its manifest, a step's time is known only to the second. A mark would lose to the
+    # module's own.
+    warnings.filterwarnings("ignore", "step 10 cannot be read")
     for step in (10, 11, 12):
         run().save(step, np.full(1 << 18, step))
     freeze(10)
@@ -101,6 +103,21 @@ def test_a_gateway_s_page_is_never_a_fresh_start(proxy, s3, options, page):
         proxy.reset(lambda request, when=when: page if when(request) else None)
         with pytest.raises(archiver.ArchiveError):
             archiver.Checkpoints(s3.url("run"), **options).restore()
+
+
+def test_a_gateway_s_passing_404_does_not_make_a_step_damaged(proxy, s3, options):
+    def fault(request):
+        """The outage begins at the first read of a part, and lasts for two requests."""
+        if failed == [1] or (not failed and request.path.endswith(".bin")):
+            failed.append(1)
+            return Answer(PAGE, 404)
+
+    failed = []
+    for step in (1, 2):
+        archiver.Checkpoints(s3.url("run")).save(step, np.full(1 << 17, step))
+    proxy.reset(fault)
+    assert archiver.Checkpoints(s3.url("run"), **options).restore()[0] == 2
+    assert len(failed) == 2
 
 
 def test_a_gateway_s_page_is_never_a_commit(proxy, proxied, direct):

@@ -142,6 +142,7 @@ class Client:
         following: dict[str, str] = {}
         while True:
             page = self.call(operation, path, **arguments, **following)
+            self._connection.has_listed = True
             yield page
             if not page.get("IsTruncated"):
                 return
@@ -164,7 +165,10 @@ class Client:
             bucket, _, key = path.partition("/")
             try:
                 listed = self.send("ListObjectsV2", bucket, Prefix=key, MaxKeys=1)
-            except (DeniedError, _BareNotFoundError):  # Then no listing is taken for empty either.
+            except (DeniedError, _BareNotFoundError) as refusal:
+                if self._connection.has_listed and isinstance(refusal, _BareNotFoundError):
+                    raise TransientError("a 404 that is not S3's") from None
+                # A server that never lists, such as a plain web server, has only this answer.
                 listed = {"IsTruncated": isinstance(error, DeniedError)}
             files = listed.get("Contents", ())
             if files[0]["Key"] != key if files else not listed.get("IsTruncated"):

@@ -83,7 +83,8 @@ class Connection:
     """A client, with the process that made it and the depth of the calls that may use it."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.owner, self.wants_bare_etags = current_owner(), False
+        self.owner = current_owner()
+        self.wants_bare_etags = self.has_listed = False
         config = {
             "connect_timeout": retries.CONNECT_SECONDS,
             "read_timeout": retries.SILENCE_SECONDS,
