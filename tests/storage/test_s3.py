@@ -277,6 +277,15 @@ def test_pieces_grow_to_fit_a_size_that_is_known(direct, compression, small_piec
     assert (direct.load() == original).all()
 
 
+@pytest.mark.parametrize(("container", "compression"), [("zip", ...), ("directory", None)])
+def test_pieces_grow_to_fit_a_copy(direct, tmp_path, compression, small_pieces, monkeypatch):
+    monkeypatch.setattr(upload, "MOST_PIECES", 2)
+    original = np.ones(11 * MIB, "u1")
+    archiver.dump(original, tmp_path / "a", compression=None if compression else "zstd")
+    archiver.copy(tmp_path / "a", direct.url, compression=compression)
+    assert (direct.load() == original).all()
+
+
 def test_a_zip_of_unknown_size_has_a_limit(s3, small_pieces, monkeypatch):
     monkeypatch.setattr(upload, "MOST_PIECES", 3)
     with (

@@ -4,18 +4,22 @@ import os
 import signal
 import threading
 import warnings
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 import archiver
+from archiver.container.encryption.keys import identities, recipients
+from archiver.container.in_place import share_archive
+from archiver.pickling.load.contents import Contents
 from archiver.storage.base import Storage
 from archiver.storage.local import LocalStorage
 from tests import backends
 from tests.fidelity.corpus import same
 from tests.helpers import MIB
 from tests.keys import ALICE, ALICE_PUB, BOB
-from tests.storage.proxy import RESET
+from tests.storage.proxy import RESET, Refuse
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -143,6 +147,30 @@ def test_a_killed_upload_resumes(direct, proxy, small_pieces, monkeypatch, tmp_p
     assert sent(proxy) < 10.1 * MIB
     same(state, direct.load())
     assert direct.backend.uploads() == []
+
+
+def test_resuming_leaves_the_parts_of_the_present_archive_alone(s3, proxy, monkeypatch, tmp_path):
+    monkeypatch.setattr(Storage, "piece_bytes", MIB)
+    state = np.ones(2 * MIB, "u1")
+    archiver.dump(state, tmp_path / "a")
+    archiver.copy(tmp_path / "a", s3.url("a"), compression="zstd")
+    (part,) = (name for name in s3.files() if name.endswith(".bin"))
+    s3.client.create_multipart_upload(Bucket=s3.bucket, Key=s3.prefix + part)  # Its reply was lost.
+    proxy.reset(lambda request: Refuse(403, "AccessDenied") if request.commits else None)
+    with pytest.raises(archiver.AccessError):
+        upload(proxy, tmp_path / "a", s3.url("a"))
+    same(state, archiver.load(s3.url("a")))
+
+
+def test_a_retried_copy_does_not_take_an_earlier_one_for_its_own(s3, proxy, tmp_path):
+    source, url = tmp_path / "a", s3.url("a.zip")
+    archiver.dump(1, source, encrypt_to=ALICE_PUB)
+    archiver.copy(source, url)
+    with closing(Contents(source, None)) as contents:
+        share_archive(contents.reader, identities(ALICE), recipients(BOB.public_key()))
+    proxy.once(RESET, lambda request: request.commits)
+    upload(proxy, source, url)
+    assert archiver.load(url, decrypt_with=BOB) == 1
 
 
 def test_a_killed_download_resumes_and_checks_what_it_finds(s3, proxy, path, tmp_path):

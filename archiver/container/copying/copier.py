@@ -171,9 +171,16 @@ def _write(parts: list[Part], layout: Layout, supply: ChunkSupply, writer: Archi
             for index, chunk in enumerate(chunks):
                 yield written, Piece(chunk.size, partial(group.take, index), chunk.width)
 
+    def most_bytes(part: Part) -> int:
+        """S3 sizes an upload's pieces by this, and the copy may be stored raw."""
+        sizes = (layout.chunks[number].size for number in part.numbers)
+        return part.size if supply.keeps_compression else sum(sizes)
+
     writer.parts.write_planned(
-        PartPlan(entries(part, written), part.size, name=part.name, is_share=True)
-        for part, written in zip(parts, records)
+        [
+            PartPlan(entries(part, written), most_bytes(part), name=part.name, is_share=True)
+            for part, written in zip(parts, records)
+        ]
     )
     for part, written in zip(parts, records):
         layout.placed.update(zip(part.numbers, written))

@@ -25,7 +25,7 @@ _ZIP_HEADER = struct.Struct("<4s22xHH")
 
 class ChunkSupply:
     def __init__(self, source: ChunkReader, keep_compression: bool) -> None:
-        self._source, self._keep = source, keep_compression
+        self._source, self.keeps_compression = source, keep_compression
         self._nearby: list[tuple[ChunkReader, dict[tuple[int, str, int], Chunk]]] = []
 
     def add_base(self, base: ArchiveReader) -> None:
@@ -51,12 +51,13 @@ class ChunkSupply:
                 for chunk in chunks
                 if chunk not in found
                 and (place := places.get(chunk[:3]))
-                and (place.compression == chunk.compression or not self._keep)
+                and (place.compression == chunk.compression or not self.keeps_compression)
             }
             with suppress(OSError, ArchiveError):
-                found.update(zip(wanted, reader.read_encoded([*wanted.values()], self._keep)))
+                read = reader.read_encoded([*wanted.values()], self.keeps_compression)
+                found.update(zip(wanted, read))
         rest = [chunk for chunk in chunks if chunk not in found]
-        found.update(zip(rest, self._source.read_encoded(rest, self._keep)))
+        found.update(zip(rest, self._source.read_encoded(rest, self.keeps_compression)))
         return [found[chunk] for chunk in chunks]
 
 

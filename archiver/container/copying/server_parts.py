@@ -81,15 +81,18 @@ class ServerParts:
         root = target.location
         assert root is not None
         reader = self._source.through(DirectoryReader(root, b""))
-        finished, begun = {}, {}
+        files, finished, begun = {}, {}, {}
         with suppress(PermissionError):
             for write_id in write_ids_in(root):
-                for name, size in root.storage.entries(root.child(write_id)).items():
+                files[write_id] = root.storage.entries(root.child(write_id))
+                for name, size in files[write_id].items():
                     finished[name, size] = write_id
             if any(part.size > root.storage.piece_bytes for part in parts):
                 for upload in root.storage.abandoned_uploads(root.path):
                     write_id, _, name = upload.name.removeprefix(root.child("")).partition("/")
-                    begun[name] = write_id
+                    # A file of that name may be the present archive's, compressed in another way.
+                    if name not in files.get(write_id, ()):
+                        begun[name] = write_id
 
         def take(part: Part) -> None:
             write_id = finished.get((part.name, part.size))

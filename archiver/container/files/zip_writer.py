@@ -178,9 +178,9 @@ class ZipFileWriter(ZipWriter):
             raise ConflictError(f"{self.url}: an archive is already there. Use another path.")
 
     def resume_copy_of(self, source: manifest.Manifest) -> None:
-        self._resumes = xxhash.xxh3_128_hexdigest(
-            source.content_bytes + repr(source.signatures).encode()
-        )
+        # A zip with this mark is taken for this copy's own, so it covers all that a reader sees.
+        seen = repr((source.signatures, source.recipients)).encode()
+        self._resumes = xxhash.xxh3_128_hexdigest(source.content_bytes + seen)
         if not self.location.storage.stages and (moment := started(source.write_id)):
             # The pieces of an upload can be used again only if every copy has the same bytes.
             self.write_id, self._stamp = source.write_id, _stamp(moment.timetuple())

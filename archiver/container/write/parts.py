@@ -103,8 +103,9 @@ class PartWriter:
         self._planner.waiting[first:] = map(self._copied, self._planner.waiting[first:])
         return [Store(plan.kind, plan.meta, chunks) for plan, chunks in planned]
 
-    def write_planned(self, part_plans: Iterable[PartPlan]) -> None:
+    def write_planned(self, part_plans: list[PartPlan]) -> None:
         """Write parts that the caller has planned itself."""
+        self.destination.preallocate(sum(plan.size or 0 for plan in part_plans))
         self._write(map(self._named, part_plans))
 
     def abort(self) -> None:
