@@ -59,6 +59,16 @@ def put(field, place, value):
     return change
 
 
+def swap(one, other):
+    """Let two fields change places, and keep their names and values."""
+
+    def change(records):
+        names = [{one: other, other: one}.get(name, name) for name in records.dtype.names]
+        return records[names].astype([(name, records.dtype[name]) for name in names])
+
+    return change
+
+
 def part(name, attribute):
     return recipe(getattr(fitted(name).model, attribute))
 
@@ -74,6 +84,7 @@ CASES = [
     (TREE, "tree_/nodes/right_child/0", -1, "only one child"),
     (TREE, "tree_/nodes/feature/0", 4, "feature is out of range"),
     (TREE, "tree_/nodes/feature/0", -2, "feature is out of range"),
+    (TREE, "tree_/nodes", swap("feature", "n_node_samples"), "other fields"),
     (TREE, "tree_/node_count", FAR, "nodes has the wrong"),
     (TREE, "tree_/max_depth", 1, "deeper than"),
     (TREE, "tree_/max_depth", 2**62, "max_depth is not"),
@@ -94,6 +105,7 @@ CASES = [
     (HISTOGRAM, f"{PREDICTOR}/nodes/feature_idx/0", 2, "a number for a category"),
     (HISTOGRAM, f"{PREDICTOR}/nodes/bitset_idx/0", FAR, "bitset is out of range"),
     (HISTOGRAM, f"{PREDICTOR}/raw_left_cat_bitsets", lambda old: old[:, :1], "wrong type or shape"),
+    (HISTOGRAM, f"{PREDICTOR}/nodes", swap("left", "count"), "other fields"),
     (HISTOGRAM, "_in_fit", True, "middle of a fit"),
     (HISTOGRAM, "_preprocessor/transformers_/1", lambda old: (*old[:2], ~old[2]), "drops or"),
     (HISTOGRAM, "_preprocessor/_transformer_to_input_indices/numerical", [], "bad columns"),
@@ -110,6 +122,7 @@ CASES = [
     ("deep KD-tree", "_tree/1", lambda old: old + 1, "idx_array is out of range"),
     ("deep KD-tree", "_tree/2", put("idx_end", -1, FAR), "wrong rows"),
     ("deep KD-tree", "_tree/2", put("is_leaf", -1, 0), "child is out of range"),
+    ("deep KD-tree", "_tree/2", swap("idx_end", "is_leaf"), "bad node_data"),
     ("deep KD-tree", "_tree/3", lambda old: old[:1], "node_bounds has the wrong"),
     ("deep KD-tree", "_tree/11", lambda old: None, "not a known distance"),
     ("deep KD-tree", "n_neighbors", 0, "n_neighbors is not"),

@@ -30,8 +30,12 @@ def new_tree(cls: Any, features: Any, classes: Any, outputs: Any) -> Any:
 
 def finish_tree(tree: Any, state: Any, review: Review) -> None:
     """`Tree.__setstate__` copies the arrays, and compares their dtypes and shapes."""
+    from sklearn.tree._tree import NODE_DTYPE
+
     count = whole(expect(state, dict)["node_count"], "node_count", 1)
     nodes = array(state["nodes"], "nodes", "V", count)
+    # It accepts the fields in any order, and then takes them by their place.
+    require(nodes.dtype.names == NODE_DTYPE.names, "its nodes have other fields")
     array(state["values"], "values", "f", count, None, None)
     left, right = nodes["left_child"], nodes["right_child"]
     parents = (left != _LEAF).nonzero()[0]
