@@ -129,17 +129,20 @@ class Match:
                 self._differ(node, f"like has {shown(like)}")
         elif trees.is_array(like):
             if node.shape is not None or type(node.raw) is not Call or parts is not None:
-                self._check_array(like, node, node.shape is not None and self._saved_form(node))
+                saved = node.shape is not None and self._saved_form(node, like)
+                self._check_array(like, node, saved)
             if type(number := persistent_id(node.raw)) is int:
                 self._building.loader.placements.setdefault(number, trees.placement_for(like))
         elif parts is not None or node.raw is None or (type(like) in _NUMBERS and node.shape):
             self._differ(node, f"like has {shown(like)}")
 
-    def _saved_form(self, node: Node) -> tuple[Any, Any]:
+    def _saved_form(self, node: Node, like: Any) -> tuple[Any, Any]:
         if key := node.view.get("key"):
             with malformed(self._url, "a random key"):
                 return trees.form_of_keys(node.shape or (), key)
-        return node.shape, node.dtype
+        # For a text or a structure, the manifest has only a code. `finish` compares the dtypes.
+        is_code = str(node.dtype).startswith(("<", ">", "|"))
+        return node.shape, trees.form_of(like)[1] if is_code else node.dtype
 
     def _check_array(self, like: Any, node: Node, saved: Any) -> None:
         """`saved` is the shape and the dtype, or False if the saved value is no array."""
@@ -148,8 +151,7 @@ class Match:
             # Before its first step, a state often has a Python number in place of an array.
             if shape or type(node.raw) not in _NUMBERS:
                 self._differ(node, f"like has {dtype} {list(shape)}")
-        # For a text or a structure, the manifest has only a code. `finish` compares the dtypes.
-        elif saved[0] != shape or (saved[1] != dtype and str(saved[1])[0] not in "<>|"):
+        elif saved[0] != shape or saved[1] != dtype:
             self._errors.append(
                 f"{_place(node)}: saved {printable(saved[1])} {shown(list(saved[0]))}, but like "
                 f"has {dtype} {list(shape)}"

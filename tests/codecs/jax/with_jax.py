@@ -290,6 +290,14 @@ def test_an_ellipsis_takes_whatever_was_saved():
     same(state, round_trip(state, like={"w": state["w"], "history": ...}))
 
 
+@pytest.mark.parametrize("dtype", ["U2", "S2", ">i4", "i4,f4"])
+def test_a_dtype_that_the_manifest_has_as_a_code_is_compared(dtype):
+    saved = np.ones(2, dtype)
+    same(saved, round_trip(saved, like=np.zeros(2, dtype)))
+    with pytest.raises(archiver.MismatchError, match="like has float64"):
+        round_trip(saved, like=np.zeros(2))
+
+
 def test_every_difference_is_listed():
     one = jax.device_put(noise(2))
     saved = {"shape": one, "dtype": one, "extra": one, "none": one, "list": [one, one], "n": "a"}
