@@ -38,6 +38,7 @@ from archiver.errors import (
     storage_errors,
 )
 from archiver.storage import pin
+from archiver.storage.base import ColdStorageError
 
 try:
     import torch.distributed as dist
@@ -161,7 +162,7 @@ class ArchiverCallback(TrainerCallback):
         try:
             with self._fetched(step, root):
                 return True
-        except (ArchiveNotFoundError, CorruptArchiveError) as error:
+        except (ArchiveNotFoundError, ColdStorageError, CorruptArchiveError) as error:
             if _written(_folder_of(root, step)):
                 return True
             warnings.warn(

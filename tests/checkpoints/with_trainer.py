@@ -23,6 +23,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 import archiver
 from archiver.checkpoints import Best, Latest
 from archiver.checkpoints.transformers import ArchiverCallback
+from archiver.storage.base import ColdStorageError
 from tests.checkpoints.tiny_gpt import rows, tiny_gpt
 from tests.helpers import MIB, ROOT
 from tests.keys import BOB, BOB_PUB
@@ -192,6 +193,14 @@ def test_a_best_step_that_is_not_kept_gives_warnings():
     assert best_in("output") == "output/checkpoint-2"
     with pytest.warns(UserWarning, match="step 2 is the Trainer's best"):
         assert best_in("new") is None
+
+    def load(step, real=checkpoints.load, **options):
+        if step == 2:
+            raise ColdStorageError("It is in Glacier.")
+        return real(step, **options)
+
+    with mock.patch.object(checkpoints, "load", load), pytest.warns(UserWarning, match="Glacier"):
+        assert best_in("newer") is None
     with pytest.warns(UserWarning, match="starts from the beginning"):
         assert ArchiverCallback(archiver.Checkpoints("other")).restore("output") is None
 
