@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from archiver import api
 from archiver.checkpoints import retention
-from archiver.checkpoints.per_rank import own_values, skipped_message
+from archiver.checkpoints.per_rank import check_places, noting_pickled, own_values, skipped_message
 from archiver.checkpoints.ranks import Ranks
 from archiver.checkpoints.recovery import Recovery
 from archiver.checkpoints.retention import Best, Mode, Policy
@@ -239,7 +239,8 @@ class Checkpoints:
         if not is_reentered:
             self._turns.raise_failure()
         url = self._folder.location(step.number).url
-        with plan(state, url, metadata) as snapshot:
+        with noting_pickled() as marked, plan(state, url, metadata) as snapshot:
+            check_places(marked, state, url)
             if turn.process != os.getpid():
                 raise forked_error(url)
             if not background or is_reentered or is_exiting():
@@ -405,7 +406,7 @@ class Checkpoints:
             state: Usually a dict with the keys that were saved. It may leave out top-level keys.
             step: The step to read, instead of the latest.
             strict: False allows keys that only the step or only the state has.
-            options: Those of `archiver.load`, except `like`.
+            options: Those of `archiver.load`, except `like` and `placeholders`.
 
         Returns:
             The step, or None if nothing was ever saved. The state is then unchanged.
@@ -417,9 +418,10 @@ class Checkpoints:
         """
         from archiver.checkpoints.restoring import Restoring
 
-        if options.get("like") is not None:
+        if options.get("like") is not None or options.get("placeholders"):
+            name = "placeholders" if options.get("placeholders") else "like"
             raise UsageError(
-                f"{self._folder.root.url}: restore_into takes no like=. Use restore(like=...)."
+                f"{self._folder.root.url}: restore_into takes no {name}=. Use restore({name}=...)."
             )
 
         def read(found: Step) -> Restoring:

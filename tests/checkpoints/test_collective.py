@@ -179,6 +179,7 @@ def on_differences(group, path):
         "Partial": DTensor.from_local(torch.ones(2), mesh, [Partial()]),
         "meta device": split(group, torch.ones(6, device="meta")),
         "in dicts and lists only": Config("x", set(), rows),
+        "holds a PerRank": Config("x", set(), PerRank(rank)),
         "no PerRank around it": PerRank(rows),
         "lock": PerRank(threading.Lock() if rank == 1 else None),
     }

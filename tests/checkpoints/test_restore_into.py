@@ -3,6 +3,7 @@
 import copy
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
@@ -144,6 +145,15 @@ def test_a_step_can_be_named(checkpoints):
         checkpoints.restore_into(state, step=3)
     with pytest.raises(archiver.UsageError, match=r"Use restore\(like="):
         checkpoints.restore_into(state, like=state)
+    with pytest.raises(archiver.UsageError, match=r"Use restore\(placeholders="):
+        checkpoints.restore_into(state, placeholders=True)
+
+
+def test_a_per_rank_that_would_come_back_as_a_dict_is_refused(checkpoints):
+    for hidden in (SimpleNamespace(own=PerRank(1)), {0.5: PerRank(1)}, PerRank([PerRank(1)])):
+        with pytest.raises(archiver.UnpicklableError, match="PerRank that is inside another"):
+            checkpoints.save(1, {"own": PerRank(2), "hidden": hidden}, background=True)
+    assert checkpoints.steps() == []
 
 
 def test_per_rank_is_stored_as_plain_data(checkpoints):

@@ -10,6 +10,7 @@ import random
 import sys
 import types
 
+import dask.array as da
 import joblib
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ import torch
 
 import archiver
 from archiver import Placeholder
+from archiver.tables import Session
 from tests.helpers import forged_manifest
 from tests.pickling.test_trust import Reduces
 
@@ -260,3 +262,13 @@ def test_a_name_that_a_profile_allows_only_for_other_uses():
     for loaded, method in results:
         assert type(loaded) is Ridge and method.args == (loaded, "predict")
         assert "builtins.getattr only for other uses" in method.reason
+
+
+def test_a_table_or_a_dask_array_is_one_placeholder(tmp_path):
+    with Session(root=tmp_path, max_workers=1) as session:
+        objects = da.from_array(np.array([Slotted(), None]), chunks=1)
+        lazy = [session.parallelize([Slotted()], partition=1), objects]
+        state = [*lazy, *(Known(parts=[each]) for each in lazy), Unknown(numbers=da.arange(3))]
+        *found, unknown = load(archiver.dumps(state), trusted=[Known])
+    assert all(type(each) is Placeholder and "Slotted" in each.reason for each in found)
+    assert unknown.numbers.compute().tolist() == [0, 1, 2]

@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 import xxhash
 
+from archiver.checkpoints.per_rank import PerRank
 from archiver.codecs.torch import boxes, ranks
 from archiver.codecs.torch.memory import as_bytes
 
@@ -54,6 +55,7 @@ class _Pickler(cloudpickle.Pickler):
             return [obj.__module__, obj.__qualname__]
         if isinstance(obj, torch.TypedStorage | torch.UntypedStorage):
             return [digest(as_bytes(getattr(obj, "_untyped_storage", obj)))]
-        if ranks.is_distributed(obj):
-            raise TypeError("it holds a distributed tensor, which must be in dicts and lists only")
+        if isinstance(obj, PerRank) or ranks.is_distributed(obj):
+            what = "PerRank" if isinstance(obj, PerRank) else "distributed tensor"
+            raise TypeError(f"it holds a {what}, which must be in dicts and lists only")
         return [digest(obj)] if is_dense(obj) else None
