@@ -217,6 +217,9 @@ class StepFolder:
     def _lost(self, number: int) -> Step | None:
         """Return a step that has no manifest, if it had one and nobody meant to remove it."""
         location = self.location(number)
+        storage, path = location
+        if storage.is_link(path) and not storage.kind(path) and not self._is_alias(location):
+            return _unreadable(number, location)  # Its target may be on a disk that is not mounted.
         has_version = partial(location.storage.kind, location.child(manifest.VERSION_NAME))
         # A removal deletes the version file before its own mark, so look for that file again.
         if has_version() and not is_being_removed(location) and not self._is_alias(location):

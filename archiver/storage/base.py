@@ -110,6 +110,10 @@ class Source(ABC):
         """
         raise NotImplementedError
 
+    def can_stay_open(self) -> bool:
+        """Whether the process can spare what this source holds, such as a file descriptor."""
+        return True
+
     def close(self) -> None:  # noqa: B027
         """Release what the source holds."""
 
@@ -218,7 +222,8 @@ class Storage(ABC):
     def entries(self, folder: str) -> dict[str, int | None]:
         """Return the folder's direct children: a size for each file, None for each folder.
 
-        A missing folder is empty.
+        A missing folder is empty. Raise unless the disk or the server itself has said so: a
+        caller may take an empty folder as the sign to start a job from nothing.
         """
 
     @abstractmethod
@@ -343,8 +348,12 @@ class Storage(ABC):
         """
         return None
 
-    def sync(self, path: str) -> None:  # noqa: B027
-        """Make a finished file, or a folder's entries, survive a power cut."""
+    def sync(self, path: str, *, flush: bool = True) -> None:  # noqa: B027
+        """Make a finished file, or a folder's entries, survive a power cut.
+
+        With `flush=False` they may stay in the drive's cache until the next sync that flushes. On
+        macOS a flush is slow, and covers the whole drive.
+        """
 
 
 class Location(NamedTuple):

@@ -29,6 +29,8 @@ from archiver.storage.base import (
 )
 
 _MAX_BUFFERS = 1024  # IOV_MAX
+_MAX_CALL_BYTES = 32 << 20  # macOS refuses a read or a write of 2 GiB or more.
+_SPARE_DESCRIPTORS = 16
 _PREALLOCATE_FROM_BYTES = 1 << 20
 _BACKGROUND_DELETE_BYTES = 16 << 20
 _WINDOWS_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 0.6)
@@ -45,7 +47,7 @@ class LocalStorage(Storage):
     def __init__(self, *, durable: bool = True) -> None:
         self.lock_scope = system.kernel_identity()
         self._durable = durable
-        self._renames = True
+        self._renames = self._seeks = True
 
     def url(self, path: str) -> str:
         return path
@@ -126,7 +128,7 @@ class LocalStorage(Storage):
     ) -> Sink:
         sink = self._create(staging, None, self.access(path))
         sink.then = lambda: self._move(staging, path, create_only, revision)
-        sink.patches = self._renames  # Mounts without rename allow only sequential writes too.
+        sink.patches = self._seeks
         return sink
 
     def _move(self, staging: str, path: str, create_only: bool, revision: str | None) -> None:
@@ -168,12 +170,27 @@ class LocalStorage(Storage):
                 raise
             self._renames = False
         self.delete(moved if self._renames else probe)
-        self.writes_anywhere = self._renames and hasattr(os, "pwrite")
+        # Mounts without rename allow only sequential writes too.
+        self._seeks = self._renames and self._can_write_out_of_order(probe)
+        self.writes_anywhere = self._seeks and hasattr(os, "pwrite")
         if exists and not self._renames:
             raise PathInUseError(
                 f"{path}: this file system cannot rename, so an overwrite could not be made "
                 "safe. Dump to a new path, or use the bucket's own URL."
             )
+
+    def _can_write_out_of_order(self, probe: str) -> bool:
+        """Some mounts only append, such as DBFS. They may not say so until the file is closed."""
+        try:
+            with open(probe, "xb", buffering=0) as file:
+                for offset in (1, 0):
+                    file.seek(offset)
+                    file.write(b"\0")
+        except OSError:
+            return False
+        finally:
+            self.delete(probe)
+        return True
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -260,7 +277,7 @@ class LocalStorage(Storage):
 
         return unlock
 
-    def sync(self, path: str) -> None:
+    def sync(self, path: str, *, flush: bool = True) -> None:
         if not self._durable:
             return
         is_folder = os.path.isdir(path)
@@ -271,7 +288,7 @@ class LocalStorage(Storage):
                 return
             raise
         try:
-            system.full_sync(fd)
+            (system.full_sync if flush else os.fsync)(fd)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
@@ -319,7 +336,10 @@ def _transfer(call: Callable[[list[Buffer], int], int], buffers: Sequence[Buffer
     pending = [buffer for buffer in buffers if len(buffer)]
     first = total = 0
     while first < len(pending):
-        count = call(pending[first : first + _MAX_BUFFERS], total)
+        some = pending[first : first + _MAX_BUFFERS]
+        if sum(map(len, some)) > _MAX_CALL_BYTES:
+            some = [memoryview(some[0])[:_MAX_CALL_BYTES]]
+        count = call(some, total)
         if not count:
             raise EOFError
         total += count
@@ -335,9 +355,10 @@ class _FileSource(Source):
     def __init__(self, path: str) -> None:
         # O_NONBLOCK: a FIFO that poses as a part must not hang the reader.
         flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-        if not os.path.isfile(path):
-            with suppress(NotADirectoryError):
-                os.stat(path)  # Raises PermissionError if access is the problem.
+        is_file = False
+        with suppress(NotADirectoryError):  # Not `isfile`, which takes any failure for "missing".
+            is_file = stat.S_ISREG(os.stat(path).st_mode)
+        if not is_file:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         self._file = open(os.open(path, flags), "rb", buffering=0)  # noqa: SIM115
         status = os.fstat(self._file.fileno())
@@ -360,6 +381,10 @@ class _FileSource(Source):
         if offset + size > self._size:  # Touching such a page would kill the process.
             raise EOFError
         return system.map_private(self._file.fileno(), offset, size)
+
+    def can_stay_open(self) -> bool:
+        # A new descriptor gets the lowest free number, so at least that many are in use.
+        return self._file.fileno() + _SPARE_DESCRIPTORS < system.open_file_limit() // 2
 
     def close(self) -> None:
         self._file.close()

@@ -16,6 +16,7 @@ _MADV_HUGEPAGE = 14
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _HUGE_PAGE_BYTES = 2 << 20
+_WINDOWS_OPEN_FILES = 8192
 
 
 def _bind(name: str, result: Any, *arguments: Any, linux_only: bool = True) -> Any:
@@ -100,6 +101,14 @@ def full_sync(fd: int) -> None:
         except OSError:
             pass
     os.fsync(fd)
+
+
+def open_file_limit() -> int:
+    """Return how many files this process may have open."""
+    if sys.platform == "win32":
+        return _WINDOWS_OPEN_FILES
+    limit = os.sysconf("SC_OPEN_MAX")
+    return limit if limit > 0 else sys.maxsize
 
 
 def kernel_identity() -> str:

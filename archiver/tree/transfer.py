@@ -49,8 +49,9 @@ def writer(saved: Unloaded, target: Any, gather: Gather) -> tiles.Writer:
     """Return a writer to an array or a tensor, and give `gather` the buffers that suit it."""
     if not is_tensor(target):
         return saved.writer(np.asarray(target))
-    from archiver.codecs.torch import targets
+    from archiver.codecs.torch import memory, targets
 
+    gather.in_caller |= target.device.type in memory.SINGLE_THREADED
     if not target.is_cpu:
         gather.allocate = partial(targets.scratch, target.device)
     return targets.writer(saved, target)

@@ -23,7 +23,7 @@ from archiver import kinds
 from archiver.checks import malformed
 from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
-from archiver.codecs.torch.memory import CPU, synchronize
+from archiver.codecs.torch.memory import CPU, SINGLE_THREADED, synchronize
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
 from archiver.container.encryption.keys import (
@@ -124,8 +124,10 @@ class Reader(StorageReader):
         devices = {target.device for target in targets} - {CPU, torch.device("meta")}
         for device in devices:
             synchronize(device)
+        in_caller = any(target.device.type in SINGLE_THREADED for target in targets)
+        read = self._reader.read_in_caller if in_caller else self._reader.read
         with naming_damage(self._contents):
-            self._reader.read(reads, verify=self._options.verify)
+            read(reads, verify=self._options.verify)
         for device in devices:
             synchronize(device)
         for item, target in zip(tensors, targets):

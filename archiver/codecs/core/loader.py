@@ -31,6 +31,8 @@ class Incoming(NamedTuple):
     """Whether the reads' buffers came from `Loader.map`, so only their digests need checking."""
     finish: Callable[[Any], Any] | None = None
     """Turns `value` into its final form, once all reads are done."""
+    in_caller: bool = False
+    """Whether the reads' callbacks must run on the thread that called `load`."""
 
 
 class Loader:
@@ -58,6 +60,8 @@ class Loader:
         """
         self.placements: dict[int, Any] = {}
         """Where `like=` wants JAX arrays to go, by their persistent ids."""
+        self.saved_on: set[str] = set()
+        """The types of the devices that tensors were saved on, once `device` is set."""
         self._released: set[int] = set()
         self._warned: set[str] = set()
         self._meter = meter or Meter()
@@ -166,17 +170,20 @@ class Loader:
                     openers[store.kind](store, views, self)
                     for store, views in zip(stores, wanted.values())
                 ]
-                reads = [read for each in loadings if not each.mapped for read in each.reads]
+                usual = (each for each in loadings if not (each.mapped or each.in_caller))
+                reads = [read for each in usual for read in each.reads]
+                ours = [read for each in loadings if each.in_caller for read in each.reads]
                 mapped = [read for each in loadings if each.mapped for read in each.reads]
             checks = mapped if self.verify else []
-            sizes = [read.chunk.size for read in (*reads, *checks)]
+            sizes = [read.chunk.size for read in (*reads, *ours, *checks)]
             self._meter.expect(sum(sizes))
             with transferring(sizes):
                 reader.read(reads, verify=self.verify, meter=self._meter)
+                reader.read_in_caller(ours, verify=self.verify, meter=self._meter)
                 if checks:
                     reader.check_mapped(checks, self._meter)
         # Release the memoryviews: while one is alive, `BytesIO.getvalue` has to copy.
-        del reads, mapped, checks
+        del reads, ours, mapped, checks
         for views, incoming in zip(wanted.values(), loadings):
             self._keep(views, incoming)
 

@@ -273,9 +273,9 @@ _OTHER_NAMES: dict[str, dict[str, str]] = {
         "uuid": "UUID",
         "zoneinfo": "ZoneInfo",
     },
+    "numpy.chararrays": {"numpy": "chararray", "numpy.char": "chararray"},
     "numpy.plain_pickles": {
-        "numpy": f"dtype ndarray matrix recarray chararray memmap {NUMPY_SCALARS}",
-        "numpy.char": "chararray",
+        "numpy": f"dtype ndarray matrix recarray memmap {NUMPY_SCALARS}",
         "numpy.rec": "recarray",
         "numpy.ma": "MaskedArray",
         "numpy.ma.core": "MaskedArray MaskedConstant _mareconstruct",

@@ -124,8 +124,6 @@ RULES = {
     "numpy.memmap": Rule(value=np.ndarray),
     "numpy.recarray": Rule(value=np.recarray),
     "numpy.rec.recarray": Rule(value=np.recarray),
-    "numpy.chararray": Rule(value=np.char.chararray),
-    "numpy.char.chararray": Rule(value=np.char.chararray),
     "numpy.ma.MaskedArray": Rule(value=np.ma.MaskedArray),
     "numpy.ma.core.MaskedArray": Rule(value=np.ma.MaskedArray),
     "numpy.ma.core.MaskedConstant": Rule(lambda loader: np.ma.masked),

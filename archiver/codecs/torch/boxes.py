@@ -13,7 +13,7 @@ import torch
 from archiver.checks import require
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import expect, kind_rules
-from archiver.codecs.torch.memory import CPU, NUMBER_WIDTHS, host_buffer
+from archiver.codecs.torch.memory import CPU, NUMBER_WIDTHS, for_device, host_buffer
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
 from archiver.container.format.records import ALIGNMENT, CHUNK_BYTES, Chunk, Store, View
@@ -76,7 +76,7 @@ def plan_shard(tensor: torch.Tensor) -> StorePlan:
         data: Any = partial(_items, tensor, start, min(start + step, count))
         data = memory_at(tensor.data_ptr() + start * width, size, tensor) if plain else data
         pieces.append(Piece(size, data, NUMBER_WIDTHS[tensor.dtype]))
-    return StorePlan(KIND, {}, count * width, pieces, True)
+    return for_device(StorePlan(KIND, {}, count * width, pieces, True), tensor.device)
 
 
 def _items(tensor: torch.Tensor, start: int, stop: int) -> Buffer:

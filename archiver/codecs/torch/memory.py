@@ -16,10 +16,13 @@ from archiver.codecs.core.saver import Saver
 from archiver.codecs.torch.values import NAMES, target_device
 from archiver.container.format.records import OWN_PART_BYTES, Store, View
 from archiver.container.read.reader import Read
+from archiver.container.write.plans import StorePlan
 from archiver.storage.base import Buffer
 from archiver.storage.system import memory_at, prefer_huge_pages
 
 CPU = torch.device("cpu")
+SINGLE_THREADED = {"mps"}
+"""Types of device that crash if two threads use them. Only the caller's thread touches these."""
 _SIZES = {d: d.itemsize // (1 + d.is_complex) for d in NAMES if isinstance(d, torch.dtype)}
 NUMBER_WIDTHS = {dtype: size if size > 1 else 0 for dtype, size in _SIZES.items()}
 """The `width` of a `Piece` of each dtype."""
@@ -71,9 +74,18 @@ class Storages:
                 plan = strided.plan_contiguous("torch", meta, view.address, size, memory, width)
             else:
                 plan = strided.plan_store("torch", meta, views, memory, width)
+            if isinstance(memory, DeviceMemory):
+                plan = for_device(plan, storage.device)
             number = saver.add_store(plan)
             for view in views:
                 view.record["store"] = number
+
+
+def for_device(plan: StorePlan, device: torch.device) -> StorePlan:
+    """Where a device needs it, make each piece as it is asked for, on the thread that dumps."""
+    if device.type not in SINGLE_THREADED:
+        return plan
+    return plan._replace(pieces=(piece._replace(data=piece.produce()) for piece in plan.pieces))
 
 
 def _reach(count: int, stride: int) -> int:
@@ -172,7 +184,7 @@ def _open_on_device(stored: strided.StoredBuffer, device: torch.device) -> Incom
         return Incoming(storage, ())
     synchronize(device)
     reads = [Read(chunk, then=partial(upload, start)) for start, chunk in stored.places()]
-    return Incoming(storage, reads)
+    return Incoming(storage, reads, in_caller=device.type in SINGLE_THREADED)
 
 
 STORES = {"torch": _open}

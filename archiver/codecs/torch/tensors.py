@@ -21,6 +21,9 @@ from archiver.codecs.torch.memory import Storages, as_bytes
 from archiver.codecs.torch.values import NAMES, constant, target_device
 from archiver.container.format.records import View
 
+_WITHOUT_STORAGE = {"lazy", "maia", "mtia", "xla"}
+"""Types of device whose memory cannot be addressed. Their tensors are saved as CPU tensors."""
+
 
 def _reduce_tensor(tensor: torch.Tensor, saver: Saver) -> Any:
     cls = type(tensor)
@@ -44,6 +47,8 @@ def _reduce_tensor(tensor: torch.Tensor, saver: Saver) -> Any:
 def _reduce_data(tensor: torch.Tensor, saver: Saver) -> tuple[Any, tuple[Any, ...]]:
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         return layouts.reduce_layout(tensor, saver)
+    if not tensor.is_cpu and tensor.device.type in _WITHOUT_STORAGE:
+        tensor = tensor.detach().cpu()
     record: View = {"dtype": NAMES[tensor.dtype], "shape": tuple(tensor.shape)}
     args = (saver.add_view(record),)
     if tensor.is_conj():

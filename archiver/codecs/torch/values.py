@@ -37,6 +37,8 @@ def constant(name: Any, *types: type) -> Any:
 def target_device(saved: Any, loader: Loader) -> torch.device:
     """Return where data that was on a device goes, given the caller's `device=`."""
     source = target = torch.device(expect(saved, str))
+    if loader.device is not None:
+        loader.saved_on.add(source.type)
     try:
         if isinstance(loader.device, dict):
             choices = {torch.device(old): torch.device(new) for old, new in loader.device.items()}
@@ -47,7 +49,7 @@ def target_device(saved: Any, loader: Loader) -> torch.device:
         raise UsageError(
             f"device={loader.device!r} is not a torch device, or a dict of them: {error}"
         ) from error
-    if target.type not in ("cpu", "meta") and not _is_present(target):
+    if target.type not in ("cpu", "meta") and not is_present(target):
         raise RebuildError(
             f"{loader.url}: tensors that were saved on {printable(source)} would go to "
             f'{printable(target)}, which this machine lacks. Pass device="cpu" to load them.'
@@ -55,7 +57,7 @@ def target_device(saved: Any, loader: Loader) -> torch.device:
     return target
 
 
-def _is_present(device: torch.device) -> bool:
+def is_present(device: torch.device) -> bool:
     backend: Any = vars(torch).get(device.type)
     if not hasattr(backend, "is_available") or not backend.is_available():
         return False

@@ -37,8 +37,10 @@ class AtomicFile:
 
     def sync(self) -> None:
         """Make the file's name survive a power cut, once it is in place."""
-        for folder in {split(self._location.path)[0], *self.claim.new_parents()}:
-            self._location.storage.sync(folder)
+        storage, folder = self._location.storage, split(self._location.path)[0]
+        for parent in set(self.claim.new_parents()) - {folder}:
+            storage.sync(parent, flush=False)
+        storage.sync(folder)
 
     def clear(self) -> None:
         """Remove the staged data, whether or not the write was committed."""

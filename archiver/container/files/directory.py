@@ -33,6 +33,9 @@ from archiver.storage.base import DeniedError, Location, Sink, Source, WholeFile
 
 _USUAL_MANIFEST_BYTES = 32 << 20
 """For a larger manifest, one more request checks its size before it is read into memory."""
+_STAGED_VERSION = "probe.tmp"
+"""Not the manifest's staging name, or a late copy of the commit's request would move this file
+over the manifest. Every release knows this name, and deletes such a file with the parts."""
 
 
 def read_manifest(location: Location) -> WholeFile | None:
@@ -184,10 +187,11 @@ class DirectoryWriter(ContainerWriter):
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         storage, location = self._storage, self.location
         self._check_parts(parts)
+        sync = partial(storage.sync, flush=False)  # The sync of the staged manifest flushes.
         if not storage.remote:
-            run_all((partial(storage.sync, location.child(name)) for name in parts), self.threads)
+            run_all((partial(sync, location.child(name)) for name in parts), self.threads)
         for folder in (self.claim.folder, location.path, *self.claim.new_parents()):
-            storage.sync(folder)
+            sync(folder)
 
         old = read_manifest(location)
         if self.before_commit:
@@ -226,7 +230,8 @@ class DirectoryWriter(ContainerWriter):
                     self._storage.delete(f"{self.claim.folder}/{name}")
 
     def _put(self, name: str, data: bytes, create_only: bool, revision: str | None = None) -> None:
-        path, staging = self.location.child(name), f"{self.claim.folder}/{STAGED}"
+        staged = STAGED if name == manifest.NAME else _STAGED_VERSION
+        path, staging = self.location.child(name), f"{self.claim.folder}/{staged}"
         sink = self._storage.replace(path, staging, create_only=create_only, revision=revision)
         try:
             sink.write_whole(data)

@@ -62,6 +62,8 @@ class Gather:
     def __init__(self) -> None:
         self.allocate: Callable[[int], memoryview] = new_buffer
         """Makes a scratch buffer."""
+        self.in_caller = False
+        """Whether every `Use` must run on the calling thread."""
         self._pieces: dict[tuple[int, int], _Piece] = {}
         self._last: list[Callable[[], object]] = []
         self._free: list[memoryview] = []
@@ -107,7 +109,10 @@ class Gather:
             self._free.append(scratch)
             meter.advance(size)
 
-        run_all((partial(serve, *each) for each in zip(batches, sizes)), threads)
+        run_all(
+            (partial(serve, *each) for each in zip(batches, sizes)),
+            1 if self.in_caller else threads,
+        )
         run_all(self._last, 1)
 
     def _batches(self) -> Iterator[list[_Piece]]:

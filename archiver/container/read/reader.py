@@ -29,6 +29,7 @@ from archiver.storage.buffers import read_split
 
 _ALWAYS_JOIN_BYTES = 256
 _PINNED_PARTS = 64
+_STAGED_BYTES = 64 << 20
 
 
 class Read(NamedTuple):
@@ -94,6 +95,22 @@ class ChunkReader:
                 threads, split = threads * factor, False
         jobs = (partial(self._read_batch, batch, verify, meter, split) for batch in batches)
         run_all(jobs, threads)
+
+    def read_in_caller(
+        self, reads: Iterable[Read], *, verify: bool = True, meter: Meter | None = None
+    ) -> None:
+        """Like `read`, but each `then` runs on the calling thread. The threads only fetch."""
+        rest = iter(reads)
+        while True:
+            staged, size = [], 0
+            while size < _STAGED_BYTES and (read := next(rest, None)):
+                into = _new_buffer(read.chunk.size) if read.into is None else read.into
+                staged.append((Read(read.chunk, into), partial(read.then or len, into)))
+                size += read.chunk.size
+            if not staged:
+                return
+            self.read([read for read, _ in staged], verify=verify, meter=meter)
+            run_all((then for _, then in staged), 1)
 
     def read_one(self, read: Read, *, verify: bool, meter: Meter | None) -> None:
         self._read_batch([read], verify or self.signed_by is not None, meter)
@@ -258,7 +275,7 @@ class ArchiveReader(ChunkReader):
                     source = opened.enter_context(self.container.open(name))
                     if source.size() < max(c.offset + c.stored_size for c in chunks):
                         raise EOFError
-                    if len(reader._pinned) < _PINNED_PARTS:
+                    if len(reader._pinned) < _PINNED_PARTS and source.can_stay_open():
                         held.push(opened.pop_all())
                         reader._pinned[name] = source
             yield reader

@@ -76,8 +76,11 @@ class RemotePartWriter(NamedTuple):
                         )
                 stores = writer.write(plans, last=True)
                 if not location.storage.remote:  # Only this machine can sync what it wrote.
-                    paths, storage = map(location.child, writer.parts), location.storage
-                    run_all((partial(storage.sync, path) for path in paths), storage.threads)
+                    paths, storage = [*map(location.child, writer.parts)], location.storage
+                    syncs = (partial(storage.sync, path, flush=False) for path in paths[1:])
+                    run_all(syncs, storage.threads)
+                    if paths:
+                        storage.sync(paths[0])
         except StorageError as error:
             if not isinstance(error.__cause__, FileNotFoundError):
                 raise

@@ -9,7 +9,13 @@ from typing import IO, Any
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.source_file import SourceFile
 from archiver.errors import UsageError, printable, shown
-from archiver.pickling.formats.safetensors_files import DTYPES, METADATA, SIZE_BYTES, read_header
+from archiver.pickling.formats.safetensors_files import (
+    DTYPES,
+    METADATA,
+    PAIRED,
+    SIZE_BYTES,
+    read_header,
+)
 from archiver.runtime.progress import Meter
 
 _CODES = {name: code for code, name in DTYPES.items()}
@@ -31,14 +37,17 @@ def write(
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
     entries, end = {}, 0
     for name, array in ordered:
-        if array.dtype_name not in _CODES or name == METADATA:
+        lacks_axis = _CODES.get(array.dtype_name) == PAIRED and not array.shape
+        if array.dtype_name not in _CODES or lacks_axis or name == METADATA:
             raise UsageError(
                 f"{file.name}: safetensors cannot hold {shown(name)}, of dtype "
                 f"{printable(array.dtype_name)}. Use .npz, or leave that array out."
             )
         offsets = end, (end := end + array.nbytes)
-        code = _CODES[array.dtype_name]
-        entries[name] = {"dtype": code, "shape": list(array.shape), "data_offsets": offsets}
+        code, shape = _CODES[array.dtype_name], list(array.shape)
+        if code == PAIRED:
+            shape = [*shape[:-1], 2 * shape[-1]]
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": offsets}
     header = {**({METADATA: texts} if texts else {}), **{name: entries[name] for name in arrays}}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)

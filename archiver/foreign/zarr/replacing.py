@@ -105,7 +105,8 @@ def _staged(target: Folder, create_only: bool) -> Iterator[Folder]:
             copy_access(storage, path, new)
             disk = LocalStorage(durable=True)
             for each, _ in tree(new):  # The old store goes only when the new one is on the disk.
-                disk.sync(each)
+                disk.sync(each, flush=False)
+            disk.sync(new)
             swap = FolderSwap(new, path, f"{hidden}/old")
             swap.run()
             if old := swap.moved_to():  # Somebody may have added a file since the last check.

@@ -54,7 +54,10 @@ DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",
 }
+PAIRED = "F4"
+"""A header counts its 4-bit numbers. torch counts pairs of them, along the last axis."""
 _MAX_HEADER_BYTES = 100_000_000
 _MAX_AXES = 64
 
@@ -99,6 +102,13 @@ def _entry(file: SourceFile, url: str, start: int, name: str, entry: Any) -> Ent
     is_shape = type(shape) is list and len(shape) <= _MAX_AXES
     is_shape = is_shape and all(type(count) is int and 0 <= count < 2**63 for count in shape)
     require(is_shape, f"{name} has a bad shape")
+    if entry["dtype"] == PAIRED:
+        if not shape or shape[-1] % 2:
+            raise UnsupportedVersionError(
+                f"{url}: {shown(name)} has the dtype F4 and a last axis that is not even, so torch "
+                "cannot hold it. Read the file with the library that wrote it."
+            )
+        shape = [*shape[:-1], shape[-1] // 2]
     size = math.prod(shape) * (width := table.torch_itemsize(dtype))
     require(size == high - low, f"{name} takes {size:,} bytes, and has {high - low:,}")
     return Entry(
@@ -236,7 +246,7 @@ def _node(entry: Entry, has_torch: bool) -> Call:
     width = table.torch_itemsize(dtype)
     view: SuppliedView = {"type": "torch.Tensor", "dtype": dtype, "shape": shape}
     view |= {"itemsize": width, "source": data}
-    if has_torch or dtype.startswith(("bfloat", "float8")):
+    if has_torch or dtype.startswith(("bfloat", "float8", "float4")):
         return Call(Supplied(Rule(partial(_build_tensor, entry)), view.copy), ())
     view["type"] = "numpy.ndarray"
     view["dtype"] = f"{'<' if width > 1 else '|'}{dtype[0]}{width}"
@@ -248,11 +258,12 @@ def _build_tensor(entry: Entry, loader: Loader) -> Any:
 
     dtype = getattr(torch, entry.dtype)
     if (mapped := entry.data.mapped(loader)) is not None:
-        return torch.frombuffer(mapped, dtype=dtype).view(entry.shape)
-    tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
-    prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    entry.data.fill(memory_at(tensor.data_ptr(), tensor.nbytes, tensor))
-    if isinstance(loader.device, dict):  # Only a dict moves what was saved on the CPU.
+        tensor = torch.frombuffer(mapped, dtype=dtype).view(entry.shape)
+    else:
+        tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
+        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        entry.data.fill(memory_at(tensor.data_ptr(), tensor.nbytes, tensor))
+    if loader.device is not None:
         from archiver.codecs.torch.values import target_device
 
         return tensor.to(target_device("cpu", loader))

@@ -15,6 +15,7 @@ from archiver.checks import RESTORE, require
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import NO_VALUE, Rule, set_attributes
 from archiver.errors import ArchiveError, RefusedError, printable
+from archiver.pickling.load import devices
 from archiver.pickling.load.depth import Depth
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, Call, Supplied, Symbol, is_flat
@@ -189,7 +190,7 @@ class Builder:
             value = rule.value
         else:
             self._trust.check([node.name], self._loader.url)
-            value = self._trust.resolve(node.module, node.name)
+            value = devices.placed(self._trust.resolve(node.module, node.name), self._loader)
             if self._review:
                 self._review.trust(value)
         self._built[id(node)] = value

@@ -9,6 +9,7 @@ from typing import IO, Any
 from archiver import kinds
 from archiver.codecs.core.loader import Loader
 from archiver.pickling.formats.joblib_files import WRAPPERS
+from archiver.pickling.load import devices
 from archiver.pickling.load.classes import stand_in
 from archiver.pickling.load.old_pandas import FollowsMoves, is_pandas
 from archiver.pickling.parse import old_names, python2
@@ -38,7 +39,8 @@ class DirectUnpickler(pickle.Unpickler):
             return rule.value
         if self._trust.renamed(dotted) == dotted and not self._trust.moved(module, dotted):
             try:
-                return stand_in(super().find_class(module, name))  # It knows Python 2's names too.
+                found = super().find_class(module, name)  # It knows Python 2's names too.
+                return devices.placed(stand_in(found), self._loader)
             except AttributeError:
                 pass  # Below, the same failure gets a better message.
         return self._trust.resolve(module, dotted)

@@ -21,7 +21,7 @@ from archiver.errors import (
     UsageError,
     printable,
 )
-from archiver.pickling.load import old_pandas, sealed
+from archiver.pickling.load import devices, old_pandas, sealed
 from archiver.pickling.load.builder import Builder
 from archiver.pickling.load.contents import Contents, ParsedDump, open_nested
 from archiver.pickling.load.direct import DirectUnpickler
@@ -163,6 +163,8 @@ class Building:
         try:
             with limits.memory_errors(self._url):
                 yield
+            if not self._contents.is_nested:
+                devices.warn_if_nothing_moved(self.loader)
         except ArchiveError:
             raise
         except (NotInScriptError, OtherPythonError) as error:
@@ -170,6 +172,8 @@ class Building:
         except ImportError as error:
             raise self._explain(error) from error
         except Exception as error:
+            if full := devices.out_of_memory(self._url, error):
+                raise full from error
             raise RebuildError(
                 f"{self._url}: an object could not be rebuilt: {printable(repr(error), 400)}."
                 f"{self.loader.version_note()} Load it with the writer's versions of its "
