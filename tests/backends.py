@@ -49,7 +49,7 @@ class Local(Backend):
 def server(variable):
     """Return the URL of a test server. Without it the test is left out, or in CI it fails."""
     if variable not in os.environ:
-        script = "with-s3" if "S3" in variable else "with-hdfs"
+        script = "with-" + variable.rpartition("_")[2].lower().removeprefix("web")
         reason = f"needs the server that scripts/{script} starts ({variable} is not set)"
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
     return os.environ[variable]
@@ -149,7 +149,44 @@ class Fsspec(Local):
         return f"local://{self.root / name}"
 
 
+@functools.cache
+def azure_container(process=None):
+    from azure.storage.blob import BlobServiceClient
+
+    login = os.environ["AZURE_STORAGE_CONNECTION_STRING"]
+    return BlobServiceClient.from_connection_string(login).create_container(uuid.uuid4().hex)
+
+
+class Azure(Backend):
+    """On the Azurite of scripts/with-azure. It is slow, so only `on_azure_too` brings it in."""
+
+    processes = FORK_SERVER
+    stride = 13
+
+    def __init__(self, tmp_path=None):
+        self.endpoint = server("ARCHIVER_TEST_AZURE")
+        self.client, self.prefix = azure_container(os.getpid()), f"{uuid.uuid4().hex}/"
+
+    def url(self, name):
+        return f"az://{self.client.container_name}/{self.prefix}{name}"
+
+    def files(self):
+        names = self.client.list_blob_names(name_starts_with=self.prefix)
+        return sorted(name.removeprefix(self.prefix) for name in names)
+
+    def read(self, name):
+        return self.client.download_blob(self.prefix + name).readall()
+
+    def write(self, name, data):
+        self.client.upload_blob(self.prefix + name, bytes(data), overwrite=True)
+
+    def remove(self, name):
+        self.client.delete_blob(self.prefix + name)
+
+
 BACKENDS = {"local": Local, "s3": S3, "hdfs": Hdfs, "webhdfs": WebHdfs, "fsspec": Fsspec}
+ALL = {**BACKENDS, "azure": Azure}
+on_azure_too = pytest.mark.parametrize("backend", ALL, indirect=True)
 
 
 class Place:

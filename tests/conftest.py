@@ -25,7 +25,7 @@ def pytest_collection_finish():
 @pytest.fixture(params=backends.BACKENDS)
 def backend(request, tmp_path):
     """A fresh folder on each back end."""
-    return backends.BACKENDS[request.param](tmp_path)
+    return backends.ALL[request.param](tmp_path)
 
 
 @pytest.fixture(params=["directory", "zip"])

@@ -14,11 +14,13 @@ import pytest
 import torch
 
 import archiver
+from tests.backends import on_azure_too
 from tests.helpers import MIB, forged_manifest, python
 
 Pair = namedtuple("Pair", "left right")
 
 
+@on_azure_too
 def test_a_missing_path(place):
     with pytest.raises(archiver.ArchiveNotFoundError, match=place.name) as caught:
         place.load()

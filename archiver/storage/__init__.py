@@ -25,6 +25,9 @@ _MODULES = {
     **dict.fromkeys(("hdfs", "viewfs"), "hdfs"),
     **dict.fromkeys(("webhdfs", "swebhdfs"), "webhdfs"),
     **dict.fromkeys(("http", "https"), "http"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
+    **dict.fromkeys(("sftp", "ssh"), "sftp"),
+    "hf": "hub",
 }
 _pinned: set[str] = set()
 

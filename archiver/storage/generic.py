@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from archiver.errors import MissingLibraryError, UsageError, printable
+from archiver.errors import MissingLibraryError, StorageError, UsageError, printable
 from archiver.storage import retries
 from archiver.storage.base import Buffer, Location, Sink, shown_url, split
 from archiver.storage.renaming import RenamingStorage, Status, no_overwrite_error
@@ -28,17 +28,23 @@ from archiver.storage.retries import Retries, TransientError, no_answer
 T = TypeVar("T")
 
 _OBJECT_STORES = {"memory", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
+_ALWAYS_FLAT = {"memory", "oss", "oci"}
+"""Object stores that never have real folders. Their `rmdir` is not for us: it is for buckets."""
 _REVISION_KEYS = (
     *("ino", "generation", "etag", "ETag", "mtime", "created"),
-    *("updated", "modify", "last_modified", "LastModified"),
+    *("updated", "modify", "last_modified", "LastModified", "blob_id", "xet_hash"),
 )
 _PIECE_BYTES = 8 << 20
 _COPY_SECONDS = 3600
+_LISTINGS = 5
 
 _locks: dict[tuple[int, type], threading.RLock] = {}
 
 
-def locate(url: str, options: Mapping[str, Any]) -> Location:
+def locate(
+    url: str, options: Mapping[str, Any], special: type[GenericStorage] | None = None
+) -> Location:
+    """Use `special` if the scheme is served by the library that it was written for."""
     scheme, shown = url.partition("://")[0].partition("::")[0], shown_url(url)
     try:
         cls = fsspec.get_filesystem_class(scheme)
@@ -67,7 +73,9 @@ def locate(url: str, options: Mapping[str, Any]) -> Location:
         raise UsageError(
             f"{shown}: this file system would cut the name at its # or ?. Choose another name."
         )
-    return Location(GenericStorage(system, url, path, secrets), path)
+    if not special or special.serves not in (base.__name__ for base in type(system).__mro__):
+        special = GenericStorage
+    return Location(special(system, url, path, secrets), path)
 
 
 def _option_strings(options: Mapping[str, Any]) -> Iterator[str]:
@@ -83,6 +91,8 @@ def _os_errors(secrets: Sequence[str]) -> Iterator[None]:
     """Convert any library's exceptions to OSError or TransientError, and redact secrets in them."""
     try:
         yield
+    except (StorageError, TransientError):
+        raise
     except (ConnectionError, TimeoutError) as error:
         raise no_answer(error) from None
     except Exception as error:
@@ -107,13 +117,16 @@ _ERRNOS = {
 
 class GenericStorage(RenamingStorage):
     threads = 4
+    serves = ""
+    """The name of the fsspec class that a subclass is written for."""
 
     def __init__(self, system: Any, url: str, path: str, secrets: Sequence[str]) -> None:
         self._system, self._secrets = system, secrets
         self._url, self._path = shown_url(url).rstrip("/"), path
         self._retries = Retries()
-        self._is_object_store = url.partition("://")[0] in _OBJECT_STORES
-        self.shared = url.partition("://")[0] != "memory"
+        self._scheme = url.partition("://")[0]
+        self._is_object_store = self._scheme in _OBJECT_STORES
+        self.shared = self._scheme != "memory"
         self._moves = self._is_object_store or type(system).mv is not fsspec.AbstractFileSystem.mv
 
     def url(self, path: str) -> str:
@@ -127,16 +140,29 @@ class GenericStorage(RenamingStorage):
             return nullcontext()
         return _locks.setdefault((os.getpid(), type(self._system)), threading.RLock())
 
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """Surround each call of the library."""
+        with self._thread_lock(), _os_errors(self._secrets):
+            yield
+
+    def _retry(self, function: Callable[[], T]) -> T:
+        def attempt() -> T:
+            with self._calling():
+                return function()
+
+        return self._retries.run(attempt, self._url, "the server")
+
     def once(self, function: Callable[..., T], *arguments: Any) -> T:
         """Make a call that cannot safely be repeated."""
         try:
-            with self._thread_lock(), _os_errors(self._secrets):
+            with self._calling():
                 return function(*arguments)
         except TransientError as error:
             raise OSError(str(error)) from None
 
     def _attempt(self, method: str, path: str, **options: Any) -> Any:
-        with self._thread_lock(), _os_errors(self._secrets):
+        with self._calling():
             self._system.invalidate_cache()
             return getattr(self._system, method)(path, **options)
 
@@ -151,28 +177,47 @@ class GenericStorage(RenamingStorage):
         return None
 
     def entries(self, folder: str) -> dict[str, int | None]:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            children = self._call("ls", folder, detail=True)
-            return {
-                split(child["name"].rstrip("/"))[1]: _size(child)
-                for child in children
-                if child["name"].strip("/") != folder.strip("/")
-            }
-        return {}
+        for _ in range(_LISTINGS):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                children = self._call("ls", folder, detail=True)
+                return {
+                    split(child["name"].rstrip("/"))[1]: _size(child)
+                    for child in children
+                    if child["name"].strip("/") != folder.strip("/")
+                }
+            if self._is_absent(folder):
+                return {}
+        raise OSError("the folder is there, but the file system does not list it")
+
+    def _is_absent(self, folder: str) -> bool:
+        """Check a listing's "not found". Libraries also say it of a bucket, or of one child."""
+        if not self._is_object_store:
+            return self.kind(folder) != "folder"
+        bucket = re.split(r"(?<=[^/])/", folder)[0]
+        try:
+            if self.shared and self.status(bucket) is None:
+                raise self._no_such("bucket", bucket)
+        except StorageError:
+            raise
+        except OSError:  # Credentials for the files need not cover the bucket itself.
+            pass
+        return True
+
+    def _no_such(self, what: str, name: str) -> StorageError:
+        return StorageError(
+            f"{self._url}: there is no {what} {printable(name)!r} that these credentials can see. "
+            "Check its name and storage_options, or create it."
+        )
 
     def read_range(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
         end = offset + sum(map(len, buffers))
-        data = memoryview(self._call("cat_file", path, start=offset, end=end))
-        if len(data) != end - offset:
-            raise EOFError
-        for buffer in buffers:
-            buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+        scatter(self._range(path, offset, end), buffers)
+
+    def _range(self, path: str, start: int, end: int) -> bytes:
+        return self._call("cat_file", path, start=start, end=end)
 
     def create(self, path: str, size: int | None) -> Sink:
-        file = self.once(self._system.open, path, "wb")
-        if hasattr(file, "set_pipelined"):  # SFTP would wait for a reply to each 32 KiB.
-            file.set_pipelined(True)
-        return _Writer(self, file)
+        return Writer(self, self.once(self._system.open, path, "wb"))
 
     def prepare_replace(self, path: str, folder: str) -> None:
         if self.status(path) and not self._can_overwrite(folder):
@@ -247,16 +292,32 @@ class GenericStorage(RenamingStorage):
         self._call("makedirs", path, exist_ok=True)
 
     def remove_folder(self, path: str) -> None:
+        # A bucket with a hierarchical namespace has real folders, which outlive their files.
+        is_bucket = self._is_object_store and "/" not in path.strip("/")
+        if is_bucket or self._scheme in _ALWAYS_FLAT:
+            return
         with suppress(OSError):
-            if not self._is_object_store and not self.entries(path):
-                self._call("rmdir", path)
+            if self.kind(path) == "folder" and not self.entries(path):
+                self._remove_empty_folder(path)
+
+    def _remove_empty_folder(self, path: str) -> None:
+        self._call("rmdir", path)
+
+
+def scatter(data: bytes, buffers: Sequence[memoryview]) -> None:
+    """Copy the reply to a range request into its buffers."""
+    rest = memoryview(data)
+    if len(rest) != sum(map(len, buffers)):
+        raise EOFError
+    for buffer in buffers:
+        buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
 
 
 def _size(info: Mapping[str, Any]) -> int | None:
     return None if info["type"] == "directory" else int(info["size"])
 
 
-class _Writer(Sink):
+class Writer(Sink):
     def __init__(self, storage: GenericStorage, file: Any) -> None:
         self._storage, self._file = storage, file
 

@@ -132,22 +132,30 @@ class WebHdfsStorage(RenamingStorage):
             raise PermissionError(errno.EACCES, "the server wants other credentials")
         raise java_error(exception, remote.get("message") or f"the server answered {status}")
 
-    def _request_json(self, method: str, operation: str, path: str, **query: Any) -> Any:
+    def _field(self, name: str, reply: Any, path: str) -> Any:
+        """Return the field that WebHDFS answers with. A gateway's page, even with 200, raises."""
         try:
-            return self.retry(lambda: _json(self.send(method, operation, path, **query)), path)
-        except ValueError:
+            return _json(reply)[name]
+        except (LookupError, TypeError, ValueError):
             raise StorageError(
-                f"{self.url(path)}: this is not a WebHDFS server. Use the NameNode's HTTP port."
+                f"{self.url(path)}: this is not a WebHDFS server, or a gateway has answered in its "
+                "place. Use the NameNode's HTTP port, or check the gateway."
             ) from None
+
+    def _ask(self, name: str, method: str, operation: str, path: str, **query: Any) -> Any:
+        def request() -> Any:
+            return self._field(name, self.send(method, operation, path, **query), path)
+
+        return self.retry(request, path)
 
     def status(self, path: str) -> Status | None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            return _status(self._request_json("GET", "GETFILESTATUS", path)["FileStatus"])
+            return _status(self._ask("FileStatus", "GET", "GETFILESTATUS", path))
         return None
 
     def entries(self, folder: str) -> dict[str, int | None]:
         with suppress(FileNotFoundError, NotADirectoryError):
-            children = self._request_json("GET", "LISTSTATUS", folder)["FileStatuses"]["FileStatus"]
+            children = self._ask("FileStatuses", "GET", "LISTSTATUS", folder)["FileStatus"]
             return {c["pathSuffix"]: _status(c).size for c in children if c["pathSuffix"]}
         return {}
 
@@ -159,11 +167,13 @@ class WebHdfsStorage(RenamingStorage):
                 reply = self.send("GET", "OPEN", path, offset=offset, length=size)
                 with closing(Body(reply.raw)) as body:
                     if int(body.headers.get("Content-Length", size)) != size:
-                        raise EOFError
+                        raise TransientError("its reply is not the range that was asked for")
+                    if "html" in body.headers.get("Content-Type", ""):
+                        raise TransientError("it answers with a web page")
                     body.fill(buffers)
             except (OSError, TransientError):
                 found = self.send("GET", "GETFILESTATUS", path)
-                if _json(found)["FileStatus"]["length"] < offset + size:
+                if self._field("FileStatus", found, path)["length"] < offset + size:
                     raise EOFError from None
                 raise
 
@@ -199,7 +209,7 @@ class WebHdfsStorage(RenamingStorage):
         """
         option = "OVERWRITE" if overwrite else "NONE"
         reply = self.send("PUT", "RENAME", source, destination=target, renameoptions=option)
-        return b"false" not in _content(reply)
+        return not _content(reply) or self._field("boolean", reply, source)
 
     def rename(self, source: str, target: str, *, overwrite: bool) -> None:
         sent = False
@@ -220,16 +230,16 @@ class WebHdfsStorage(RenamingStorage):
         self.retry(attempt, target)
 
     def delete(self, path: str) -> None:
-        self._request_json("DELETE", "DELETE", path, recursive="false")
+        self._ask("boolean", "DELETE", "DELETE", path, recursive="false")
 
     def delete_current(self, path: str, is_current: Callable[[], bool]) -> None:
         def request() -> None:
-            _content(self.send("DELETE", "DELETE", path, recursive="false"))
+            self._field("boolean", self.send("DELETE", "DELETE", path, recursive="false"), path)
 
         self.retry(retries.repeated_only_if(is_current, request), path)
 
     def make_folders(self, path: str) -> None:
-        self._request_json("PUT", "MKDIRS", path)
+        self._ask("boolean", "PUT", "MKDIRS", path)
 
     def remove_folder(self, path: str) -> None:
         with suppress(OSError):
@@ -254,7 +264,10 @@ def _status(record: Mapping[str, Any]) -> Status:
 
 
 class _Writer(Sink):
-    """The first piece creates the file, and later pieces are appended. Each is safe to retry."""
+    """The first piece creates the file, and later pieces are appended. Each is safe to retry.
+
+    CREATE never overwrites, or a request that arrived late would cut a committed file short.
+    """
 
     def __init__(self, storage: WebHdfsStorage, path: str, access: Access | None = None) -> None:
         self._storage, self._path, self._access = storage, path, access
@@ -275,14 +288,22 @@ class _Writer(Sink):
         def attempt() -> None:
             nonlocal sent
             resent, sent = sent, True
-            if not start:
+            found = storage.status(path) if resent else None
+            if not start and not found:
                 private = {"permission": "600"} if self._access else {}
-                storage.send("PUT", "CREATE", path, views, overwrite="true", **private).close()
+                try:
+                    storage.send("PUT", "CREATE", path, views, overwrite="false", **private).close()
+                except FileExistsError:
+                    if resent:
+                        raise TransientError("an earlier request has created the file") from None
+                    raise
                 return
             rest = Backlog()
             rest.add(views)
-            if resent:
-                rest.take(min(rest.size, max(0, self._length_on_server() - start)))
+            arrived = min(rest.size, max(0, (found.size or 0) - start)) if found else 0
+            # These bytes could also be an earlier piece, which has arrived a second time.
+            if arrived and storage.open(path).read(start, arrived) != b"".join(rest.take(arrived)):
+                raise OSError("a request arrived twice, and has spoiled a new file")
             if rest.size:
                 storage.send("POST", "APPEND", path, rest.take(rest.size)).close()
 

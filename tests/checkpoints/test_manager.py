@@ -17,6 +17,7 @@ import torch
 
 import archiver
 from archiver.checkpoints import Best, Every, Latest, manager
+from tests.backends import on_azure_too
 from tests.container.generations import generation, number_of
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, forged_manifest, python
@@ -29,6 +30,7 @@ def root(tmp_path):
     return tmp_path / "run"
 
 
+@on_azure_too
 def test_save_list_restore_and_retain_on_every_back_end(backend):
     url, options = backend.url("run"), {"storage_options": backend.options}
     with archiver.Checkpoints(url, keep=[Latest(2)], metadata={"job": 1}, **options) as checkpoints:

@@ -12,7 +12,7 @@ import pytest
 import archiver
 from archiver.storage import locate
 from archiver.storage.base import Sink, Storage
-from tests.backends import Local, Place
+from tests.backends import Local, Place, on_azure_too
 from tests.container.generations import generation, number_of
 from tests.helpers import python
 
@@ -66,6 +66,7 @@ def loaded_number(place):
 
 
 @pytest.mark.parametrize("first", [False, True], ids=["overwrite", "first"])
+@on_azure_too
 def test_a_lost_reply_to_any_storage_call_leaves_old_or_new(place, first):
     fail_each_call(place, "lost-reply", first)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import archiver
+from tests.backends import on_azure_too
 from tests.container.generations import generation, number_of
 from tests.fidelity.corpus import same
 
@@ -72,6 +73,7 @@ def largest_file(backend):
     return max(backend.files(), key=lambda name: len(backend.read(name)))
 
 
+@on_azure_too
 def test_a_missing_part_is_named_with_its_object(backend):
     url, options = backend.url("run"), {"storage_options": backend.options}
     archiver.dump({"model": {"weight": np.zeros(200_000)}, "step": np.arange(3)}, url, **options)

@@ -11,6 +11,7 @@ import torch
 
 import archiver
 from archiver.container.format import chunk_codec
+from tests.backends import on_azure_too
 from tests.container.generations import generation, number_of
 
 
@@ -62,6 +63,7 @@ def test_a_writer_whose_part_was_taken_does_not_commit(backend):
     assert backend.files() == before
 
 
+@on_azure_too
 def test_an_open_archive_never_reads_its_successor(place):
     place.dump(generation(1))
     with place.open() as archive:

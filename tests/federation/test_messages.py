@@ -20,6 +20,7 @@ from archiver import ConflictError, SignatureError
 from archiver.errors import GaveUpError
 from archiver.federation import Federation, Party, receiving
 from archiver.storage.local import LocalStorage
+from tests.backends import on_azure_too
 from tests.federation.parties import ARBITER, GUEST, HOST, PEERS, everyone, join, messages
 from tests.helpers import MIB
 from tests.keys import ALICE_PUB, CAROL, CAROL_PUB
@@ -35,6 +36,7 @@ class Counted:
         return {"some": "state"}
 
 
+@on_azure_too
 def test_an_exchange_on_every_back_end(backend):
     guest, host, arbiter = everyone(backend.url("x"))
     numbers = np.arange(MIB // 4)

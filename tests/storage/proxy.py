@@ -152,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(fault)
         if isinstance(fault, Answer):
             self.answer(fault.status, {"content-length": len(fault.text)})
-            return self.wfile.write(fault.text.encode())
+            return self.wfile.write(b"" if self.command == "HEAD" else fault.text.encode())
         if fault is HOLD:
             proxy.held.append((request, bytes(body)))
         self.close_connection = fault in (RESET, HOLD, LOSE, CUT)

@@ -11,6 +11,7 @@ import archiver
 from archiver.errors import PathInUseError, UsageError
 from archiver.storage import locate
 from tests import backends
+from tests.backends import on_azure_too
 from tests.container.generations import generation, number_of
 from tests.fidelity.corpus import same
 from tests.helpers import MIB
@@ -37,6 +38,7 @@ def test_scan(place):
     assert found.to_pydict() == {"a": [5, 6, 7]}
 
 
+@on_azure_too
 def test_a_buffer_may_change_between_two_dumps(place):
     memory = np.zeros(2 * MIB, "u1")
     with archiver.Pickler(place.url, storage_options=place.options) as pickler:
@@ -64,6 +66,7 @@ def test_a_name_is_not_a_pattern(backend, container, name, monkeypatch):
     assert {file.partition("/")[0] for file in backend.files()} == {name}
 
 
+@on_azure_too
 def test_an_overwrite_touches_only_what_it_wrote(backend):
     for name in ("run1", "run10"):
         archiver.dump(name, backend.url(name))
@@ -77,6 +80,7 @@ def test_an_overwrite_touches_only_what_it_wrote(backend):
     assert len(backend.files()) == 7
 
 
+@on_azure_too
 def test_a_path_keeps_its_container_and_a_foreign_folder_is_refused(backend):
     backend.write("photos/cat.jpg", b"cat")
     archiver.dump(1, backend.url("file"), format="zip")
@@ -124,6 +128,7 @@ def put(sink, data):
     return sink.revision
 
 
+@on_azure_too
 def test_a_create_only_commit_loses_to_a_file_that_is_there(backend):
     storage, folder = locate(backend.url("folder"))
     storage.make_folder(folder)

@@ -1,5 +1,6 @@
 """fsspec's file systems, good and poor, and the URLs that lead to none."""
 
+import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,10 +8,13 @@ from urllib.parse import urlsplit
 
 import fsspec
 import pytest
+from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 import archiver
+from archiver.checkpoints import Latest
 from archiver.errors import MissingLibraryError, PathInUseError, StorageError, UsageError
+from archiver.storage import generic
 from tests.backends import NAMES
 from tests.container.generations import generation, number_of
 
@@ -163,3 +167,43 @@ def test_a_copy_that_ends_late_keeps_its_source(memory, container, monkeypatch):
     archiver.dump(1, url := f"{memory}/{NAMES[container]}")
 
     assert not pending and archiver.load(url) == 1
+
+
+@pytest.fixture
+def real_folders(tmp_path, monkeypatch):
+    """The URL of a bucket whose folders outlive their files, as with a hierarchical namespace."""
+
+    class Store(fsspec.AbstractFileSystem):
+        protocol = scheme = f"test{uuid.uuid4().hex}"
+        disk = DirFileSystem(str(tmp_path), LocalFileSystem(auto_mkdir=True))
+
+    for name in ("info", "ls", "open", "cat_file", "cp_file", "rm_file", "rmdir"):
+        setattr(Store, name, staticmethod(getattr(Store.disk, name)))
+    fsspec.register_implementation(scheme := Store.scheme, Store)
+    monkeypatch.setattr(generic, "_OBJECT_STORES", {scheme})
+    (tmp_path / "bucket").mkdir()
+    return f"{scheme}://bucket"
+
+
+def test_pruned_steps_leave_no_folders(real_folders, tmp_path, container):
+    checkpoints = archiver.Checkpoints(f"{real_folders}/run", keep=Latest(2), format=container)
+    for number in range(6):
+        checkpoints.save(number, number)
+    assert sorted(os.listdir(tmp_path / "bucket/run")) == ["step-00000004", "step-00000005"]
+
+
+def test_a_misspelt_bucket_is_not_a_fresh_start(real_folders):
+    assert archiver.Checkpoints(f"{real_folders}/run").restore() is None
+    with pytest.raises(StorageError, match="no bucket 'buckets'"):
+        archiver.Checkpoints(f"{real_folders}s/run").restore()
+
+
+def test_a_folder_that_cannot_be_listed_is_not_a_fresh_start(tmp_path):
+    def ls(self, path, **options):
+        raise FileNotFoundError(path)
+
+    url = serve(tmp_path, "directory", ls=ls)
+    assert archiver.Checkpoints(url).restore() is None
+    archiver.Checkpoints(tmp_path / NAMES["directory"]).save(1, 1)
+    with pytest.raises(StorageError, match="does not list it"):
+        archiver.Checkpoints(url).restore()

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -10,11 +11,11 @@ import pytest
 
 import archiver
 from archiver.errors import AccessError, MissingLibraryError, StorageError, UsageError
-from archiver.storage import webhdfs
+from archiver.storage import retries, webhdfs
 from tests import backends
 from tests.container.generations import generation, number_of
 from tests.helpers import MIB, python
-from tests.storage.proxy import CUT, LOSE, Proxy, Refuse
+from tests.storage.proxy import CUT, HOLD, LOSE, Answer, Proxy, Refuse
 
 both_clients = pytest.mark.parametrize("backend", ["hdfs", "webhdfs"], indirect=True)
 
@@ -148,3 +149,60 @@ def test_a_gateway_that_ignores_rename_options_loses_nothing(monkeypatch):
     with pytest.raises(archiver.ConflictError):
         place.dump(3)
     assert place.load() == 1 and place.backend.files() == before
+
+
+@pytest.fixture
+def gateway():
+    """A proxy before the NameNode. Its `data` stands before the DataNode, with the same faults."""
+    root = backends.WebHdfs().root
+    with Proxy(root) as proxy, Proxy(root) as proxy.data:
+
+        def reroute(url):
+            netloc = urlsplit(url).netloc
+            chosen = proxy if netloc == proxy.upstream else proxy.data
+            chosen.upstream = netloc
+            return url.replace(netloc, urlsplit(chosen.url).netloc, 1)
+
+        proxy.data.reset(lambda request: proxy.fault(request))
+        proxy.options = {"data_proxy": reroute}
+        yield proxy
+
+
+PAGES = [Answer("<html>Wait</html>"), Answer("<html>Gone</html>", 404), Answer('{"login": true}')]
+
+
+@pytest.mark.parametrize("operation", ["LISTSTATUS", "GETFILESTATUS", "OPEN"])
+def test_a_gateways_page_is_not_a_fresh_start(gateway, operation, monkeypatch):
+    monkeypatch.setattr(retries, "ATTEMPTS", 2)
+    archiver.Checkpoints(url := backends.WebHdfs().url("run")).save(1, "state")
+    for page in PAGES:
+        gateway.reset(lambda request, p=page: p if f"op={operation}" in request.query else None)
+        with pytest.raises(StorageError):
+            archiver.Checkpoints(url, storage_options=gateway.options).restore()
+
+
+def test_a_gateways_page_is_not_a_commit(gateway):
+    place = backends.Place(backends.WebHdfs(), "zip")
+    gateway.reset(lambda request: PAGES[0] if "op=RENAME" in request.query else None)
+    with pytest.raises(StorageError, match="gateway"):
+        archiver.dump(1, place.url, storage_options=gateway.options)
+
+
+def test_late_webhdfs_requests_undo_nothing(gateway, monkeypatch):
+    def fault(request):
+        if request.size > MIB and not gateway.data.held:
+            return HOLD  # The first piece of a part.
+        if "op=RENAME" in request.query and "manifest" in request.query and not gateway.held:
+            return HOLD
+        if "op=RENAME" in request.query and "version" in request.query:
+            statuses.extend(gateway.deliver())  # The commit comes again as the version is staged.
+
+    monkeypatch.setattr(webhdfs, "PIECE_BYTES", MIB)
+    url, original, statuses = backends.WebHdfs().url("a"), np.arange(9 * MIB // 8), []
+    gateway.reset(fault)
+    archiver.dump(original, url, storage_options=gateway.options)
+    with suppress(ConnectionError):  # The DataNode may refuse before it has read the body.
+        gateway.data.deliver()
+
+    assert statuses == [404] and len(gateway.data.held) == 1
+    assert (archiver.load(url) == original).all()

@@ -45,6 +45,8 @@ class OtherFile(NamedTuple):
     file: SourceFile
     zip: ZipFiles | None = None
     """Its files, if it is a zip."""
+    location: Location | None = None
+    """Where it was opened. Its neighbours are read through the same back end."""
 
 
 class OtherFolder(NamedTuple):
@@ -184,12 +186,12 @@ def open_file(source: Source, url: str, location: Location | None) -> ContainerR
                 + RESTORE
             )
         if not _is_zip(file):
-            return OtherFile(url, file)
+            return OtherFile(url, file, None, location)
         from archiver.container.files.zip_reader import ZipFiles, ZipReader
 
         files = ZipFiles(file, url)
         if not files.folders_with(manifest.NAME):
-            return OtherFile(url, file, files)
+            return OtherFile(url, file, files, location)
         return ZipReader(files, location)
     except BaseException:
         source.close()

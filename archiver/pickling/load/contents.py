@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -40,7 +39,7 @@ from archiver.pickling.formats.pickle_files import PickleFile
 from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import Parser
 from archiver.runtime.gc_pause import gc_paused
-from archiver.storage import StorageOptions, is_device, locate
+from archiver.storage import StorageOptions
 from archiver.storage.base import Buffer, Location
 from archiver.storage.fileobj import MemorySource
 
@@ -77,7 +76,7 @@ class Contents:
             from archiver.pickling.formats import detection, safetensors_files
 
             if isinstance(found, OtherFile):
-                location = _location(path, storage_options)
+                location = None if is_open else found.location
                 self.files = {found.file: location} if location else {}
                 if tensors := safetensors_files.recognise(found, path, location):
                     found, self._metadata = tensors, tensors.metadata
@@ -258,11 +257,6 @@ class Contents:
         """Return the writer's version of Python, if its bytecode would not run here."""
         version = self.manifest.content.writer["python"] if self.manifest else sys.version
         return None if version.split(".")[:2] == sys.version.split(".")[:2] else version
-
-
-def _location(path: Any, storage_options: StorageOptions) -> Location | None:
-    location = locate(path, storage_options) if isinstance(path, str | os.PathLike) else None
-    return None if location is None or is_device(location) else location
 
 
 def _not_signed(found: OtherFile | OtherFolder) -> SignatureError:
