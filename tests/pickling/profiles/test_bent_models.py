@@ -1,5 +1,6 @@
 """A model whose state has been changed is refused, or predicts without crashing."""
 
+import copy
 import copyreg
 import io
 import json
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from sklearn.cluster._kmeans import _kmeans_single_lloyd
 from sklearn.utils import Bunch
 
@@ -178,6 +180,25 @@ def test_a_tree_that_is_wider_than_its_ensemble_refuses_to_predict(name):
     model = round_trip(bent(name, "estimators_/0", wide), trusted=[PROFILE])
     with pytest.raises(ValueError, match="expecting 200 features"):
         model.predict(X)
+
+
+@pytest.mark.parametrize("form", [np.array, sparse.csr_array])
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_a_graph_of_neighbors_has_no_column_out_of_range(metric, form):
+    model = make("KNeighborsTransformer").set_params(algorithm="brute", metric=metric).fit(form(X))
+    huge = np.where(X.mean() < X, 1e308, -1e308)
+    model._fit_X = form(huge)
+    assert round_trip(model, trusted=[PROFILE]).transform(form(huge[:2])).indices.min() >= 0
+    for changes in (
+        {"_fit_X": form(X * np.nan)},
+        {"metric": "nan_euclidean"},
+        {"effective_metric_": "canberra"},
+        {"effective_metric_params_": {"w": -np.ones(4)}},
+        {"effective_metric_params_": {"p": np.nan}},
+    ):
+        vars(changed := copy.copy(model)).update(changes)
+        with pytest.raises(archiver.RefusedError, match=r"not finite|could be NaN"):
+            round_trip(changed, trusted=[PROFILE])
 
 
 def test_listing_a_class_beside_the_profile_keeps_its_checks():

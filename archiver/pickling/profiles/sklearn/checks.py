@@ -36,6 +36,8 @@ _MAX_CLUSTERS = 1 << 22  # The C code multiplies their number by 256 in an int.
 _LABELS = "biufUSOMm"
 _NUMBERS: tuple[type, ...] = (Number, np.generic, np.ndarray)
 _LINKS = ("HalfLogitLink", "IdentityLink", "LogLink", "LogitLink")
+_NEVER_NAN = "chebyshev cityblock euclidean infinity l1 l2 manhattan minkowski p sqeuclidean"
+"""The metrics that give no NaN for finite points, if they have no weights."""
 
 
 def _checks(bases: str, when: str | None = None) -> Callable[[Check], Check]:
@@ -217,6 +219,27 @@ def _neighbors(model: Any, state: State) -> None:
         if state[name] is not None:
             state[name] = dict(expect(state[name], dict))
             require(state[name].keys() <= {"p", "w", "V", "VI"}, f"{name} has an unknown key")
+
+
+@_checks("KNeighborsTransformer", "_fit_method")
+def _neighbors_graph(model: Any, state: State) -> None:
+    """After a distance of NaN, a search by brute force gives -1, which becomes a column number."""
+    from sklearn.metrics._pairwise_distances_reduction import ArgKmin
+
+    metric, data = state["effective_metric_"], state["_fit_X"]
+    if state["_fit_method"] != "brute" or metric not in ArgKmin.valid_metrics():
+        return
+    options = state["effective_metric_params_"] or {}
+    fits = metric in _NEVER_NAN.split() and state["metric"] != "nan_euclidean"
+    fits = fits and options.get("w") is None and isinstance(options.get("p", 2), Number)
+    require(fits and options.get("p", 2) > 0, "with this metric, a distance could be NaN")
+    if not sparse.issparse(data):
+        values = own(state, "_fit_X", "biuf", None, None)
+    elif data.format == "csr":
+        values = own(vars(data), "data", "biuf", None)
+    else:
+        return
+    require(np.isfinite(values).all(), "_fit_X is not finite")
 
 
 @_checks("KNeighborsClassifier RadiusNeighborsClassifier", "_fit_method")
