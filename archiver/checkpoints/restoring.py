@@ -45,6 +45,7 @@ class Restoring:
         """The values that are loaded anew. `_built` then has them in the same order."""
         self._sharded: dict[tuple[int, ...], list[Any]] = {}
         """The state's distributed tensors, by shape."""
+        self._generators: list[tuple[Any, Node, _Result]] = []
         self._last: list[Callable[[], object]] = []
         self.skipped: list[str] = []
         """The places of the `PerRank` values that another number of ranks saved."""
@@ -68,6 +69,10 @@ class Restoring:
                 match()
             self._raise_faults()
             self._built = building.build([each.raw for each in self._wanted])
+            for target, saved, result in self._generators:
+                if type(result()) is not type(target):
+                    self._fault(saved, f"was saved as {saved.type}, not as {type(target).__name__}")
+            self._raise_faults()
             Transfer(contents, self._options.verify, meter).run(self._moves)
         if contents.manifest and per_rank.NAME_IN_STREAM in contents.manifest.content.names:
             own = partial(per_rank.own_values, ranks=self._ranks, skipped=self.skipped)
@@ -96,7 +101,7 @@ class Restoring:
         return partial(lambda index: self._built[index], len(self._wanted) - 1)
 
     def _match(self, target: Any, node: Node) -> _Result:
-        if _is_generator(target) or not _has_parts(target):
+        if not _has_parts(target):
             return partial(_updated, target, self._load(node))
         if node.is_mapping and (found := selection.entry(node, per_rank.KEY)):
             if len(values := found.items()) != self._ranks.size:
@@ -107,6 +112,9 @@ class Restoring:
             return partial(
                 _call, partial(setattr, target, "value"), target, self._match(target.value, node)
             )
+        if _is_generator(target):
+            self._generators.append((target, node, loaded := self._load(node)))
+            return partial(_updated, target, loaded)
         if _is_array(target):
             return self._match_array(target, node)
         if nesting.is_stateful(target):

@@ -88,6 +88,16 @@ def test_arrays_lists_and_generators_are_filled_and_the_rest_is_replaced(checkpo
     assert draws[0] == draws[1]
 
 
+def test_a_generator_is_set_or_else_refused(checkpoints):
+    saved = {"own": PerRank(random.Random(1)), "raw": torch.get_rng_state(), "w": np.ones(1)}
+    checkpoints.save(1, saved)
+    checkpoints.restore_into({"own": (ours := random.Random())})
+    assert ours.random() == random.Random(1).random()
+    with pytest.raises(MismatchError, match=r"\['raw'\] was saved as torch.Tensor, not as Gen"):
+        checkpoints.restore_into(state := {"raw": torch.Generator(), "w": np.zeros(1)})
+    assert not state["w"].any()
+
+
 def test_every_mismatch_is_named_and_nothing_changes(checkpoints):
     ones = {name: torch.ones(2) for name in ("fits", "shape", "extra", "meta")}
     checkpoints.save(1, {"model": {**ones, "kind": 1, "dtype": np.ones(2)}, "step": 1})
