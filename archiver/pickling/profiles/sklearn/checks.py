@@ -236,7 +236,7 @@ def _neighbors_graph(model: Any, state: State) -> None:
     if not sparse.issparse(data):
         values = own(state, "_fit_X", "biuf", None, None)
     elif data.format == "csr":
-        values = own(vars(data), "data", "biuf", None)
+        values = data.data = data.data.copy()
     else:
         return
     require(np.isfinite(values).all(), "_fit_X is not finite")
