@@ -1,15 +1,17 @@
-"""Many small arrays share stores, and still load as the separate arrays that they were."""
+"""Many small arrays or labels share stores, and still load as separate objects."""
 
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import archiver
 from archiver import kinds
 from tests.fidelity.corpus import same
-from tests.helpers import forge_stream, forged_manifest, round_trip
+from tests.helpers import forge_stream, forged_manifest, python, round_trip
 from tests.pickling.test_trust import Reduces
+from tests.release.released_code import check_out_release
 
 CODES = ["f8", ">i4", "?", "c16", "M8[s]", "U3", "q", "V5", np.dtype("f4", metadata={"unit": "m"})]
 
@@ -65,3 +67,31 @@ def test_a_stream_cannot_fill_memory_with_copies(tmp_path):
     forge_stream(tmp_path, pickle.dumps(calls))
     copies = {id(each) for each in archiver.load(tmp_path) if each.flags.owndata}
     assert len(copies) < 10
+
+
+def frames_with_equal_labels():
+    labels = [["a", "b"], ["a", "b"], ["b", "a"], pd.Index(["a", "b"], dtype="string"), ["a", "b"]]
+    frames = [pd.DataFrame([[n, 0.5]], columns=each) for n, each in enumerate(labels)]
+    frames[-1].columns.name = "named"
+    return frames
+
+
+def test_equal_labels_share_a_store_and_load_apart():
+    frames = frames_with_equal_labels()
+    first, second, *_ = loaded = round_trip(frames)
+    same(frames, loaded)
+    first.columns.name = "changed"
+    first.columns._values[0] = "changed"
+    same(frames[1], second)
+
+
+def test_the_first_release_reads_shared_stores(tmp_path):
+    obj = small_arrays(), [np.float32(1.5), np.int64(2)], frames_with_equal_labels()
+    archiver.dump(obj, tmp_path / "a", durable=False)
+    script = """
+        import archiver, pickle, sys
+        assert not hasattr(archiver, "load_into")
+        pickle.dump(archiver.load("a"), open("loaded.pkl", "wb"), 5)
+    """
+    python(script, cwd=check_out_release(tmp_path))
+    same(pickle.loads(pickle.dumps(obj, 5)), pickle.loads((tmp_path / "loaded.pkl").read_bytes()))

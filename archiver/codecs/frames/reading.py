@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from typing import Any, cast
 
@@ -21,6 +21,16 @@ from archiver.codecs.frames.layouts import Layout, layout_of
 from archiver.codecs.frames.writing import KIND, FrameMeta
 from archiver.container.format.records import ALIGNMENT, Store, View
 from archiver.container.read.reader import Read
+
+_CACHED_SCHEMA_BYTES = 16 << 10
+
+
+def _schema(text: str) -> pa.Schema:
+    return schemas.decode(base64.b64decode(text, validate=True))
+
+
+_recent_schema = lru_cache(16)(_schema)
+"""Many small frames often have one schema."""
 
 
 class FrameStore:
@@ -39,7 +49,8 @@ class FrameStore:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        schema = schemas.decode(base64.b64decode(self.meta["schema"], validate=True))
+        text = self.meta["schema"]
+        schema = _recent_schema(text) if len(text) <= _CACHED_SCHEMA_BYTES else _schema(text)
         require(all(len(cells) == len(schema) for cells in self.cells), "a partition lacks columns")
         return schema
 

@@ -33,6 +33,7 @@ _FLAT_INDEXES = (
     pd.TimedeltaIndex,
 )
 UNNAMED = "values"
+_MOST_SHARED_LABELS, _MOST_SHARED_BYTES = 256, 16 << 10
 
 
 class Columns:
@@ -187,14 +188,43 @@ def _reduce_series(series: pd.Series, saver: Saver) -> Any:
     return _with_state(kinds.pandas_series, args, series, columns)
 
 
+class _Labels:
+    """Equal short indexes of text, such as the column labels of many frames, share one store.
+
+    Each still loads as an index of its own, since Arrow's memory is never changed.
+    """
+
+    def __init__(self) -> None:
+        self.arguments: dict[Any, tuple[Any, ...]] = {}
+
+    def plan(self, saver: Saver) -> None:
+        pass
+
+
+def _labels_key(index: pd.Index) -> tuple[Any, ...] | None:
+    if type(index) is not pd.Index or index.name is not None or len(index) > _MOST_SHARED_LABELS:
+        return None
+    if type(array := index._values) is not pd.arrays.ArrowStringArray:
+        return None
+    values = array.__arrow_array__()
+    if values.get_total_buffer_size() > _MOST_SHARED_BYTES:
+        return None
+    return array.dtype.na_value is pd.NA, values.type.id, *values.to_pylist()
+
+
 def _reduce_index(index: pd.Index, saver: Saver) -> Any:
     if type(index) is pd.RangeIndex:
         return kinds.pandas_range, (index.start, index.stop, index.step, index.name)
+    key, known = _labels_key(index), saver.collector(_Labels).arguments
+    if key in known:
+        return kinds.pandas_index, known[key]
     columns = Columns()
     if (recipe := columns.add_index(index)) is index:
         return NotImplemented
-    view = _flat_view(index, columns.names)
-    return kinds.pandas_index, (*columns.save(saver, view, len(index)), recipe)
+    arguments = *columns.save(saver, _flat_view(index, columns.names), len(index)), recipe
+    if key:
+        known[key] = arguments
+    return kinds.pandas_index, arguments
 
 
 def _reduce_array(array: Any, saver: Saver) -> Any:

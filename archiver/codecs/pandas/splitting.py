@@ -133,7 +133,9 @@ def _zone_name(zone: Any) -> str:
 def _arrow(array: Any, name: str) -> Split:
     values = array.__arrow_array__()
     writing.check(name, values)
-    kind = schemas.without_classes(pa.field("", values.type)).type
+    kind = values.type
+    if kind.id not in layouts.TEXT_AS_BINARY:
+        kind = schemas.without_classes(pa.field("", kind)).type
     return Split(Stored(kind, writing.arrow_column(values), "arrow:"), array.dtype)
 
 

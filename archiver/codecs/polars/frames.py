@@ -6,7 +6,7 @@ that is what it holds.
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -26,11 +26,32 @@ from archiver.container.format.records import View
 
 _KEPT_METADATA = (b"_PL_ENUM", b"_PL_CATEGORICAL")
 _ZERO_COPY = (Layout.FIXED, Layout.BITS)
+_SIMPLE = {
+    **{
+        getattr(pl, name): getattr(pa, name.lower())()
+        for name in "Int8 Int16 Int32 Int64 UInt8 UInt16 UInt32 UInt64 Float32 Float64".split()  # noqa: SIM905
+    },
+    pl.Boolean: pa.bool_(),
+    pl.String: pa.large_string(),
+}
+"""The commonest dtypes, with their types in a store. They need no conversion and no metadata."""
+_SIMPLE_IDS = {kind.id for kind in _SIMPLE.values()}
+_newest = cache(pl.CompatLevel.newest)
 
 
 class _Loaded(NamedTuple):
     rows: int
     columns: list[list[pl.Series]]
+
+
+class _Dtypes:
+    """One object for each simple dtype, which the stream then has only once."""
+
+    def __init__(self) -> None:
+        self.simple: dict[type, Any] = {}
+
+    def plan(self, saver: Saver) -> None:
+        pass
 
 
 def field_of(name: str, dtype: Any) -> pa.Field:
@@ -40,7 +61,18 @@ def field_of(name: str, dtype: Any) -> pa.Field:
     return empty.to_arrow(compat_level=pl.CompatLevel.oldest()).schema.field(0)
 
 
+def _simple_column(series: pl.Series, kind: pa.DataType) -> Column:
+    def take(start: int, stop: int) -> pa.Array:
+        return series.slice(start, stop - start).to_arrow(compat_level=_newest())
+
+    if layout_of(kind) in _ZERO_COPY:
+        return Column(take, max(1, kind.bit_width // 8))
+    return Column(take, lambda start, stop: encoding.weight(take(start, stop)))
+
+
 def column_of(series: pl.Series) -> tuple[pa.Field, Column]:
+    if (kind := _SIMPLE.get(type(series.dtype))) is not None:
+        return pa.field(series.name, kind), _simple_column(series, kind)
     dtype, field = dtypes.storable(series.dtype), field_of(series.name, series.dtype)
     # Otherwise a slice's dictionary would have the values of all of its parent's lists.
     must_copy = field.type.num_fields and writing.has_dictionary(field.type)
@@ -48,7 +80,7 @@ def column_of(series: pl.Series) -> tuple[pa.Field, Column]:
     def take(start: int, stop: int) -> pa.Array:
         rows = series.slice(start, stop - start)
         rows = rows.gather(pl.int_range(len(rows), eager=True)) if must_copy else rows
-        return dtypes.converted(rows, dtype).to_arrow(compat_level=pl.CompatLevel.newest())
+        return dtypes.converted(rows, dtype).to_arrow(compat_level=_newest())
 
     if any(
         pa.types.is_decimal(kind) or pa.types.is_time(kind) for kind in schemas.walk(field.type)
@@ -61,10 +93,14 @@ def column_of(series: pl.Series) -> tuple[pa.Field, Column]:
 
 
 def save(view: View, columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]:
-    stored, described, objects = [], [], []
+    stored, described, objects, shown = [], [], [], []
+    known = saver.collector(_Dtypes).simple
     for series in columns:
-        items, flags = None, series.flags
-        if series.dtype == pl.Object:
+        items, flags, dtype = None, series.flags, series.dtype
+        if type(dtype) in _SIMPLE:
+            dtype = known.setdefault(type(dtype), dtype)
+        shown.append((series.name, str(dtype)))
+        if isinstance(dtype, pl.Object):
             items = series.to_list()
             objects.append(series.name)
         else:
@@ -72,9 +108,9 @@ def save(view: View, columns: list[pl.Series], saver: Saver) -> tuple[Any, ...]:
         order = (
             "ascending" if flags["SORTED_ASC"] else "descending" if flags["SORTED_DESC"] else None
         )
-        described.append((series.name, series.dtype, order, items))
+        described.append((series.name, dtype, order, items))
     view["library"] = "polars"
-    view["columns"] = [(each.name, str(each.dtype)) for each in columns]
+    view["columns"] = shown
     schema = pa.schema([field for field, _ in stored])
     rows = Rows(view["shape"][0], [column for _, column in stored])
     return writing.save(saver, view, schema, rows, {"objects": objects}), described
@@ -106,18 +142,22 @@ def cleaned(field: pa.Field) -> pa.Field:
 
 
 def read_frame(fetch: Fetch, view: View) -> _Loaded:
-    def keep(parts: list[Any], partition: int, schema: pa.Schema, array: pa.Array) -> None:
+    def keep(parts: list[Any], partition: int, field: pa.Field, array: pa.Array) -> None:
         with dtypes.refusals():
-            table = pa.Table.from_arrays([array], schema=schema)
-            parts[partition] = pl.from_arrow(table, rechunk=False).to_series()
+            if field.type.id in _SIMPLE_IDS and not field.metadata:
+                parts[partition] = pl.Series("", array)
+            else:
+                table = pa.Table.from_arrays([array], schema=pa.schema([field]))
+                parts[partition] = pl.from_arrow(table, rechunk=False).to_series()
 
     loaded = _Loaded(fetch.frame.rows, [])
     for column, stored in enumerate(fetch.frame.schema):
-        field = schemas.map_fields(stored, cleaned)
+        is_simple = stored.type.id in _SIMPLE_IDS and not stored.metadata
+        field = stored if is_simple else schemas.map_fields(stored, cleaned)
         parts: list[Any] = [None] * len(fetch.frame.partitions)
         transient = layout_of(field.type) not in _ZERO_COPY
         for partition in fetch.frame.partitions:
-            use = partial(keep, parts, partition, pa.schema([field]))
+            use = partial(keep, parts, partition, field)
             fetch.array(partition, column, field.type, use, transient=transient)
         loaded.columns.append(parts)
     return loaded
@@ -153,7 +193,9 @@ def build_frame(loader: Loader, number: Any, described: Any, cls: Any = None) ->
         rows, columns = _columns(loader, number, described)
         if not columns:
             return as_class(pl.DataFrame(height=rows) if rows else pl.DataFrame(), cls)
-        return as_class(pl.DataFrame({series.name: series for series in columns}), cls)
+        by_name = {series.name: series for series in columns}
+        # A list is faster, but polars would make up a name in place of an empty one.
+        return as_class(pl.DataFrame(by_name if "" in by_name else [*by_name.values()]), cls)
 
 
 def _build_series(loader: Loader, number: Any, described: Any, cls: Any = None) -> pl.Series:
