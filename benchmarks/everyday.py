@@ -19,7 +19,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import joblib
@@ -46,13 +46,18 @@ class Status(enum.Enum):
     OPEN, PAID = 1, 2
 
 
+class Line(NamedTuple):
+    item: str
+    amount: int
+
+
 @dataclasses.dataclass
 class Order:
     key: uuid.UUID
     day: datetime.date
     status: Status
     total: decimal.Decimal
-    lines: list[tuple[str, int]]
+    lines: list[Line]
 
 
 def dicts(count: int) -> Any:
@@ -103,7 +108,7 @@ def forest(count: int) -> Any:
 def orders(count: int) -> Any:
     def order(n: int) -> Order:
         day = START.date() + datetime.timedelta(days=n % 1000)
-        lines = [(f"item {n + line}", line) for line in range(3)]
+        lines = [Line(f"item {n + line}", line) for line in range(3)]
         return Order(uuid.UUID(int=n), day, Status(1 + n % 2), decimal.Decimal(n) / 100, lines)
 
     return [order(n) for n in range(count)]
@@ -140,8 +145,8 @@ COMMON = {
     "trees in a random forest": (200, forest),
 }
 MIXED = {
-    "polars frames of 10 rows": (5_000, polars_frames),
-    "orders, with UUIDs, dates, enums and decimals": (20_000, orders),
+    "polars frames of 10 rows": (2_000, polars_frames),
+    "orders, with UUIDs, enums and named tuples": (20_000, orders),
     "results of runs, with paths, scalars and arrays": (5_000, runs),
     "tuples in an index of words": (200_000, index),
 }

@@ -40,6 +40,9 @@ class Link:
         return "Link"
 
 
+Pair = collections.namedtuple("Pair", "a b")
+
+
 class Colour(enum.Enum):
     RED, BLUE = 1, "blue"
 
@@ -54,7 +57,7 @@ def script_class():
 
 
 def trusted():
-    return [Point, Frozen, Link, Colour, script_class()]
+    return [Point, Frozen, Link, Colour, Pair, script_class()]
 
 
 def values():
@@ -70,7 +73,7 @@ def values():
         *(collections.OrderedDict(a=1), collections.Counter("aab")),
         *(collections.defaultdict(list, a=[1]), collections.defaultdict()),
         *(argparse.Namespace(a=[1]), types.SimpleNamespace(b={2})),
-        *(Point(1), Frozen((2,)), Link(), Colour.RED, Colour.BLUE),
+        *(Point(1), Frozen((2,)), Link(), Colour.RED, Colour.BLUE, Pair(1, [2])),
     ]
 
 
@@ -106,6 +109,7 @@ def change(files, mutator, donor):
             [known, value, use, pickle.POP, ours[at]],
             [ours[at], pickle.POP, value],
             [known, known, value, b"\x86R0", ours[at]],
+            [mutator.in_place(ours[at])],
             theirs[start : start + mutator.randrange(12)],
         ]
     )

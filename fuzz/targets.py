@@ -147,7 +147,7 @@ TARGETS = {
     ),
     "unpickler": ContainerWriter(seeds.streams, [_change_stream], _each(_select, _load)),
     "sealed": ContainerWriter(
-        sealed.seeds, [*[sealed.change] * 6, _change_stream, forging.change_record], sealed.use
+        sealed.seeds, [*[sealed.change] * 7, forging.change_record], sealed.use
     ),
     "codecs": ContainerWriter(
         seeds.stores,

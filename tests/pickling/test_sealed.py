@@ -17,7 +17,18 @@ from archiver.codecs.core import table
 from archiver.pickling.load import sealed
 from fuzz import forging, memory
 from fuzz.mutations import opcodes_of
-from fuzz.sealed import Colour, Frozen, Link, Point, load, objects, on_both_paths, script_class
+from fuzz.sealed import (
+    Colour,
+    Frozen,
+    Link,
+    Pair,
+    Point,
+    load,
+    objects,
+    on_both_paths,
+    script_class,
+)
+from fuzz.sealed import trusted as everyday_classes
 from fuzz.sealed import values as every_value
 from tests import expendable
 from tests.fidelity.exact import same
@@ -91,12 +102,13 @@ def unusual_objects():
         *(hooked, setter, Slotted(1), {Frozen(1), Frozen(2)}, {uuid.UUID(int=1): 1}),
         *(Point, [dt.date], Point(Colour), script_class(), [link, vars(link)]),
         *(collections.deque([1]), np.array([None]), collections.defaultdict(Point)),
+        *(Pair((1,), 2), Pair(Pair(1, 2), 3)),
     ]
 
 
 @pytest.mark.parametrize("beside_a_definition", [False, True])
 def test_anything_else_goes_through_the_graph_and_runs_once(beside_a_definition):
-    trusted = [Point, Frozen, Link, Colour, script_class(), Hooked, Slotted, WithSetter, set_x]
+    trusted = [*everyday_classes(), Hooked, Slotted, WithSetter, set_x]
     arrays = [np.full(2, n) for n in range(32)]
     for unusual in unusual_objects():
         obj = [arrays, script_class()(1) if beside_a_definition else None, unusual]
@@ -147,7 +159,7 @@ def test_a_state_is_checked_as_it_is_when_the_stream_ends():
 
 def test_no_rule_of_a_value_takes_a_tuple():
     """The arguments of their calls are not measured."""
-    for value in (each for each in every_value() if not isinstance(each, dict)):
+    for value in (each for each in every_value() if not isinstance(each, dict | Pair)):
         stream = opcodes(value)
         for raw, argument in opcodes_of(stream + b".") if stream.endswith(b"R\x94") else ():
             if argument is not None and stream.count(raw) == 1:

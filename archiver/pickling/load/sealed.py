@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import copyreg
 import io
+import itertools
 import pickle
 import sys
 import uuid
@@ -25,7 +26,7 @@ from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.stand_ins import StandIns, irregular
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse import python2
-from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, MAIN_CLASS
+from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, MAIN_CLASS, NAMED_TUPLE
 from archiver.pickling.parse.parser import CLASS_MAKERS
 from archiver.pickling.parse.recording import Irregular, Recording
 
@@ -41,6 +42,7 @@ VALUES = frozenset(
 """Their rules take no container, and make a value that no opcode but BUILD can change."""
 _HOLDERS = frozenset({"argparse.Namespace", "collections.OrderedDict", "types.SimpleNamespace"})
 _FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (dict, float, int, list, set, str)}
+_TUPLES = itertools.repeat(tuple)
 _DATA = IMMUTABLE | CONTAINERS
 _MOST_DEFAULT_DICTS = 16
 """CPython frees these by recursion, so a long chain of them must not even be made."""
@@ -88,6 +90,7 @@ class _Attempt:
         self._stand_ins = StandIns()
         self._by_name: dict[tuple[str, str], type] = {}
         self._factories: dict[int, type] = {}
+        self._named_tuples: dict[int, Any] = {}
         self._recording: Recording | None = None
         self._blanks: dict[int, tuple[type, list[Any]]] = {}
         """By the id of a trusted class's stand-in: the class, and the stand-in's instances."""
@@ -181,6 +184,7 @@ class _Attempt:
             return add(partial(self._zone, rule_for(name).build))
         calls: dict[str, Callable[..., Any]] = {
             MAIN_CLASS: self._main_class,
+            NAMED_TUPLE: self._named_tuple,
             "collections.Counter": self._counter,
             "collections.defaultdict": self._default_dict,
         }
@@ -190,17 +194,21 @@ class _Attempt:
         if stand_ins.is_plain_enum(cls):
             members = cls._value2member_map_
             return self._stand_ins.add(lambda value: members[rules.expect(value, int, str)])
+        if stand_ins.is_plain_named_tuple(cls):
+            self._named_tuples[id(stand_in := self._stand_ins.add())] = cls
+            return stand_in
         if not stand_ins.is_plain_class(cls):
             return None
         blanks: list[Any] = []
         keep, new = blanks.append, object.__new__
 
         def new_blank(stand_in: type) -> Any:
-            keep(blank := new(stand_in))
+            blank: Any = new(stand_in)
+            keep(blank)
             return blank
 
-        members: dict[str, Any] = {} if stand_ins.hashes_by_identity(cls) else {"__hash__": None}
-        stand_in = self._stand_ins.add(new=new_blank, **members)
+        hashing: dict[str, Any] = {} if stand_ins.hashes_by_identity(cls) else {"__hash__": None}
+        stand_in = self._stand_ins.add(new=new_blank, **hashing)
         self._blanks[id(stand_in)] = cls, blanks
         return stand_in
 
@@ -225,6 +233,15 @@ class _Attempt:
 
     def _zone(self, build: Any, key: Any, is_cached: Any) -> Any:
         return build(self._loader, key, rules.expect(is_cached, bool, int))
+
+    def _named_tuple(self, stand_in: Any, fields: Any, *items: Any) -> Any:
+        """Neither these arguments nor the result are measured, so no item may be a tuple."""
+        cls = self._named_tuples[id(stand_in)]
+        if type(fields) is not tuple or fields != cls._fields or len(items) != len(fields):
+            raise Irregular
+        if True in map(isinstance, items, _TUPLES):
+            raise Irregular
+        return tuple.__new__(cls, items)
 
     def _default_dict(self, *factory: Any) -> Any:
         self._default_dicts += 1

@@ -17,7 +17,7 @@ set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
 _INSTANCE_HOOKS = ("__setstate__", "__getattr__", "__del__")
 _MEMBER_HOOKS = frozenset(
     {"__hash__", "__eq__", "__bool__", "__call__", "__getattr__", "__getattribute__"}
-    | {"__setitem__", "add", "append", "extend"}
+    | {"__del__", "__len__", "__setitem__", "add", "append", "extend"}
 )
 
 
@@ -68,7 +68,8 @@ class _Plain:
 
 def is_plain_class(cls: Any) -> bool:
     """Whether pickle makes an instance by filling its `__dict__`, and runs none of its code."""
-    if not isinstance(cls, type) or inspect.isabstract(cls) or cls.__new__ is not object.__new__:
+    new: Any = cls.__new__ if isinstance(cls, type) else None
+    if new is not object.__new__ or inspect.isabstract(cls):
         return False
     own = [vars(base) for base in cls.__mro__[:-1]]
     if any(name in each for each in own for name in (*_INSTANCE_HOOKS, "__getattribute__")):
@@ -88,7 +89,17 @@ def hashes_by_identity(cls: Any) -> bool:
 
 def is_plain_enum(cls: Any) -> bool:
     """Whether no opcode can run code of the class's own on one of its members."""
-    if type(cls) is not enum.EnumMeta or built_in_base(cls) not in (object, int, str):
+    is_enum = type(cls) is enum.EnumMeta and built_in_base(cls) in (object, int, str)
+    return is_enum and _has_no_hooks(cls)
+
+
+def is_plain_named_tuple(cls: Any) -> bool:
+    """Whether `tuple` can make an instance, and no opcode can run code of the class's own on it."""
+    if type(cls) is not type or not issubclass(cls, tuple) or not _has_no_hooks(cls):
         return False
+    return str(getattr(cls.__new__, "__module__", "")).startswith("namedtuple_")
+
+
+def _has_no_hooks(cls: type) -> bool:
     own = (base for base in cls.__mro__ if base.__module__ not in ("enum", "builtins"))
     return all(_MEMBER_HOOKS.isdisjoint(vars(base)) for base in own)
