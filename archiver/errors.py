@@ -131,6 +131,10 @@ class TableError(ArchiveError, RuntimeError):
     """A table is missing, taken or damaged, its session has stopped, or a worker has died."""
 
 
+class CorruptTableError(TableError, CorruptArchiveError):
+    """The files of a named table are damaged."""
+
+
 class MissingTableError(TableError):
     """No table has the name."""
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import threading
 import weakref
@@ -27,6 +29,18 @@ SMALLEST_MAP_BYTES = 16 << 20
 _MOST_OPEN = 48
 """The limit on open environments, at three descriptors each. Those with readers may exceed it."""
 _MOST_READERS = 2048
+
+_READ_ALL = """
+import contextlib, lmdb, os, sys
+with contextlib.suppress(ImportError):
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+with lmdb.open(sys.argv[1], subdir=False, readonly=True) as environment:
+    environment.copyfd(os.open(os.devnull, os.O_WRONLY), compact=True)  # Reads the free list too.
+    with environment.begin() as transaction:
+        for row in transaction.cursor():
+            pass
+"""
 
 LMDB_LOCK = threading.RLock()
 """Hold this for every use of LMDB, but never while waiting for a file lock."""
@@ -99,8 +113,22 @@ class Environment:
         # Size the map by the pages in use, not by the file. On Windows the file is as large as the
         # map, so it would double each time it is opened.
         used = (self.handle.info()["last_pgno"] + 1) * self.handle.stat()["psize"]
+        if os.path.getsize(self.path) < used and not self._lacks_only_free_pages():
+            self.close()
+            raise lmdb.InvalidError(f"{self.path} is cut short")
         if 2 * used > size:
             self.handle.set_mapsize(_rounded(2 * used))
+
+    def _lacks_only_free_pages(self) -> bool:
+        """LMDB maps its file, so reading a page that the file lacks kills the process.
+
+        A whole file can also be short: LMDB does not write pages that it frees in the transaction
+        that made them. Only a read of every row tells the two apart, so a child process tries that.
+        """
+        if os.path.getsize(self.path) % self.handle.stat()["psize"]:
+            return False
+        done = subprocess.run([sys.executable, "-c", _READ_ALL, self.path], capture_output=True)
+        return not done.returncode
 
     def get(self, key: bytes) -> bytes | None:
         with LMDB_LOCK, self.begin() as transaction:

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from typing import Any
 
 from archiver.checks import require_version
-from archiver.errors import TableError, printable
+from archiver.errors import CorruptTableError, TableError, printable
 from archiver.tables.backends.rows import Rows
 from archiver.tables.execution.engine import Engine
 from archiver.tables.filesystem import roots
@@ -58,7 +58,7 @@ def parse_record(data: bytes, url: str) -> dict[str, Any]:
 
 
 def damaged(url: str, cause: object) -> TableError:
-    return TableError(
+    return CorruptTableError(
         f"{url}: the table is damaged: {printable(cause)}. Restore its folder from a copy, or "
         "remove the folder and make the table again."
     )
