@@ -47,7 +47,7 @@ def archives():
     from fuzz import objects
 
     dumped = [memory.unzipped(_dumped(obj)) for obj in (*objects.plain(), *objects.by_codec())]
-    return [*dumped, *table_stores()[::3], _boxes(), _imported_graph(), _jax()]
+    return [*dumped, *table_stores()[::3], _boxes(), _imported_graph(), jax()]
 
 
 def _boxes():
@@ -63,7 +63,7 @@ def _boxes():
     return files
 
 
-def _jax():
+def jax():
     """This one is read from a file, since JAX must not start in a process that forks."""
     return memory.unzipped((ROOT / "tests/release/samples/1.1/jax.zip").read_bytes())
 
@@ -89,7 +89,31 @@ def _pickles():
         for protocol in (number % 3, 3 + number % 3):
             with suppress(TypeError, RuntimeError, pickle.PicklingError):
                 found.append(pickle.dumps(obj, protocol))
-    return [{"file": data} for data in (*found, *objects.other_files())]
+    return [*({"file": data} for data in found), *other_files()]
+
+
+@cache
+def other_files():
+    from fuzz import objects
+
+    return [{"file": data} for data in objects.other_files()]
+
+
+def shared():
+    """Return values that repeat their parts, so that a small change can make them repeat more."""
+    doubled = np.ones(2)
+    for _ in range(3):
+        doubled = {"a": [doubled, doubled], ("a", (1,)): (doubled,)}
+    return [memory.unzipped(_dumped(doubled)), {"file": pickle.dumps(doubled)}]
+
+
+def for_commands():
+    return [*streams(), *shared()]
+
+
+def pairs():
+    """Return each file twice. The copy under "old/" is never changed."""
+    return [files | {f"old/{n}": data for n, data in files.items()} for files in for_commands()]
 
 
 def streams():

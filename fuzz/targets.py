@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import archiver
-from fuzz import encrypted, forging, graphlab, memory, sealed, seeds, tables
+from fuzz import commands, encrypted, features, forging, graphlab, memory, sealed, seeds, tables
 from fuzz.touching import touch
 from tests.keys import BOB_PUB
 
@@ -125,6 +125,7 @@ def _keys_or_table(files):
 
 
 _verify = archiver.Archive.verify
+_ANY_CHANGE = [*[_change_stream] * 2, *[forging.change_record] * 2, forging.change_chunk]
 
 TARGETS = {
     "manifest": ContainerWriter(
@@ -158,4 +159,30 @@ TARGETS = {
         lambda: [*tables.key_seeds(), *seeds.table_stores() * 2], [tables.change], _keys_or_table
     ),
     "graphlab": ContainerWriter(graphlab.seeds, [graphlab.change], _each(_look, _load, _import)),
+    "ls": ContainerWriter(seeds.for_commands, _ANY_CHANGE, commands.ls),
+    "show": ContainerWriter(seeds.for_commands, _ANY_CHANGE, commands.show),
+    "diff": ContainerWriter(seeds.pairs, _ANY_CHANGE, commands.diff),
+    "export": ContainerWriter(seeds.for_commands, _ANY_CHANGE, commands.export),
+    "folder": ContainerWriter(
+        features.folder_seeds,
+        [*[features.change_index] * 6, forging.change_record, forging.change_chunk],
+        features.use_folder,
+    ),
+    "safetensors": ContainerWriter(
+        features.safetensors_seeds, [features.change_safetensors], features.use_safetensors
+    ),
+    "lazy": ContainerWriter(
+        features.array_seeds, [*[forging.change_record] * 2, _change_stream], features.use_arrays
+    ),
+    "filters": ContainerWriter(
+        features.frame_seeds,
+        [*[features.change_statistics] * 3, forging.change_record],
+        features.use_filters,
+    ),
+    "jax": ContainerWriter(
+        lambda: [seeds.jax()],
+        [*[forging.change_record] * 4, _change_stream],
+        _each(_look, archiver.Archive.lazy, _load),
+    ),
+    "profiles": ContainerWriter(features.profile_seeds, _ANY_CHANGE, features.use_profiles),
 }
