@@ -130,6 +130,7 @@ def load(
     placeholders: bool = False,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
+    max_objects: int | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> Any:
@@ -154,6 +155,7 @@ def load(
             byte that is read, this raises `SignatureError`. It grants no trust.
         decrypt_with: A private key, or several, as objects or paths, for an encrypted archive.
             Unless one of them is a recipient's, this raises `DecryptionError`.
+        max_objects: How many objects a small compressed file may make. See docs/limits.md.
         progress: True for a bar, or a function that gets `(done, total)` in bytes.
         storage_options: Credentials and settings for the URL's back end.
     """
@@ -171,7 +173,7 @@ def load(
     keys, attempts_left = (public_keys(signed_by), identities(decrypt_with)), _LOAD_ATTEMPTS
     while True:
         try:
-            with closing(Contents(path, storage_options, *keys)) as contents:
+            with closing(Contents(path, storage_options, *keys, max_objects)) as contents:
                 return load_first(contents, options)
         except ArchiveChangedError:  # Nothing has been built yet, so it is safe to start again.
             attempts_left -= 1
@@ -243,6 +245,7 @@ def loads(
     placeholders: bool = False,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
+    max_objects: int | None = None,
     progress: Progress = False,
 ) -> Any:
     """Load the bytes of a zip archive or a plain pickle. The options are those of `load`."""
@@ -262,7 +265,7 @@ def loads(
         placeholders=placeholders,
         progress=progress,
     )
-    with closing(Contents(source, None, signed_by, decrypt_with)) as contents:
+    with closing(Contents(source, None, signed_by, decrypt_with, max_objects)) as contents:
         return load_first(contents, options)
 
 
@@ -272,6 +275,7 @@ def open(
     *,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
+    max_objects: int | None = None,
     storage_options: StorageOptions = None,
 ) -> Archive:
     """Open an archive to look at it. This reads the manifest, and nothing else yet.
@@ -280,7 +284,7 @@ def open(
     With `signed_by`, as in `load`, the manifest is checked now, and the rest as it is read.
     An encrypted archive that is opened without `decrypt_with` can only be verified.
     """
-    return Archive(Contents(path, storage_options, signed_by, decrypt_with))
+    return Archive(Contents(path, storage_options, signed_by, decrypt_with, max_objects))
 
 
 @public("archiver")

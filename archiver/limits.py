@@ -35,6 +35,36 @@ DEPTH = Limit(
     "tuples, deques, dtypes or the like are made of one another more than {} levels deep",
     "If you trust the writer, pass trusted=True.",
 )
+OBJECTS = Limit(
+    10_000_000,
+    "the pickle stream would make more than {} objects",
+    "If you expect that many, raise it with max_objects= or $ARCHIVER_MAX_OBJECTS.",
+)
+HASHED_ITEMS = Limit(
+    1 << 27,
+    "its keys repeat their parts, and hashing them would take more than {} steps",
+    "If you trust the writer, pass trusted=True.",
+)
+WALK_STEPS = Limit(
+    1_000_000,
+    "its values share their parts so often that this would take more than {} steps",
+    "Name the key of a smaller part.",
+)
+REPEATED_ITEMS = Limit(
+    200_000,
+    "its cells hold themselves, nest too deeply, or repeat more than {} items",
+    "Load it in Python, where shared values stay shared.",
+)
+TOTAL_BYTES = Limit(
+    1 << 30,
+    "that is more than {} bytes beyond 16 times the stored data",
+    "Name a smaller part, or load it in Python, where views stay views.",
+)
+UNSTORED_CELLS = Limit(
+    1 << 26,
+    "the table has more than {} cells beyond those that it has bytes for",
+    "Read some of its rows with scan().",
+)
 FOLDER_DEPTH = Limit(200, "folders are nested more than {} deep", "Save a flatter folder.")
 UNUSED_SLOTS = Limit(
     1 << 26,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -17,10 +17,10 @@ from archiver.container.files.opening import NewPath
 from archiver.errors import ArchiveError, UsageError, printable, shown
 from archiver.foreign import sharding
 from archiver.foreign.arrays import numpy_files, safetensors_files
-from archiver.foreign.flattening import exported_members, flat_arrays
+from archiver.foreign.flattening import arrays_under, exported_members, flat_arrays
 from archiver.foreign.in_memory import node_of
 from archiver.foreign.notes import counted, note
-from archiver.foreign.output import Output, replacing
+from archiver.foreign.output import Output, check_room, replacing
 from archiver.foreign.torch_export import TorchFile
 from archiver.inspection import tables
 from archiver.inspection.finding import find, folder_at
@@ -31,6 +31,7 @@ from archiver.pickling.parse.graph import Call
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, is_file_object, locate
 from archiver.storage.fileobj import describe
+from archiver.tree.arrays import Total, check_span
 from archiver.tree.frames import needs_pandas, pandas_of, table_of
 from archiver.tree.node import Node
 from archiver.xds import libraries
@@ -40,6 +41,7 @@ _TORCH_SUFFIXES = (".pt", ".pth")
 OTHER_SUFFIXES = (".safetensors", ".npz", ".npy", *_TABLE_SUFFIXES, ".zarr")
 """The suffixes that an archive never has."""
 _SUFFIXES = (*_TORCH_SUFFIXES, *OTHER_SUFFIXES)
+_UNCHECKED_BYTES = 1 << 20
 _PANDAS = (f"{kinds.PREFIX}pandas_frame", f"{kinds.PREFIX}pandas_series")
 
 
@@ -77,11 +79,13 @@ def write(
         from archiver.foreign.zarr import exporting
 
         where = obj.where if isinstance(obj, Node) else f"{url}: the object"
-        obj = obj.build() if isinstance(obj, Node) else obj
+        if isinstance(obj, Node):
+            _checked_size(obj, arrays_under(obj.walked()), path, storage_options)
+            obj = obj.build()
         location = locate(path, storage_options, durable=False)
         exporting.write(obj, location, where, create_only=isinstance(path, NewPath))
         return
-    root = obj if isinstance(obj, Node) else node_of(obj, url)
+    root = (obj if isinstance(obj, Node) else node_of(obj, url)).walked()
     output = replacing(path, storage_options)
     with closing(Meter(progress, "Exporting")) as meter:
         if suffix in _TABLE_SUFFIXES:
@@ -89,12 +93,12 @@ def write(
             return
         if suffix in _TORCH_SUFFIXES:
             saved = TorchFile(root)
-            meter.expect(sum(array.nbytes for array in saved.arrays))
+            meter.expect(_checked_size(root, saved.arrays, path, storage_options))
             with output as file:
                 saved.write(file, meter)
             return
         arrays, metadata = _named_arrays(root, suffix), root.contents.metadata
-        meter.expect(sum(array.nbytes for array in arrays.values()))
+        meter.expect(_checked_size(root, arrays.values(), path, storage_options))
         if suffix != ".safetensors":
             _write_numpy(arrays, output, suffix, meter)
         elif max_shard_size:
@@ -102,6 +106,20 @@ def write(
         else:
             with output as file:
                 safetensors_files.write(arrays, metadata, file, meter)
+
+
+def _checked_size(
+    root: Node, arrays: Collection[Unloaded], path: Any, storage_options: StorageOptions
+) -> int:
+    """Return the bytes of an export, unless they are out of all proportion, or would not fit."""
+    total = Total()
+    total.add(*arrays)
+    total.check(f"{root.where}: the export would write")
+    for array in arrays:
+        check_span(array, root.where)
+    if total.nbytes > _UNCHECKED_BYTES and not is_file_object(path):
+        check_room(locate(path, storage_options), total.nbytes)
+    return total.nbytes
 
 
 def _suffix(path: Any, url: str, format: str | None, *, is_sharded: bool) -> str:
@@ -126,7 +144,7 @@ def _table(node: Node, *, as_text: bool) -> Any:
     if needs_pandas(node):
         # Or an array in a cell would be rounded, and lose its middle to "...".
         with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
-            return tables.from_pandas(pandas_of(node), as_text=as_text).to_reader()
+            return tables.from_pandas(pandas_of(node), node.where, as_text=as_text).to_reader()
     table, raw = table_of(node), node.raw
     if table is None or type(raw) is not Call or raw.name not in _PANDAS:
         return table
@@ -188,7 +206,7 @@ def _write_table(root: Node, output: Output, suffix: str, raw: bool, meter: Mete
     from archiver.tree.scanning import spelled
 
     def metered() -> Iterator[pa.RecordBatch]:
-        for batch in table:
+        for batch in tables.checked(table, root.where) if root.contents.manifest else table:
             yield batch
             meter.advance(batch.nbytes)
 
@@ -213,7 +231,7 @@ def _write_table(root: Node, output: Output, suffix: str, raw: bool, meter: Mete
                 arrow_files.write_feather(batches, file)
             else:
                 csv_export.write(batches, file, "," if suffix == ".csv" else "\t", raw=raw)
-    except (pa.ArrowException, ValueError, OverflowError) as error:
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         if isinstance(error, ArchiveError | MemoryError):
             raise
         raise UsageError(

@@ -9,6 +9,8 @@ import numpy as np
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.errors import UsageError, printable
 from archiver.foreign.in_memory import MAX_DEPTH, shard_error
+from archiver.pickling.parse.graph import ATOMS
+from archiver.tree import labelled
 from archiver.tree.arrays import array_of
 from archiver.tree.distributed import distributed_of
 from archiver.tree.members import Member, module_members
@@ -36,6 +38,7 @@ def dense_array(node: Node) -> Unloaded | None:
 def flat_arrays(
     node: Node, path: tuple[str, ...] = (), *, scalars: bool = False
 ) -> Iterator[tuple[str, Node, Unloaded]]:
+    node.spend(sum(map(len, path)) >> 4)
     if len(path) > MAX_DEPTH:
         raise UsageError(f"{printable(node.where)} holds itself, so it cannot be exported.")
     if (array := dense_array(node) or (_scalar(node) if scalars else None)) is not None:
@@ -49,6 +52,18 @@ def flat_arrays(
             f"{node.where} is a {printable(node.type)}, and this format holds only dense arrays. "
             "Export a part that has nothing else; a table goes to .parquet, .feather or .csv."
         )
+
+
+def arrays_under(node: Node) -> list[Unloaded]:
+    """Return each array under a value once for each way to it, and pass over all other values."""
+    found, pending = [], [node]
+    while pending:
+        node = pending.pop()
+        if (array := array_of(node)) is not None:
+            found.append(array)
+        if not labelled.is_labelled(node.raw) or array is None:
+            pending += [node.child(m) for m in node.members() if type(m.raw) not in ATOMS]
+    return found
 
 
 def _scalar(node: Node) -> Unloaded | None:

@@ -16,16 +16,24 @@ from archiver.pickling.parse.graph import ATOMS, Call, Supplied, SuppliedView
 from archiver.tree.node import Node
 
 MAX_DEPTH = 100
+_BYTES_PER_ITEM = 8
 
 
 class _NoFile(PickleFile):
     def __init__(self, url: str) -> None:
-        self.url = url
+        self.url, self.items = url, 0
+
+    def stream_size(self) -> int:
+        """What the object would take as a stream, by which a walk of it is bounded."""
+        return _BYTES_PER_ITEM * self.items
 
 
 def node_of(obj: Any, url: str) -> Node:
     """`url` begins the messages about it. A torch module stands for its `state_dict()`."""
-    return Node(_graph(obj, url, 0, {}), Contents(_NoFile(url), None))
+    file, known = _NoFile(url), dict[Any, Call]()
+    root = _graph(obj, url, 0, known)
+    file.items = sum(len(node.pairs or node.items or ()) for node in known.values())
+    return Node(root, Contents(file, None))
 
 
 def shard_error(where: str) -> UsageError:
@@ -42,10 +50,12 @@ def _key(key: Any) -> Any:
     return key if all(type(part) in ATOMS for part in parts) else str(key)
 
 
-def _graph(obj: Any, url: str, depth: int, tensors: dict[Any, Call]) -> Any:
-    """`tensors` has the node of each dense tensor so far, which its tied tensors share."""
+def _graph(obj: Any, url: str, depth: int, known: dict[Any, Call]) -> Any:
+    """`known` has the node of each container and dense tensor so far. Tied tensors share one."""
     if type(obj) in ATOMS:
         return obj
+    if id(obj) in known:
+        return known[id(obj)]
     if depth > MAX_DEPTH:
         raise UsageError(f"{url}: the object holds itself, so it cannot be exported.")
     torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
@@ -60,14 +70,14 @@ def _graph(obj: Any, url: str, depth: int, tensors: dict[Any, Call]) -> Any:
     node = Call(Supplied(Rule(lambda loader: obj), lambda: view), ())
     if torch and type(obj) in (torch.Tensor, torch.nn.Parameter) and _is_strided(obj, torch):
         place = obj.device, obj.data_ptr(), obj.dtype, obj.shape, obj.stride()
-        if (first := tensors.setdefault((place, obj.is_conj(), obj.is_neg()), node)) is not node:
+        if (first := known.setdefault((place, obj.is_conj(), obj.is_neg()), node)) is not node:
             return first
     held = obj.state_dict() if torch and isinstance(obj, torch.nn.Module) else obj
     if isinstance(held, Mapping):
-        node.pairs = [(_key(k), _graph(each, url, depth + 1, tensors)) for k, each in held.items()]
+        node.pairs = [(_key(k), _graph(each, url, depth + 1, known)) for k, each in held.items()]
     elif isinstance(held, list | tuple):
         view["type"] = "list" if isinstance(held, list) else "tuple"
-        node.items = [_graph(each, url, depth + 1, tensors) for each in held]
+        node.items = [_graph(each, url, depth + 1, known) for each in held]
     elif pandas and isinstance(obj, pandas.DataFrame | pandas.Series):
         view["type"] = f"pandas.{'Series' if obj.ndim == 1 else 'DataFrame'}"
     elif hasattr(obj, "__arrow_c_stream__"):
@@ -77,6 +87,8 @@ def _graph(obj: Any, url: str, depth: int, tensors: dict[Any, Call]) -> Any:
         view["type"] = "numpy.generic" if isinstance(obj, np.generic) else view["type"]
     elif isinstance(obj, int | float | complex | str):  # Such as a member of an IntEnum.
         view["type"] = "numpy.generic" if type(obj) is not complex else "complex"
+    if node.pairs or node.items:
+        known[id(obj)] = node  # The node's rule keeps the object alive.
     return node
 
 

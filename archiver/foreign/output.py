@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import io
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any
@@ -55,6 +58,20 @@ def unused(path: str, storage_options: StorageOptions = None) -> NewPath:
 
 def exists_error(url: str) -> PathInUseError:
     return PathInUseError(f"{url} exists. Pass --force to replace it.")
+
+
+def check_room(location: Location, size: int) -> None:
+    """Refuse to begin a local file that the disk has no room for."""
+    if "://" in location.url or is_device(location):
+        return
+    folder = os.path.abspath(location.path)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    with storage_errors(location.url, "write the file"):
+        usage = shutil.disk_usage(folder)
+        if usage.total and size > usage.free:  # Some mounts report no sizes.
+            cause = f"it would take {size:,} bytes, and the disk has {usage.free:,} free"
+            raise OSError(errno.ENOSPC, cause)
 
 
 def replacing(target: Any, storage_options: StorageOptions = None) -> Output:

@@ -21,10 +21,19 @@ from archiver.pickling.parse.graph import (
     references,
 )
 from archiver.runtime.progress import Meter, Progress
-from archiver.tree.arrays import array_of, grid_of, inner_archive, requires_grad, unwrapped
+from archiver.tree.arrays import (
+    Total,
+    array_of,
+    check_walk,
+    grid_of,
+    inner_archive,
+    requires_grad,
+    unwrapped,
+)
 from archiver.tree.frames import keyed_rows, table_of
 from archiver.tree.members import Member
 from archiver.tree.node import Node, dumps_of
+from archiver.tree.work import Work
 
 Change = dict[str, Any]
 """Has "change" (added, removed or changed) and "place", and "old" and "new" where they exist."""
@@ -32,11 +41,12 @@ Change = dict[str, Any]
 _RANDOM_ARGUMENTS = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
 """Where cloudpickle puts an id that is new in each process."""
 _KEY_DEPTH = 6
+_SHORT = 8
 
 
 def differences(old: Contents, new: Contents, progress: Progress = False) -> list[Change]:
     with closing(Meter(progress, "Comparing")) as meter:
-        comparison = _Comparison(meter)
+        comparison = _Comparison(meter, Work(old, new))
         metadata = (Node(each.metadata, each) for each in (old, new))
         comparison.add(*(value.at(value.raw, "metadata") for value in metadata))
         if old.manifest is None or _fingerprint(old) != _fingerprint(new):
@@ -65,13 +75,15 @@ def _change(old: Node | None, new: Node | None, **details: Any) -> Change:
 
 
 class _Comparison:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, work: Work) -> None:
         self.changes: list[Change] = []
-        self._meter = meter
+        self._meter, self._work = meter, work
+        self._total = Total()
         self._met: set[tuple[int, int]] = set()
         """Pairs of nodes whose differences, if they have any, are dealt with."""
 
     def add(self, old: Node | None, new: Node | None) -> None:
+        old, new = (each and each.walked(self._work) for each in (old, new))
         pending = [iter([(old, new)])]  # Generators, so that depth costs no stack.
         while pending:
             if (pair := next(pending[-1], None)) is None:
@@ -100,7 +112,7 @@ class _Comparison:
                 self.changes.append(_change(old, new, requires_grad=requires_grad(new)))
             elif not (old.contents.manifest and new.contents.manifest) and _has_data(old, new):
                 return  # Each format has its own way to spell the rest.
-        yield from _paired(old, new)
+        yield from _paired(old, new, self._work)
         if len(self.changes) == count and not self._same(old, new):
             self.changes.append(_change(old, new))
 
@@ -122,7 +134,7 @@ class _Comparison:
         if (before := table_of(old)) is not None and (after := table_of(new)) is not None:
             if before.schema.names != after.schema.names:
                 return {}
-            if columns := tables.changed_columns(before, after):
+            if columns := tables.changed_columns(tables.checked(before, old.where), after):
                 return {"columns": columns}
             are_ours = old.contents.manifest and new.contents.manifest
             is_same = not are_ours or before.schema.equals(after.schema, check_metadata=True)
@@ -134,7 +146,13 @@ class _Comparison:
             return None if old.dtype == new.dtype else {}
         from archiver.inspection import numbers
 
-        return numbers.compare(a, b, self._meter) if a.dtype_name == b.dtype_name else {}
+        if a.dtype_name != b.dtype_name:
+            return {}
+        for array, node in ((a, old), (b, new)):
+            check_walk(array, node.contents.url)
+        self._total.add(a, b)
+        self._total.check(f"{old.where}: comparing this would read")
+        return numbers.compare(a, b, self._meter)
 
     def _keyed_rows(self, old: Iterator[Any], new: Iterator[Any]) -> dict[str, Any] | None:
         details = None
@@ -142,7 +160,7 @@ class _Comparison:
             if key != other_key:
                 return {"columns": ["key"]}
             if details is None and not _plainly_same(a.raw, b.raw):
-                comparison = _Comparison(self._meter)
+                comparison = _Comparison(self._meter, Work(a.contents, b.contents))
                 comparison.add(a, b)
                 details = {"columns": ["value"]} if comparison.changes else None
         return details
@@ -153,6 +171,7 @@ class _Comparison:
         seen: set[tuple[int, int]] = set()
         while pending:
             a, b = pending.pop()
+            self._work.spend(1 + _length(a))
             if type(a) is not type(b):
                 return False
             if type(a) in ATOMS:
@@ -173,7 +192,7 @@ class _Comparison:
                 return False
             if persistent_id(a) is not None and not self._same_bulk(old, new, a, b):
                 return False
-            parts = _parts(a), _parts(b)
+            parts = _parts(a, self._work), _parts(b, self._work)
             if len(parts[0]) != len(parts[1]):
                 return False
             pending += zip(*parts)
@@ -250,14 +269,26 @@ def _same_blocks(old: Node, new: Node) -> bool:
     return True
 
 
-def _paired(old: Node, new: Node) -> Iterator[tuple[Node | None, Node | None]]:
-    before, after = _by_key(old.members()), _by_key(new.members())
+def _length(node: Any) -> int:
+    """Return the steps that a quick look at a node takes, beyond the first."""
+    if type(node) in (str, bytes, bytearray):
+        return len(node) >> 10
+    return len(node) if type(node) in (list, tuple, dict) else 0
+
+
+def _paired(old: Node, new: Node, work: Work) -> Iterator[tuple[Node | None, Node | None]]:
+    before, after = _by_key(old.members(), work), _by_key(new.members(), work)
+    same: set[tuple[int, int]] = set()
     for key, member in before.items():
         other = after.get(key)
         if other is None:
             yield old.child(member), None
-        elif not _plainly_same(member.raw, other.raw):
-            yield old.child(member), new.child(other)
+        elif (pair := (id(member.raw), id(other.raw))) not in same:
+            work.spend(_length(member.raw) // 2)
+            if not _plainly_same(member.raw, other.raw):
+                yield old.child(member), new.child(other)
+            elif _length(member.raw) > _SHORT:
+                same.add(pair)
     yield from ((None, new.child(member)) for key, member in after.items() if key not in before)
 
 
@@ -274,33 +305,35 @@ def _same_atom(a: Any, b: Any) -> bool:
     return type(a) is type(b) and (repr(a) == repr(b) if type(a) is float else a == b)
 
 
-def _by_key(members: list[Member]) -> dict[Hashable, Member]:
+def _by_key(members: list[Member], work: Work) -> dict[Hashable, Member]:
     found: dict[Hashable, Member] = {}
     repeats: dict[Hashable, int] = {}
     for member in members:  # Keys that are objects may look alike from here.
-        key = member.is_attribute, _spelling(member.key)
+        key = member.is_attribute, _spelling(member.key, work)
         repeats[key] = repeats.get(key, 0) + 1
         found[key, repeats[key]] = member
     return found
 
 
-def _spelling(node: Any, depth: int = _KEY_DEPTH) -> str:
+def _spelling(node: Any, work: Work, depth: int = _KEY_DEPTH) -> str:
     """Return text that is equal for equal keys."""
+    work.spend(2 + (len(node) >> 4 if type(node) in (str, bytes) else 0))
     if type(node) in ATOMS:
         return hex(node) if type(node) is int else repr(node)
-    inner = [_spelling(part, depth - 1) for part in _parts(node, depth - 1)] if depth > 0 else []
+    parts = _parts(node, work, depth - 1) if depth > 0 else []
+    inner = [_spelling(part, work, depth - 1) for part in parts]
     return f"{type(node).__name__}({','.join(inner)})"
 
 
-def _parts(node: Any, depth: int = _KEY_DEPTH) -> list[Any]:
+def _parts(node: Any, work: Work, depth: int = _KEY_DEPTH) -> list[Any]:
     """Return all that defines a node, in an order that does not depend on hashing."""
     if type(node) is Symbol:
         return [node.name, node.definition]
     if type(node) is dict:
-        keys = sorted(node, key=lambda key: _spelling(key, depth))
+        keys = sorted(node, key=lambda key: _spelling(key, work, depth))
         return [part for key in keys for part in (key, node[key])]
     if type(node) in (set, frozenset):
-        return sorted(node, key=lambda member: _spelling(member, depth))
+        return sorted(node, key=lambda member: _spelling(member, work, depth))
     if type(node) is not Call:
         return list(references(node))
     args = list(node.args)

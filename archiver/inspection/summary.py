@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from archiver.codecs.arrays.blocks import Grid
 from archiver.errors import MissingLibraryError, UntrustedError
-from archiver.inspection import numbers, tables, tree
+from archiver.inspection import expansion, numbers, tables, tree
 from archiver.inspection.finding import folder_at
 from archiver.pickling.parse.graph import ATOMS
 from archiver.runtime.progress import Meter, Progress
 from archiver.tree import labelled
-from archiver.tree.arrays import array_of, grid_of, inner_archive, unwrapped
+from archiver.tree.arrays import array_of, check_walk, grid_of, inner_archive, unwrapped
 from archiver.tree.frames import needs_pandas, pandas_of, table_of
 from archiver.tree.node import Node, dumps_of
 
@@ -37,7 +37,7 @@ def summary_of(value: Node | Inside, rows: int, progress: Progress = False) -> d
     if needs_pandas(value):
         try:
             frame = pandas_of(value, rows)
-            head = tables.from_pandas(frame, as_text=True, rows=rows).to_reader()
+            head = tables.from_pandas(frame, value.where, as_text=True, rows=rows).to_reader()
             return found | {"shape": value.shape or frame.shape} | tables.first_rows(head)
         except (MissingLibraryError, UntrustedError) as error:
             if value.store() is None:
@@ -49,8 +49,9 @@ def summary_of(value: Node | Inside, rows: int, progress: Progress = False) -> d
                 stacklevel=2,
             )
     if (reader := table_of(value, rows)) is not None:
-        return found | tables.first_rows(reader)
+        return found | tables.first_rows(tables.checked(reader, value.where, cells=True))
     if (array := array_of(value)) is not None:
+        check_walk(array, value.contents.url)
         with closing(Meter(progress, "Reading")) as meter:
             return found | numbers.summarise(array, meter)
     if (grid := grid_of(value)) is not None:
@@ -64,8 +65,20 @@ def summary_of(value: Node | Inside, rows: int, progress: Progress = False) -> d
     if type(value.raw) not in (bytes, bytearray) and "text" in found and not value.members():
         return found | {"repr": found["text"]}
     obj = value.build()
-    found["repr"] = pprint.pformat(obj, width=100, compact=True, sort_dicts=False).expandtabs()
+    if (text := _printed(obj)) is None:
+        return tree.tree_of(value, _TREE_DEPTH, fold=True)
+    found["repr"] = text
     return found | ({"value": obj} if _is_json(obj, tree.MAX_DEPTH) else {})
+
+
+def _printed(obj: Any) -> str | None:
+    """Return None for a value that repeats its parts too often, or that Python cannot print."""
+    if not expansion.fits([obj], cycles=True, per_item=2):
+        return None
+    try:
+        return pprint.pformat(obj, width=100, compact=True, sort_dicts=False).expandtabs()
+    except Exception:  # Such as an int of many digits, or a UserList with no list.
+        return None
 
 
 def _first_items(value: Node, grid: Grid) -> list[str]:
@@ -74,7 +87,8 @@ def _first_items(value: Node, grid: Grid) -> list[str]:
         if block.nested and 0 not in block.shape:
             with closing(inner_archive(value, block)) as contents:
                 array = next(dumps_of(contents, value.trusted)).build()
-            return [str(item) for item in islice(getattr(array, "flat", ()), numbers.FIRST_ITEMS)]
+            items = [*islice(getattr(array, "flat", ()), numbers.FIRST_ITEMS)]
+            return [*map(str, items)] if expansion.fits(items, cycles=True) else []
     return []
 
 

@@ -5,16 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from archiver import limits
+from archiver.errors import RefusedError
+from archiver.inspection import expansion
+
 if TYPE_CHECKING:
     import pyarrow as pa
 
+_CELLS_PER_BYTE = 64
+_REPEATS_PER_CELL = 256
+_PRINTED_CELL_COST = 32
+"""A cell that becomes a Python object takes so many times as long as one that Arrow handles."""
 
-def from_pandas(obj: Any, *, as_text: bool, rows: int | None = None) -> pa.Table:
+
+def from_pandas(obj: Any, where: str, *, as_text: bool, rows: int | None = None) -> pa.Table:
     """Convert a DataFrame or a Series. `as_text` spells out what Arrow has no plain type for."""
     import pandas as pd
     import pyarrow as pa
 
     frame = pd.DataFrame(obj).iloc[:rows]
+    _check_objects(frame, where, as_text)
     index = frame.index
     is_range = isinstance(index, pd.RangeIndex)
     keeps_index = not is_range or (index.start, index.step, index.name) != (0, 1, None)
@@ -32,7 +42,65 @@ def from_pandas(obj: Any, *, as_text: bool, rows: int | None = None) -> pa.Table
         texts = [None if missing else str(cell) for cell, missing in zip(column, column.isna())]
         return pa.array(texts, pa.string())
 
+    def shown(column: Any) -> Any:
+        """A look at the first rows makes do with escaped text, where an export must refuse."""
+        try:
+            return converted(column)
+        except (pa.ArrowException, UnicodeError):
+            return pa.array([_encodable(str(cell)) for cell in column], pa.string())
+
+    if rows is not None:
+        return pa.table([shown(each) for _, each in columns], [_encodable(n) for n, _ in columns])
     return pa.table([converted(column) for _, column in columns], [name for name, _ in columns])
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _check_objects(frame: Any, where: str, as_text: bool) -> None:
+    """Both `str` and Arrow write a shared list out each time, and Arrow recurses with no check."""
+    labels = [getattr(axis, "levels", [axis]) for axis in frame.axes]
+    for values in (*(column for _, column in frame.items()), *labels[0], *labels[1]):
+        values = getattr(values.dtype, "categories", values)
+        if values.dtype == object and not expansion.fits(
+            values.to_numpy(), cycles=as_text, per_item=_REPEATS_PER_CELL
+        ):
+            raise RefusedError(limits.REPEATED_ITEMS.message(where))
+
+
+def checked(reader: pa.RecordBatchReader, where: str, cells: bool = False) -> pa.RecordBatchReader:
+    """Return the same rows, but refuse too many cells that take no bytes, such as nulls and runs.
+
+    `cells` says that each will become a Python object.
+    """
+    import pyarrow as pa
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        unstored = 0
+        for batch in reader:
+            count = max(sum(map(_cell_count, batch.columns)), batch.num_rows)
+            unstored += count - _CELLS_PER_BYTE * batch.get_total_buffer_size()
+            limits.UNSTORED_CELLS.check(unstored * (_PRINTED_CELL_COST if cells else 1), where)
+            yield batch
+
+    return pa.RecordBatchReader.from_batches(reader.schema, batches())
+
+
+def _cell_count(column: Any) -> int:
+    """Return an upper bound on the values in a column, with those inside lists and structs."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    column = getattr(column, "storage", column)
+    if pa.types.is_struct(column.type):
+        return len(column) + sum(
+            _cell_count(column.field(n)) for n in range(column.type.num_fields)
+        )
+    if not hasattr(column, "value_lengths") or pa.types.is_map(column.type):
+        return len(column)
+    inside, values = pc.sum(pc.list_value_length(column)).as_py() or 0, column.values
+    return len(column) + inside * _cell_count(values) // max(len(values), 1)
 
 
 def _without_odd_categories(frame: Any) -> Any:

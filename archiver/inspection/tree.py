@@ -32,7 +32,9 @@ def describe(value: Node) -> dict[str, Any]:
         found["length"] = len(node)
         if type(node) is str:
             found["value"] = node
+            value.spend(len(node) >> 6)
     columns = value.columns if value.dtype is None else None  # A Series is its one column.
+    value.spend(len(columns or ()))
     partitions = value.view.get("partitions")
     details = {
         "dtype": value.dtype,
@@ -65,21 +67,28 @@ def _of_distributed(tensor: Distributed) -> dict[str, Any]:
 def tree_of(value: Node | Inside, depth: int, *, fold: bool) -> dict[str, Any]:
     """A value that comes a second time has "same_as" in place of its members."""
     depth = min(depth, MAX_DEPTH)
-    return _Walk(fold).entry(value, depth) if isinstance(value, Node) else value.tree(depth, fold)
+    if not isinstance(value, Node):
+        return value.tree(depth, fold)
+    return _Walk(fold).entry(value.walked(), depth)
 
 
 class _Walk:
     def __init__(self, fold: bool) -> None:
         self._fold = fold
         self._places: dict[Hashable, str] = {}
+        self._members: dict[int, tuple[list[Member], int]] = {}
 
     def entry(self, value: Node, depth: int) -> dict[str, Any]:
         found = describe(value)
         if type(value.raw) in ATOMS:
             return found
-        members = value.members(private=not self._fold)
+        if id(value.raw) not in self._members:
+            members = value.members(private=not self._fold)
+            length = sum(not member.is_attribute for member in members) or len(members)
+            self._members[id(value.raw)] = members, length
+        members, length = self._members[id(value.raw)]
         if value.is_mapping or value.is_sequence:
-            found["length"] = sum(not member.is_attribute for member in members) or len(members)
+            found["length"] = length
         is_short = 0 < len(found.get("text", "")) <= _INLINE_WIDTH
         if members and not (is_short and self._fold and not value.is_mapping):
             found.pop("text", None)

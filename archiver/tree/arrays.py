@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
 from archiver import kinds, limits
 from archiver.checks import malformed, require
 from archiver.codecs.core import table
+from archiver.container.read.store_source import StoreSource
+from archiver.errors import RefusedError
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse import plain_views
-from archiver.pickling.parse.graph import Call, SuppliedView
+from archiver.pickling.parse.graph import Call, Supplied, SuppliedView
 from archiver.tree import labelled, members
 from archiver.tree.node import Node
 
@@ -19,6 +23,8 @@ if TYPE_CHECKING:  # These import NumPy, which a listing does without.
     from archiver.codecs.numpy.unloaded import Unloaded
     from archiver.storage.base import Source
 
+_TIMES_STORED = 16
+_USUAL_ITEM_BYTES = 4
 _BOXES = f"{kinds.PREFIX}torch_boxes"
 _DENSE_KINDS = {
     kinds.PREFIX + name for name in ("jax_array", "numpy_array", "torch_tensor", "torch_empty")
@@ -55,14 +61,12 @@ def requires_grad(node: Node) -> bool:
 
 def array_of(node: Node) -> Unloaded | None:
     """Return the data of a dense array or tensor, unread where the file allows that."""
-    from archiver.codecs.numpy.unloaded import Unloaded
-
     inner, is_plain = unwrapped(node), node.contents.manifest is None
     view = inner.view
     if "batches" in view:
         return None
     if is_plain and "shape" in view and "source" not in view:
-        return Unloaded.of(node.build())  # A plain pickle holds the bytes itself.
+        return _built(node, inner)
     if (grid := grid_of(inner)) is not None:
         return _joined(inner, grid)
     if type(inner.raw) is Call and inner.raw.name == _BOXES:
@@ -72,6 +76,57 @@ def array_of(node: Node) -> Unloaded | None:
         return None
     with malformed(node.contents.url, "a view"):
         return _unloaded(inner, view)
+
+
+def _built(node: Node, inner: Node) -> Unloaded | None:
+    """Build an array whose bytes are in a plain pickle. Every way to it gives the same copy."""
+    from archiver.codecs.numpy.unloaded import Unloaded
+
+    built = node.indexes.setdefault("arrays", WeakValueDictionary())
+    if (array := built.get(node.raw)) is None:
+        if type(inner.raw.callee) is not Supplied:  # A pickled tensor can repeat its items.
+            repeated = math.prod(inner.view["shape"]) - node.contents.stream_size
+            limits.REPEATED_BYTES.check(repeated * _USUAL_ITEM_BYTES, node.contents.url)
+        if (array := Unloaded.of(node.build())) is not None:
+            built[node.raw] = array
+    return array
+
+
+def stored_size(array: Unloaded) -> int:
+    """Return the bytes that an array's store really has, without the gaps that it declares."""
+    source = array.tiled.source
+    return source.stored_size if isinstance(source, StoreSource) else source.size()
+
+
+def check_walk(array: Unloaded, url: str) -> None:
+    """Call this before `blocks`, which visits every item and may read all that lies between."""
+    limits.REPEATED_BYTES.check(max(array.nbytes, array.span) - stored_size(array), url)
+
+
+def check_span(array: Unloaded, url: str) -> None:
+    """Like `check_walk`, where a `Total` bounds the items."""
+    limits.REPEATED_BYTES.check(array.span - stored_size(array), url)
+
+
+class Total:
+    """The bytes of many arrays, which may all be views of the same few stores."""
+
+    def __init__(self) -> None:
+        self.nbytes = self._stored = 0
+        self._sources: set[Source] = set()
+
+    def add(self, *arrays: Unloaded) -> None:
+        for array in arrays:
+            self.nbytes += array.nbytes
+            if array.tiled.source not in self._sources:
+                self._sources.add(array.tiled.source)
+                self._stored += stored_size(array)
+
+    def check(self, doing: str) -> None:
+        """`doing` begins the message, and is followed by the number of bytes."""
+        beyond = self.nbytes - _TIMES_STORED * self._stored
+        if beyond > limits.TOTAL_BYTES.most:
+            raise RefusedError(limits.TOTAL_BYTES.message(f"{doing} {self.nbytes:,} bytes"))
 
 
 def dense_of(node: Node) -> Unloaded | None:

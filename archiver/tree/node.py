@@ -34,9 +34,11 @@ from archiver.pickling.parse.graph import ATOMS, Call, SuppliedView, persistent_
 from archiver.storage.base import Source
 from archiver.tree import labelled, members, short_texts
 from archiver.tree.members import Member
+from archiver.tree.work import NODE_STEPS, Work
 
 _MOST_WRAPPERS = 8
 _MOST_PLACES_SHOWN = 10
+_LONGEST_PLACE = 4000
 
 
 class Node:
@@ -50,17 +52,31 @@ class Node:
         self.contents, self.trusted = contents, trusted
         self.place = place
         """The way here from the root, such as `['model'].bias`."""
-        self.indexes: dict[int, Any] = {}
-        """The lookup tables of values and stores, by id. All nodes of one tree share them."""
+        self.indexes: dict[Hashable, Any] = {}
+        """The lookup tables of values and stores by id, and other caches. A tree shares them."""
+        self.work: Work | None = None
+        """Counts the steps of the walk that this node belongs to, if it is part of one."""
 
     def __reduce__(self) -> Any:
         return Node, (self.raw, self.contents, self.trusted, self.place)  # The ids would be stale.
 
     def at(self, raw: Any, label: str = "") -> Node:
         """Return the node for another value of the same graph."""
-        node = Node(raw, self.contents, self.trusted, self.place + label)
-        node.indexes = self.indexes
+        if len(place := self.place + label) > _LONGEST_PLACE:
+            place = f"{place[: _LONGEST_PLACE // 4]}...{place[-_LONGEST_PLACE // 4 :]}"
+        node = Node(raw, self.contents, self.trusted, place)
+        node.indexes, node.work = self.indexes, self.work
         return node
+
+    def walked(self, work: Work | None = None) -> Node:
+        """Return this node as the start of a walk, which is refused if it takes too many steps."""
+        node = self.at(self.raw)
+        node.work = work or self.work or Work(self.contents)
+        return node
+
+    def spend(self, steps: int) -> None:
+        if self.work:
+            self.work.spend(steps)
 
     @property
     def where(self) -> str:
@@ -122,11 +138,21 @@ class Node:
         """The size of the bulk data in this value, with shared memory counted once."""
         if type(self.raw) in ATOMS:
             return len(self.raw) if type(self.raw) in (bytes, bytearray) else 0
+        if (known := self.indexes.get(key := ("nbytes", id(self.raw)))) is None:
+            known = self.indexes[key] = self._nbytes(), self.raw
+        return known[0]
+
+    def _reachable(self) -> Iterator[Any]:
+        return reachable(self.raw, spend=self.work.spend if self.work else None)
+
+    def _nbytes(self) -> int:
         if (manifest := self.contents.manifest) is None:
-            return plain_views.nbytes_under(self.raw)
+            return plain_views.nbytes_of(self._reachable())
+        if not manifest.stores:
+            return 0
         covered: dict[int, float] = {}
         with malformed(self.contents.url, "a view"):
-            for view in map(self._view, reachable(self.raw)):
+            for view in map(self._view, self._reachable()):
                 if "store" in view:
                     is_array = "itemsize" in view
                     size = math.prod(view["shape"]) * view["itemsize"] if is_array else math.inf
@@ -156,7 +182,9 @@ class Node:
         """Return a mapping's entries, or a sequence's items by index."""
         entries = members.entries_of(self.raw)
         pairs = enumerate(members.items_of(self.raw) or ()) if entries is None else entries
-        return [Member(key, raw) for key, raw in pairs]
+        found = [Member(key, raw) for key, raw in pairs]
+        self.spend(len(found))
+        return found
 
     def attributes(self) -> list[Member]:
         """Return its saved state. A torch module's tensors and submodules come first."""
@@ -183,12 +211,14 @@ class Node:
         hides = not private and (is_module or self.is_mapping)
         found += of_module or ()
         for name, raw in members.state_of(self.raw):
+            self.spend(4)  # Describing a value goes through its state several times.
             is_detail = name.startswith("_") or (is_module and type(raw) in ATOMS)
             if not (is_module and name in members.MODULE_GROUPS) and not (hides and is_detail):
                 found.append(Member(name, raw, True))
         return found
 
     def child(self, member: Member) -> Node:
+        self.spend(NODE_STEPS + (len(member.key) >> 4 if type(member.key) is str else 0))
         label = f".{printable(member.key)}" if member.is_attribute else f"[{self.key_text(member)}]"
         return self.at(member.raw, label)
 
@@ -199,7 +229,7 @@ class Node:
 
     def places_of(self, stores: Collection[int]) -> list[str]:
         """Return the place of each value under this one that holds one of the stores."""
-        found, seen, pending = [], set(), [self]
+        found, seen, pending = [], set(), [self.walked()]
         while pending:
             node = pending.pop()
             if type(node.raw) in ATOMS or id(node.raw) in seen:
@@ -207,9 +237,9 @@ class Node:
             seen.add(id(node.raw))
             inner = node.members()
             pending += [node.child(m) for m in reversed(inner) if type(m.raw) not in ATOMS]
-            views = [node._data_view] if inner else map(self._view, reachable(node.raw))
+            views = [node._data_view] if inner else map(self._view, node._reachable())
             if any(view.get("store") in stores for view in views):
-                found.append(f"{self.place}the object" if node is self else node.place)
+                found.append(f"{self.place}the object" if node.raw is self.raw else node.place)
         return found
 
     # Its data

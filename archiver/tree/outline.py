@@ -103,7 +103,7 @@ class Outline:
         return True
 
     def __repr__(self) -> str:
-        return "\n".join(self._lines("", "", _SHOWN_DEPTH))
+        return "\n".join(Outline(self._node.walked())._lines("", "", _SHOWN_DEPTH))
 
     def _key(self, member: Member) -> Any:
         is_text = members.is_text(member.key)

@@ -22,6 +22,7 @@ from archiver.pickling.formats.raw_data import RawData
 from archiver.pickling.load.contents import Contents
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
+from archiver.tree.arrays import stored_size
 from archiver.tree.node import naming_damage
 
 
@@ -94,9 +95,7 @@ def _can_cast_dtype(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
 
 def check_repeats(saved: Unloaded, items: int, url: str) -> None:
     """Call this before allocating memory for some of a saved array's items."""
-    source = saved.tiled.source
-    stored = source.stored_size if isinstance(source, StoreSource) else source.size()
-    limits.REPEATED_BYTES.check(items * saved.itemsize - stored, url)
+    limits.REPEATED_BYTES.check(items * saved.itemsize - stored_size(saved), url)
 
 
 def check_sums(arrays: Iterable[Unloaded], threads: int) -> None:

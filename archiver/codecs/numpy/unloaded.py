@@ -101,6 +101,12 @@ class Unloaded:
         return self.count * self.itemsize
 
     @property
+    def span(self) -> int:
+        """The bytes from its first item in the source to the end of its last."""
+        low, high = self._view({}).bounds() if self.nbytes else (0, 0)
+        return high - low
+
+    @property
     def is_packed(self) -> bool:
         """Whether its items lie end to end, in C order."""
         wanted = c_strides(self.shape, self.itemsize)

@@ -18,6 +18,7 @@ from typing import IO, Any
 from archiver import limits
 from archiver.checks import reading
 from archiver.container.files.opening import OtherFile
+from archiver.container.files.source_file import SourceFile
 from archiver.storage.base import Source
 from archiver.storage.fileobj import FileObjectSource
 
@@ -119,6 +120,8 @@ def _members(file: io.BufferedReader) -> Iterator[bytes]:
 
 
 class _Temporary(FileObjectSource):
+    packed_size: int
+
     def close(self) -> None:
         self._file.close()
 
@@ -152,4 +155,11 @@ def unpacked(opened: OtherFile) -> Source | None:
             kept.close()
             raise
     opened.file.close()
-    return _Temporary(kept)
+    source = _Temporary(kept)
+    source.packed_size = opened.file.size
+    return source
+
+
+def stored_size(file: SourceFile) -> int:
+    """Return a file's size, or the size that it had before it was unpacked."""
+    return file.source.packed_size if isinstance(file.source, _Temporary) else file.size

@@ -43,6 +43,9 @@ class PickleFile:
         """Return the pickle's bytes, with a position of their own."""
         return io.BufferedReader(self.file.reopened(), _BUFFER_BYTES)
 
+    def stream_size(self) -> int:
+        return self.stream().seek(0, io.SEEK_END)
+
     def parser(self, stream: IO[bytes]) -> Parser:
         return Parser(
             stream,

@@ -7,8 +7,11 @@ gets only the items and state that the rule permits. Everything else must be tru
 from __future__ import annotations
 
 import sys
-from collections import deque
-from collections.abc import Callable, Generator
+from array import array
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Generator, Iterable
+from itertools import islice
+from random import Random
 from typing import Any
 
 from archiver.checks import RESTORE, require
@@ -18,10 +21,21 @@ from archiver.errors import ArchiveError, RefusedError, printable
 from archiver.pickling.load import devices
 from archiver.pickling.load.depth import Depth
 from archiver.pickling.load.trust import Trust
-from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, Call, Supplied, Symbol, is_flat
+from archiver.pickling.parse.graph import (
+    CONTAINERS,
+    IMMUTABLE,
+    Call,
+    Supplied,
+    Symbol,
+    is_flat,
+    persistent_id,
+)
+from archiver.pickling.parse.tally import Tally
 from archiver.pickling.profiles.review import Review
 
 _UNBUILT: Any = object()
+_COPIES = CONTAINERS | {bytes, bytearray, array, deque, Counter, OrderedDict, Random}
+"""Results that are large, or as large as an argument, which any number of calls can share."""
 
 _Steps = Generator[Any, Any, Any]
 """Yields the nodes that it needs, and is sent their objects, so deep graphs need no recursion."""
@@ -30,9 +44,9 @@ _Steps = Generator[Any, Any, Any]
 class Builder:
     """Keeps one memo, so that later dumps refer to the objects of earlier ones."""
 
-    def __init__(self, trust: Trust, loader: Loader, *, copies: bool) -> None:
+    def __init__(self, trust: Trust, loader: Loader, tally: Tally, *, copies: bool) -> None:
         """With `copies`, no mutable part of the graph is handed out, so it can be built again."""
-        self._trust, self._loader = trust, loader
+        self._trust, self._loader, self._tally = trust, loader, tally
         self._review = Review(loader) if trust.profiles else None
         # The next dump's opcodes could change a checked list or dict that is part of the graph.
         self._copies = copies or bool(trust.profiles)
@@ -127,7 +141,7 @@ class Builder:
         result, rest = self._begin(node, node.items())
         while count := len(rest):
             key, value = rest[0]
-            key = key if type(key) in IMMUTABLE else (yield key)
+            key = key if type(key) in IMMUTABLE else self._key((yield key))
             value = value if type(value) in IMMUTABLE else (yield value)
             if len(rest) == count:
                 rest.popleft()
@@ -144,11 +158,16 @@ class Builder:
             item = rest[0] if type(rest[0]) in IMMUTABLE else (yield rest[0])
             if len(rest) == count:
                 rest.popleft()
-                add(item)
+                add(self._key(item) if type(node) is set else item)
                 if self._depth and id(result) in self._depth.held:
                     self._depth.put(result, (item,))
         self._open.pop(id(node), None)
         return result
+
+    def _key(self, key: Any) -> Any:
+        if self._depth and self._depth.slow_keys:
+            self._depth.hashing([key])
+        return key
 
     def _complete_arguments(self, start: int, unfinished: list[Any]) -> _Steps:
         """A cycle has led back to a call. Fill the containers in its arguments before it is made.
@@ -175,7 +194,7 @@ class Builder:
         items = []
         for item in node:
             items.append(item if type(item) in IMMUTABLE else (yield item))
-        result = type(node)(items)
+        result = tuple(items) if type(node) is tuple else frozenset(map(self._key, items))
         if self._depth and type(node) is tuple:
             self._depth.add_tuple(result)
         # A cycle may have built this node while its items were being built.
@@ -246,6 +265,8 @@ class Builder:
         if id(node) in self._built:  # A cycle through the arguments has built it.
             return self._built[id(node)]
         if rule is not None:
+            if self._depth and self._depth.slow_keys:
+                self._depth.hashing(_keys_among(node.name, args))
             obj = self._checked(node, _create, rule, self._loader, node, args)
             if self._depth and not is_leaf:
                 if obj is None or obj is args[0]:  # A setter, which a stream can call like this.
@@ -281,7 +302,7 @@ class Builder:
             if rule and self._depth:
                 self._depth.put(obj, items)
         for key, value in node.pairs or ():
-            key = key if type(key) in IMMUTABLE else (yield key)
+            key = key if type(key) in IMMUTABLE else self._key((yield key))
             value = value if type(value) in IMMUTABLE else (yield value)
             if rule is None:
                 self._before_trusted_code()
@@ -294,6 +315,7 @@ class Builder:
                 self._before_trusted_code()
                 _set_state(obj, state)
             elif setter is None:
+                self._tally.add(_copied_bytes(state))
                 obj = self._checked(node, _apply_state, rule, self._loader, obj, state)
                 self._built[id(node)] = obj
                 if self._depth and rule and rule.set_state is set_attributes:
@@ -314,11 +336,14 @@ class Builder:
 
     def _checked(self, node: Call, function: Callable[..., Any], *args: Any) -> Any:
         try:
-            return function(*args)
+            result = function(*args)
         except (ArchiveError, ImportError, MemoryError):
             raise
         except Exception as error:
             raise self._malformed(f"{node.name or 'an array'} refuses it ({error})") from error
+        if type(result) in _COPIES and persistent_id(node) is None:
+            self._tally.add(sys.getsizeof(result))
+        return result
 
     def _malformed(self, cause: str) -> RefusedError:
         remedy = (
@@ -338,6 +363,20 @@ def _create(rule: Rule, loader: Loader, node: Call, args: list[Any]) -> Any:
     if len(node.states) > 1:  # What one state has made may be checked and used before the next.
         require(sum(setter is None for setter, _ in node.states) < 2, "its state is set twice")
     return rule.build(loader, *args)
+
+
+def _keys_among(name: str | None, args: list[Any]) -> list[Any]:
+    """Return what a built-in container would hash, of the arguments that it is made from."""
+    items = args[0] if args and isinstance(args[0], list | tuple | dict) else ()
+    if name in ("builtins.dict", "collections.OrderedDict") and not isinstance(items, dict):
+        return [key for pair in items if isinstance(pair, Iterable) for key in islice(pair, 1)]
+    return [] if name in ("builtins.tuple", "builtins.list", "collections.deque") else [*items]
+
+
+def _copied_bytes(state: Any) -> int:
+    """Return the size of what a rule copies out of a state: attributes, or an array's items."""
+    parts = state[:8] if type(state) is tuple else (state,)
+    return sum(sys.getsizeof(part) for part in parts if type(part) in (dict, list, bytes, str))
 
 
 def _apply_state(rule: Rule, loader: Loader, obj: Any, state: Any) -> Any:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import io
 import sys
 import threading
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
-from functools import cached_property
+from contextlib import closing, suppress
+from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
 
 from archiver import limits
+from archiver.arguments import whole_number
 from archiver.checks import RESTORE, malformed, require
 from archiver.container.encryption import envelope
 from archiver.container.encryption.keys import (
@@ -20,6 +22,7 @@ from archiver.container.encryption.keys import (
 from archiver.container.files.base import ContainerReader
 from archiver.container.files.opening import OtherFile, OtherFolder, open_file, open_for_reading
 from archiver.container.files.source_file import SourceFile
+from archiver.container.files.zip_reader import ZipReader
 from archiver.container.format.manifest import Manifest
 from archiver.container.format.records import Metadata
 from archiver.container.read.reader import ArchiveReader
@@ -38,6 +41,8 @@ from archiver.errors import (
 from archiver.pickling.formats.pickle_files import PickleFile
 from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import Parser
+from archiver.pickling.parse.screening import screened
+from archiver.pickling.parse.tally import most_objects, tally_of
 from archiver.runtime.gc_pause import gc_paused
 from archiver.storage import StorageOptions
 from archiver.storage.base import Buffer, Location
@@ -60,7 +65,11 @@ class Contents:
         storage_options: StorageOptions,
         signed_by: SignedBy = None,
         decrypt_with: DecryptWith = None,
+        max_objects: int | None = None,
     ) -> None:
+        if max_objects is not None:
+            max_objects = whole_number("max_objects", max_objects, 1)
+        self._max_objects = max_objects
         keys = identities(decrypt_with)
         self.signed_by = public_keys(signed_by)
         """Whoever opens the archive again passes these on. They can be pickled."""
@@ -70,13 +79,15 @@ class Contents:
         self.files: dict[SourceFile, Location] = {}
         """Of another format than an archive: the open files that can be opened again, and where."""
         self._metadata: Metadata = {}
+        self._file_size = found.source.size() if isinstance(found, ZipReader) else sys.maxsize
         if self.signed_by and isinstance(found, OtherFile | OtherFolder):
             raise _not_signed(found)
         if isinstance(found, OtherFile | OtherFolder):
-            from archiver.pickling.formats import detection, safetensors_files
+            from archiver.pickling.formats import compressed, detection, safetensors_files
 
             if isinstance(found, OtherFile):
                 location = None if is_open else found.location
+                self._file_size = compressed.stored_size(found.file)
                 self.files = {found.file: location} if location else {}
                 if tensors := safetensors_files.recognise(found, path, location):
                     found, self._metadata = tensors, tensors.metadata
@@ -100,7 +111,10 @@ class Contents:
     def __getstate__(self) -> dict[str, object]:
         """A copy is closed, and only describes the archive. That is all that an outline needs."""
         absent = dict.fromkeys(("plain", "reader", "signed_by", "_first"))
-        kept = {name: vars(self)[name] for name in ("url", "is_nested", "_metadata")}
+        kept = {
+            name: vars(self)[name] for name in ("url", "is_nested", "_metadata", "_max_objects")
+        }
+        kept |= {"stored_size": self.stored_size, "stream_size": self.stream_size}
         kept["_manifest"] = self._manifest and envelope.without_keys(self._manifest)
         return {**absent, **kept, "files": {}, "_closed": True}
 
@@ -175,7 +189,33 @@ class Contents:
     def stream(self) -> IO[bytes]:
         """Return the verified stream, at its start, with a position of its own."""
         self.check_open()
-        return self.plain.stream() if self.plain else io.BytesIO(self._stream_bytes)
+        stream = self.plain.stream() if self.plain else io.BytesIO(self._stream_bytes)
+        tally_of(stream).start(self.url, self.most_objects, self.stream_size)
+        return stream
+
+    @cached_property
+    def stream_size(self) -> int:
+        if self._manifest:
+            return 0 if self.is_locked else self._manifest.stream.nbytes
+        return self.plain.stream_size() if self.plain else 0
+
+    @cached_property
+    def stored_size(self) -> int:
+        """The bytes that the stream takes where it is stored, or those of a file that holds it."""
+        if self._manifest and not self.is_locked:
+            places = {(c.part, c.offset): c.stored_size for c in self._manifest.stream.chunks}
+            return min(sum(places.values()), self._file_size)
+        return self._file_size if self._file_size < sys.maxsize else self.stream_size
+
+    @property
+    def most_objects(self) -> int:
+        return most_objects(self._max_objects, self.stored_size)
+
+    @property
+    def most_copies(self) -> int:
+        """The limit on the objects that rules make by copying parts of the stream."""
+        in_line = min(2 * self.stream_size, 64 * self.stored_size + self.stream_size // 32)
+        return most_objects(self._max_objects, 0) + in_line
 
     def parser(self, stream: IO[bytes]) -> Parser:
         with storage_errors(self.url, "read the archive"):
@@ -185,7 +225,12 @@ class Contents:
     def has_separate_memos(self) -> bool:
         """Whether the dumps come from separate calls of `pickle.dump`."""
         with storage_errors(self.url, "read the archive"):
-            return self.plain is not None and self.plain.has_separate_memos()
+            if self.plain is None:
+                return False
+            if (tally := tally_of(stream := self.stream())).share:
+                with suppress(ValueError):  # Count them first, since the search below is slow.
+                    deque(iter(partial(screened(stream, tally).read1, 1 << 16), b""), 0)  # type: ignore[attr-defined]
+            return self.plain.has_separate_memos()
 
     def is_ordinary_pickle(self) -> bool:
         return self.plain is not None and self.plain.is_ordinary()
@@ -204,6 +249,7 @@ class Contents:
         except TooDeepError:
             raise RefusedError(limits.TUPLE_DEPTH.message(self.url)) from None
         except Exception as error:  # MemoryError too: a damaged length can ask for any amount.
+            parser.tally.add(0)  # The C unpickler turns the tally's own error into an EOFError.
             raise self.not_a_pickle(error) from error
         ids, parser.persistent_ids = parser.persistent_ids, []
         return ParsedDump(root, parser.names, ids)

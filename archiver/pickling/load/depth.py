@@ -20,6 +20,7 @@ from typing import Any
 
 from archiver import limits
 from archiver.pickling.parse.graph import ATOMS
+from archiver.pickling.parse.nesting import SLOW_HASH_ITEMS
 
 _VALUE_LEVELS = 10
 _LEVELS = {slice: 1, deque: _VALUE_LEVELS, defaultdict: _VALUE_LEVELS}
@@ -43,21 +44,34 @@ class Depth:
         """The values whose runs are part of another value's count."""
         self._kept: list[Any] = []  # Keeps them alive, so that no id is used twice.
         self._holders: set[type] = set()
-        self._deepest = 0
+        self._sizes: dict[int, int] = {}
+        """How many items a hash of each nested tuple would visit."""
+        self.slow_keys: dict[int, int] = {}
+        """The same, for the few tuples that repeat their parts very often."""
+        self._deepest = self._hashed = 0
         self._late = 0
         """The levels that values gained after their owners were counted. Any path may have all."""
 
     def add_tuple(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
         """Count and return a tuple. Only hashing recurses through one."""
-        run = 0
+        run = size = 0
         for item in tuple.__iter__(value):
             if type(item) not in ATOMS and type(item).__hash__ is not None:
-                run = max(run, self._runs.get(id(item), isinstance(item, tuple)))
+                run = max(run, self._runs.get(id(item), is_tuple := isinstance(item, tuple)))
+                size += self._sizes.get(id(item), tuple.__len__(item)) if is_tuple else 0
         if run:
+            self._sizes[id(value)] = size = min(size + tuple.__len__(value), sys.maxsize)
+            if size > SLOW_HASH_ITEMS:
+                self.slow_keys[id(value)] = size
             self._runs[id(value)] = run + 1
             self._kept.append(value)
             self._check(run + 1)
         return value
+
+    def hashing(self, keys: Iterable[Any]) -> None:
+        """Call this before keys are hashed, if there are `slow_keys`."""
+        self._hashed += sum(self.slow_keys.get(id(key), 0) for key in keys)
+        limits.HASHED_ITEMS.check(self._hashed, self._url)
 
     def add(self, value: Any, parts: Iterable[Any]) -> None:
         """Count a value that a rule has made of `parts`, or has put them into."""

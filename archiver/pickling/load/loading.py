@@ -32,6 +32,7 @@ from archiver.pickling.load.trust import NotInScriptError, Trust, is_by_value
 from archiver.pickling.parse import python2
 from archiver.pickling.parse.graph import MAIN_CLASS, Symbol, persistent_id, reachable
 from archiver.pickling.parse.parser import RawDataAhead
+from archiver.pickling.parse.tally import Tally
 from archiver.runtime.gc_pause import gc_paused
 from archiver.runtime.progress import Meter
 from archiver.storage.base import Buffer
@@ -106,10 +107,13 @@ class Building:
         )
         if not contents.is_nested:
             self.loader.load_nested = partial(_load_nested, self._url, options.for_nested())
+        self._tally = Tally()
+        if self.loader.restricted:
+            self._tally.start(self._url, contents.most_copies, 0)
         self.begin_memo()
 
     def begin_memo(self) -> None:
-        self._builder = Builder(self.trust, self.loader, copies=not self._owns_graph)
+        self._builder = Builder(self.trust, self.loader, self._tally, copies=not self._owns_graph)
         if self._contents.plain:
             self._builder.invoke = old_pandas.invoke
         self.order = Order(partial(_is_known, self.trust))

@@ -121,8 +121,15 @@ def references(node: Any) -> Iterable[Any]:
     return node if type(node) in CONTAINERS else ()
 
 
-def reachable(root: Any, by_name: Callable[[Symbol], bool] = lambda _: False) -> Iterator[Any]:
-    """Yield each call and symbol under a node once, skipping definitions as `by_name` says."""
+def reachable(
+    root: Any,
+    by_name: Callable[[Symbol], bool] = lambda _: False,
+    spend: Callable[[int], None] | None = None,
+) -> Iterator[Any]:
+    """Yield each call and symbol under a node once, skipping definitions as `by_name` says.
+
+    `spend` is told of the steps that this takes.
+    """
     seen = set()
     pending = [root]
     while pending:
@@ -130,6 +137,10 @@ def reachable(root: Any, by_name: Callable[[Symbol], bool] = lambda _: False) ->
         if id(node) in seen:
             continue
         seen.add(id(node))
+        if spend:
+            is_call = type(node) is Call
+            parts = (node.args, node.items, node.pairs, node.states) if is_call else (node,)
+            spend(2 + sum(len(part) for part in parts if type(part) in CONTAINERS) // 4)
         if type(node) in (Call, Symbol):
             yield node
         if type(node) is not Symbol or not by_name(node):

@@ -21,6 +21,7 @@ TUPLE_OPCODES = pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.TUPLE
 NESTS = (tuple, slice)
 _LEVELS_PER_REFERENCE = 40
 _SHALLOW_LEVELS = 6
+SLOW_HASH_ITEMS = 1 << 20
 
 
 class TooDeepError(Exception):
@@ -31,24 +32,37 @@ class Nesting:
     def __init__(self, most: int | None = None) -> None:
         self._most = most or limits.TUPLE_DEPTH.most
         self._depths: dict[int, int] = {}
+        self._sizes: dict[int, int] = {}
+        """How many items a hash of each nested tuple would visit."""
         self._nested: list[Any] = []  # Keeps them alive, so that no id is used twice.
 
     def add(self, value: Any) -> Any:
         """Measure and return a tuple or a slice. Add the tuples and slices inside it first."""
-        depth = 0
+        depth = size = 0
         is_slice = type(value) is slice
         for item in (value.start, value.stop, value.step) if is_slice else tuple.__iter__(value):
             if issubclass(type(item), NESTS):
                 depth = max(depth, self._depths.get(id(item), 1))
+                size += self._sizes.get(id(item)) or (len(item) if type(item) is tuple else 3)
         if depth:
             if depth >= self._most:
                 raise TooDeepError
             self._depths[id(value)] = depth + 1
+            self._sizes[id(value)] = min(size + (3 if is_slice else len(value)), sys.maxsize)
             self._nested.append(value)
         return value
 
     def depth(self, value: Any) -> int:
         return self._depths.get(id(value), 1)
+
+    def is_slow_to_hash(self, value: Any) -> bool:
+        return self._sizes.get(id(value), 0) > SLOW_HASH_ITEMS
+
+    def replace(self, value: tuple[Any, ...], cheaper: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return a tuple that stands for a measured one, and give it the same depth."""
+        self._depths[id(cheaper)] = self._depths[id(value)]
+        self._nested.append(cheaper)
+        return cheaper
 
 
 def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:

@@ -20,12 +20,16 @@ from archiver.codecs.core import table
 from archiver.pickling.parse import old_names, python2, screening
 from archiver.pickling.parse.graph import MAIN_CLASS, Call, Symbol
 from archiver.pickling.parse.nesting import TUPLE_OPCODES, Nesting
+from archiver.pickling.parse.tally import CLASS_BYTES, Tally, bytes_for, tally_of
 
 CLASS_MAKERS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type", "getattr", "type"}
 """Functions that may return a class. NEWOBJ takes only a real type, so they return a Symbol."""
 _BUILTIN_TYPE = "cloudpickle.cloudpickle._builtin_type"
 _IDIOMS = {"builtins.getattr", "copyreg._reconstructor", "copyreg.__newobj__", _BUILTIN_TYPE}
 """Names that are needed only if their call is not one that `Parser` rewrites."""
+
+_SLOW_OPCODE_BYTES = 64
+"""The least that an opcode counts for in the slow unpickler, so that a refusal comes soon."""
 
 RawReader = Callable[["Parser", Any], Call]
 """Reads the raw bytes that follow an object's state, and returns the call that they stand for."""
@@ -94,6 +98,7 @@ class Parser:
         self.files_beside: set[str] = set()
         """The other files that the raw readers have used for this dump."""
         self._nesting = Nesting()
+        self.tally = tally_of(file)
         self._unpickler: Any = self._new_unpickler()
 
     def _new_unpickler(self, nested: IO[bytes] | None = None) -> Any:
@@ -101,10 +106,21 @@ class Parser:
         has_codes = copyreg._inverted_registry or copyreg._extension_cache  # type: ignore[attr-defined]
         # The slow one takes from the file only what it has used, and so stops at raw data.
         is_slow = has_codes or self.in_python or (self.has_raw_data and nested is None)
-        unpickler = (_SlowUnpickler if is_slow else _FastUnpickler)(nested or self.file)
-        unpickler.measure = self._nesting.add
+        unpickler = (_SlowUnpickler if is_slow else _FastUnpickler)(nested or self.file, self.tally)
+        unpickler.measure = self._measure
         unpickler.symbol, unpickler.supply = self._symbol, self.persistent_load
         return unpickler
+
+    def _measure(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return a new tuple, or what stands for it if the unpickler would take long to hash it.
+
+        Each tuple inside is then put in a call of `tuple`, which is hashed by its address.
+        """
+        if not self._nesting.is_slow_to_hash(self._nesting.add(value)):
+            return value
+        same = self._symbol("builtins", "tuple")
+        items = (Call(same, (item,)) if type(item) is tuple else item for item in value)
+        return self._nesting.replace(value, tuple(items))
 
     def persistent_load(self, reference: Any) -> Any:
         """Return the node for a persistent id of pickle's own kind, which foreign formats use."""
@@ -181,6 +197,7 @@ class Parser:
 
     def _new_symbol(self, module: str, name: str | None, definition: Call | None) -> Symbol:
         self.has_symbols = True
+        self.tally.add(CLASS_BYTES)
         fields: dict[str, Any] = {"module": module, "name": name, "definition": definition}
         fields |= {"on_call": self.call, "in_plain_file": bool(self.url)}
         fields |= {"takes_id": bool((info := table.kind_info(name)) and info.view)}
@@ -249,8 +266,8 @@ class _Inert:
 class _FastUnpickler(_Inert, pickle.Unpickler):
     _announced = False
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(screening.screened(file))
+    def __init__(self, file: IO[bytes], tally: Tally) -> None:
+        super().__init__(screening.screened(file, tally))
 
     def persistent_load(self, reference: Any) -> Any:
         if self._announced:
@@ -266,12 +283,28 @@ class _FastUnpickler(_Inert, pickle.Unpickler):
 def _measured(load: Callable[[Any], None]) -> Callable[[Any], None]:
     def load_and_measure(unpickler: Any) -> None:
         load(unpickler)
-        unpickler.measure(unpickler.stack[-1])
+        unpickler.stack[-1] = unpickler.measure(unpickler.stack[-1])
 
     return load_and_measure
 
 
+def _counted(tally: Tally, code: int, load: Callable[[Any], None]) -> Callable[[Any], None]:
+    size = max(bytes_for(bytes([code])), _SLOW_OPCODE_BYTES)
+
+    def count_and_load(unpickler: Any) -> None:
+        tally.add(size)
+        load(unpickler)
+
+    return count_and_load
+
+
 class _SlowUnpickler(_Inert, pickle._Unpickler):
+    def __init__(self, file: IO[bytes], tally: Tally) -> None:
+        super().__init__(file)
+        if tally.share:
+            counted = {code: _counted(tally, code, load) for code, load in self.dispatch.items()}
+            vars(self)["dispatch"] = counted
+
     def persistent_load(self, reference: Any) -> Any:
         return self.supply(reference)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from archiver.checks import require
 from archiver.codecs.core import table
 from archiver.codecs.core.rules import expect
-from archiver.pickling.parse.graph import Call, Supplied, SuppliedView, Symbol, reachable
+from archiver.pickling.parse.graph import Call, Supplied, SuppliedView, Symbol
 
 _HOLDS_OBJECTS = 1
 _NUMPY = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|_frombuffer)")
@@ -57,10 +58,10 @@ def view_of(node: Call) -> SuppliedView:
     return {}
 
 
-def nbytes_under(root: Any) -> int:
+def nbytes_of(nodes: Iterable[Any]) -> int:
     """Add up the arrays of a plain file. Tensors count no further than their storage reaches."""
     covered: dict[Any, int] = {}
-    for node in reachable(root):
+    for node in nodes:
         is_own = type(node) is Call and node.name not in PARAMETERS
         view = view_of(node) if is_own else SuppliedView()
         if "itemsize" in view:

@@ -16,10 +16,11 @@ import pickle
 import pickletools
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import IO, Any
 
 from archiver.pickling.parse.nesting import TUPLE_OPCODES
+from archiver.pickling.parse.tally import Tally, bytes_for
 
 ANNOUNCEMENT = None
 """A marker persistent id: the next id is one of the pickle's own, not a tuple to measure."""
@@ -58,21 +59,34 @@ def _opcode_class(width: int) -> bytes:
     return b"[%s]" % re.escape(codes)
 
 
+def _short(padding: bytes) -> bytes:
+    sizes = (rb"\x%02x%s.{%d}" % (size, padding, size) for size in range(_SHORT_BYTES + 1))
+    return b"(?:%s)" % b"|".join(sizes)
+
+
+@cache
+def _opcodes() -> re.Pattern[bytes]:
+    """Return a pattern that finds the opcodes that `_skipper` skips, without their arguments."""
+    forms = [
+        *(_opcode_class(width) + b"." * width for width in (1, 8, 2, 4)),
+        _opcode_class(pickletools.TAKEN_FROM_ARGUMENT1) + _short(b""),
+        pickle.LONG_BINPUT + b"....",
+        pickle.BINUNICODE + _short(rb"\0\0\0"),
+        rb".[^\n]*\n",
+    ]
+    return re.compile(b"(?=(%s+|.))(?:%s+|%s)" % (*[_opcode_class(0)] * 2, b"|".join(forms)), re.S)
+
+
 @cache
 def _skipper(index_bits: int) -> Callable[[bytes, int], Any]:
     """Return a `match` function that skips the complete opcodes that need no check."""
-
-    def short(padding: bytes) -> bytes:
-        sizes = (rb"\x%02x%s.{%d}" % (size, padding, size) for size in range(_SHORT_BYTES + 1))
-        return b"(?:%s)" % b"|".join(sizes)
-
     highest = (1 << min(index_bits, 32)) - 1
     fixed = [_opcode_class(width) + b"." * width for width in (1, 8, 2, 4)]
     with_argument = [
         *(b"%s(?:%s|)" % (each, each * _UNROLLED) for each in fixed),
-        _opcode_class(pickletools.TAKEN_FROM_ARGUMENT1) + short(b""),
+        _opcode_class(pickletools.TAKEN_FROM_ARGUMENT1) + _short(b""),
         pickle.LONG_BINPUT + b"".join(rb"[\0-\x%02x]" % n for n in highest.to_bytes(4, "little")),
-        pickle.BINUNICODE + short(rb"\0\0\0"),
+        pickle.BINUNICODE + _short(rb"\0\0\0"),
         _opcode_class(pickletools.UP_TO_NEWLINE) + rb"[^\n]*\n",
         pickle.PUT + rb"[0-9]{1,%d}\n" % (len(str(highest)) - 1),
     ]
@@ -81,14 +95,14 @@ def _skipper(index_bits: int) -> Callable[[bytes, int], Any]:
     return re.compile(pattern, re.DOTALL).match
 
 
-def screened(file: IO[bytes]) -> IO[bytes]:
+def screened(file: IO[bytes], tally: Tally) -> IO[bytes]:
     """Return a checked stream of a file's pickles. After each, `file` is at that pickle's end."""
-    return io.BufferedReader(_Screen(file), _BLOCK_BYTES // 4)
+    return io.BufferedReader(_Screen(file, tally), _BLOCK_BYTES // 4)
 
 
 class _Screen(io.RawIOBase):
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], tally: Tally) -> None:
+        self._file, self._tally = file, tally
         self._ready = memoryview(b"")
         self._block_bytes = _FIRST_BLOCK_BYTES
         self._unread = b""
@@ -127,9 +141,11 @@ class _Screen(io.RawIOBase):
         """
         pieces: list[bytes] = []
         start, at, size = 0, 0, len(block)
-        skipper = _skipper(self._index_bits)
-        while (at := skipper(block, at).end()) < size:
+        skip = self._skip()
+        while (at := skip(block, at).end()) < size:
             code = block[at]
+            if self._tally.share:
+                self._tally.add(bytes_for(block[at : at + 1]))
             if code in TUPLE_OPCODES:
                 pieces += block[start : at + 1], pickle.BINPERSID
                 start = at = at + 1
@@ -150,11 +166,23 @@ class _Screen(io.RawIOBase):
                     self._file.seek(end - size, io.SEEK_CUR)
                     self._block_bytes, at = _FIRST_BLOCK_BYTES, (size := end)
                     break
-                skipper = _skipper(self._index_bits)
+                skip = self._skip()
             self._payload_bytes, at = max(end - size, 0), min(end, size)
         self._unread = block[at:size]
         self._screened_bytes += at
         return b"".join([*pieces, block[start:at]])
+
+    def _skip(self) -> Callable[[bytes, int], Any]:
+        skipper = _skipper(self._index_bits)
+        return partial(self._skip_and_count, skipper) if self._tally.share else skipper
+
+    def _skip_and_count(self, skipper: Callable[[bytes, int], Any], block: bytes, at: int) -> Any:
+        match = skipper(block, at)
+        size = bytes_for(skipped := match[0])
+        if size > self._tally.share * len(skipped):  # Too rough a bound, so leave out arguments.
+            size = bytes_for(b"".join(_opcodes().findall(skipped)))
+        self._tally.add(size)
+        return match
 
     def _end_of(self, block: bytes, at: int) -> int | None:
         """Return where an opcode ends, or None if the block is too short to tell."""

@@ -1,0 +1,304 @@
+"""Whatever a small file declares or repeats, each command ends soon, with a result or a limit."""
+
+import gzip
+import os
+import pickle
+import resource
+import shutil
+import signal
+import zipfile
+from collections import OrderedDict, namedtuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import zstandard
+
+import archiver
+from archiver import foreign, limits
+from archiver.tables import Session
+from archiver.tables.backends import environments
+from fuzz import commands, memory
+from tests import expendable
+from tests.helpers import forged_manifest
+
+LIMIT = "which is archiver's limit"
+EXPORTS = ("npz", "safetensors", "pt", "zarr", "csv", "parquet")
+
+
+def outcome(*arguments):
+    """Return a command's output or its refusal. The process dies after 10 seconds of CPU."""
+    expendable.note(arguments)
+    memory.cap(1 << 40)  # On first use, Arrow reserves much memory that it never touches.
+    pa.array([1]).cast(pa.string())
+    memory.cap(1 << 30)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 28, resource.RLIM_INFINITY))
+    output = f"{arguments[1]}.out"
+    signal.setitimer(signal.ITIMER_PROF, 10)
+    try:
+        commands.run(*arguments, output=output)
+    except archiver.ArchiveError as error:
+        return str(error)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    with open(output) as file:
+        return file.read(10_000)
+
+
+def command(*arguments):
+    return expendable.run(outcome, *arguments)
+
+
+def with_fewer_steps(*arguments):
+    """The whole allowance takes seconds, so this starts from a smaller one."""
+    usual, limits.WALK_STEPS = limits.WALK_STEPS, limits.WALK_STEPS._replace(most=10_000)
+    try:
+        return outcome(*arguments)
+    finally:
+        limits.WALK_STEPS = usual
+
+
+def quickly(*arguments):
+    return expendable.run(with_fewer_steps, *arguments)
+
+
+def doubled(leaf, link=lambda inner: [inner, inner]):
+    for _ in range(60):
+        leaf = link(leaf)
+    return leaf
+
+
+def saved(obj, path):
+    archiver.dump(obj, path, durable=False)
+    return path
+
+
+def tangle():
+    lists = [[] for _ in range(20)]
+    for each in lists:
+        each += lists
+    return lists[0]
+
+
+def broadcast(inner):
+    array = np.empty(1, object)
+    array[0] = inner
+    return np.broadcast_to(array, 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda leaf: doubled(leaf),
+        lambda leaf: doubled(leaf, lambda inner: (inner, inner)),
+        lambda leaf: doubled(leaf, lambda inner: OrderedDict(a=inner, b=inner)),
+        lambda leaf: doubled(leaf, broadcast),
+        lambda leaf: doubled(np.full(2, leaf)),
+        lambda leaf: [tangle(), leaf],
+        lambda leaf: [str(leaf) * 50_000] * 500,
+    ],
+)
+def test_values_that_repeat_their_parts(make, tmp_path):
+    a, b = (saved(make(leaf), tmp_path / f"{leaf}.zip") for leaf in (1, 2))
+    assert LIMIT not in command("ls", a)
+    assert LIMIT not in command("show", a, "--json")
+    assert quickly("diff", a, b)
+
+
+def test_an_export_of_a_doubling_list(tmp_path):
+    path = saved(doubled(np.ones(1)), tmp_path / "a.zip")
+    for suffix in ("npz", "safetensors", "zarr"):
+        assert LIMIT in quickly("export", path, "-o", tmp_path / f"out.{suffix}")
+    assert not command("export", path, "-o", tmp_path / "out.pt")  # It keeps what is shared.
+    assert [file.name for file in tmp_path.glob("out.*")] == ["out.pt"]
+
+
+def test_cells_that_repeat_their_parts_or_hold_themselves(tmp_path):
+    for number, cell in enumerate([doubled(1), tangle()]):
+        path = saved(pd.DataFrame({"a": pd.Series([None, cell])}), tmp_path / f"{number}.zip")
+        assert LIMIT in command("show", path)
+        for suffix in ("csv", "parquet"):
+            assert LIMIT in command("export", path, "-o", tmp_path / f"out.{suffix}")
+
+
+def test_cells_that_arrow_has_no_type_for(tmp_path):
+    columns = {"a": pd.Series(["\ud800"], dtype=object), "b": pd.arrays.SparseArray([1.5])}
+    shown = command("show", saved(pd.DataFrame(columns), tmp_path / "a.zip"))
+    assert "\\ud800" in shown and "1.5" in shown
+    sparse = saved(pd.DataFrame({"b": columns["b"]}), tmp_path / "b.zip")
+    assert "cannot be written" in command("export", sparse, "-o", tmp_path / "out.parquet")
+
+
+def test_cells_that_take_no_bytes(tmp_path):
+    lists = pa.LargeListArray.from_arrays(
+        [0, 1 << 40], pa.NullArray.from_buffers(pa.null(), 1 << 40, [None])
+    )
+    path = saved(pa.table({"a": lists}), tmp_path / "a.zip")
+    assert LIMIT in command("show", path)
+    assert LIMIT in command("export", path, "-o", tmp_path / "out.parquet")
+
+
+def test_many_owners_of_one_large_value(tmp_path):
+    shared = [[] for _ in range(3000)]
+    path = saved([np.ones(1), *([shared] for _ in range(3000))], tmp_path / "a.zip")
+    assert LIMIT not in command("ls", path)
+    assert LIMIT in quickly("ls", path, "--all")
+
+
+def test_keys_that_are_wide_at_each_level(tmp_path):
+    key = 1
+    for _ in range(4):
+        key = frozenset((key, number) for number in range(60))
+    a, b = (saved({key: leaf}, tmp_path / f"{leaf}.zip") for leaf in (1, 2))
+    assert LIMIT in quickly("diff", a, b)
+
+
+@pytest.mark.parametrize("start", [b"", b"U\1\xff0"], ids=["fast", "slow"])
+def test_a_key_that_doubles(start, tmp_path):
+    key = b"N" + b"2\x86" * 60
+    uses = [b"}%bNs", b"(%b\x91", b"\x8f(%b\x90", b"cbuiltins\nset\n]%ba\x85R"]
+    uses += [b"ccollections\nOrderedDict\n)R%bNs", b"cbuiltins\ndict\n]%bN\x86a\x85R"]
+    for use in uses:
+        (tmp_path / "a").write_bytes(start + use % key + b".")
+        assert LIMIT not in command("ls", tmp_path / "a")
+        with pytest.raises(archiver.RefusedError, match=r"hashing them.*limit"):
+            expendable.run(load, tmp_path / "a")
+
+
+def test_doubling_tuples_load_with_their_sharing():
+    value = archiver.loads(archiver.dumps(doubled(1, lambda inner: (inner, inner))))
+    for _ in range(60):
+        assert type(value) is tuple and value[0] is value[1]
+        value = value[0]
+    assert value == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"shape": [2**40]}, {"shape": [2**40], "strides": [0]}, {"shape": [2], "strides": [2**39]}],
+)
+def test_a_view_that_declares_more_than_its_store_has(change, tmp_path):
+    for fill in (1, 2):
+        array = np.full(1 << 10, fill, "u1")
+        with forged_manifest(saved({"a": array}, tmp_path / f"{fill}")) as manifest:
+            manifest["content"]["stores"][0]["meta"]["extents"] = [[0, 1 << 10], [2**40, 2**40]]
+            manifest["content"]["views"][0].update(change)
+    assert LIMIT in command("show", tmp_path / "1", "a")
+    assert LIMIT in command("diff", tmp_path / "1", tmp_path / "2")
+    for suffix in EXPORTS[:4]:
+        refusal = command("export", tmp_path / "1", "-o", tmp_path / f"out.{suffix}")
+        assert LIMIT in refusal
+        assert "strides" in change or "would write 1,099,511,627,776 bytes" in refusal
+
+
+@pytest.mark.parametrize("dump", [saved, lambda obj, path: path.write_bytes(pickle.dumps(obj))])
+def test_an_export_of_one_array_under_many_names(dump, tmp_path):
+    dump([np.ones(1 << 20, "u1")] * 2000, path := tmp_path / "a.zip")
+    assert "would write 2,097,152,000 bytes" in command("export", path, "-o", tmp_path / "o.npz")
+
+
+def test_an_export_that_the_disk_has_no_room_for(tmp_path, monkeypatch):
+    usage = namedtuple("usage", "total used free")(10**9, 10**9 - 5, 5)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(archiver.ArchiveError, match="take 2,097,152 bytes, and the disk has 5"):
+        foreign.write(np.ones(1 << 21, "u1"), tmp_path / "new" / "a.npy")
+    assert not list(tmp_path.iterdir())
+
+
+def load(path, max_objects=None):
+    return len(archiver.load(path, max_objects=max_objects))
+
+
+def test_a_small_file_of_many_objects(tmp_path):
+    (tmp_path / "a").write_bytes(zstandard.compress(b"\x80\x04](" + b"]" * (60 << 20) + b"e."))
+    assert "objects, which is archiver's limit" in command("ls", tmp_path / "a")
+
+
+MANY = 400_000
+BOMBS = {
+    "sets": b"(" + b"\x8f" * MANY + b"l.",
+    "references": b"(" + b"N" * 4 * MANY + b"l.",
+    "calls": b"cbuiltins\nobject\nq\0(" + b"h\0)R" * MANY + b"l.",
+    "classes": b"cbuiltins\ntype\nq\0(" + b"h\0N\x85R" * (MANY // 20) + b"l.",
+    "slow unpickler": b"(U\1\xff" + b"]" * MANY + b"l.",
+    "dumps": b"N." * MANY,
+    "second dump": b"N.(" + b"]" * MANY + b"l.",
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_each_way_to_make_objects_counts(name, tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(zstandard.compress(BOMBS[name]))
+    monkeypatch.setenv("ARCHIVER_MAX_OBJECTS", "1000")
+    with pytest.raises(archiver.RefusedError, match="max_objects="):
+        commands.run("ls", tmp_path / "a")
+
+
+def test_copies_of_one_list_count(tmp_path):
+    copies = b"cbuiltins\nlist\nq\0(" + b"N" * 50_000 + b"l\x85q\1(" + b"h\0h\1R" * 10_000 + b"l."
+    (tmp_path / "a").write_bytes(copies)
+    with pytest.raises(archiver.RefusedError, match="objects, which is archiver's limit"):
+        expendable.run(load, tmp_path / "a", 1000)
+
+
+def test_a_caller_raises_the_limit_for_any_kind_of_file(monkeypatch):
+    value = [[] for _ in range(MANY)]
+    stream = pickle.dumps(value)
+    packed = [zstandard.compress(stream), archiver.dumps(value, compression="zstd")]
+    packed.append(gzip.compress(archiver.dumps(value)))
+    packed.append(memory.zipped({"a/data.pkl": stream, "a/version": b"3"}, zipfile.ZIP_DEFLATED))
+    monkeypatch.setenv("ARCHIVER_MAX_OBJECTS", "1000")
+    for data in packed:
+        with pytest.raises(archiver.RefusedError, match="max_objects="):
+            archiver.loads(data)
+        assert len(archiver.loads(data, max_objects=2 * MANY)) == MANY
+    assert len(archiver.loads(stream)) == len(archiver.loads(packed[0], trusted=True)) == MANY
+    with pytest.raises(archiver.UsageError, match="max_objects"):
+        archiver.loads(stream, max_objects=0)
+
+
+def test_text_is_not_taken_for_opcodes():
+    value = ["R" * 90 + str(number % 10) for number in range(20_000)]
+    assert archiver.loads(zstandard.compress(pickle.dumps(value)), max_objects=30_000) == value
+
+
+def read_cut_tables(root):
+    with Session(root=root, max_workers=1) as session:
+        table = session.create_table("t", "ns", 1)
+        table.put_all([*((key, "v" * 100) for key in range(500)), (500, "v" * 50_000)])
+        (file,) = root.rglob("0.mdb")
+        whole, refusals = file.read_bytes(), []
+        for size in (100, 4096, 8192, len(whole) // 2 & -4096, len(whole) - 4096, len(whole) - 1):
+            expendable.note(size)
+            environments.environment(str(file)).close()
+            file.write_bytes(whole[:size])
+            try:
+                refusals.append(len(list(session.load("t", "ns").collect())))
+            except archiver.CorruptArchiveError as error:
+                refusals.append(isinstance(error, archiver.TableError) and "damaged" in str(error))
+    return refusals
+
+
+def test_a_named_table_that_is_cut_short(tmp_path):
+    assert expendable.run(read_cut_tables, tmp_path) == [True] * 6
+
+
+def test_a_table_whose_last_pages_were_never_written_opens(tmp_path):
+    with Session(root=tmp_path, max_workers=1) as session:
+        table = session.create_table("t", "ns", 1)
+        table.put(1, "a")
+        (file,) = tmp_path.rglob("0.mdb")
+        environment = environments.environment(str(file))
+
+        def add_and_remove(transaction):
+            transaction.put(b"k", bytes(100_000))
+            transaction.delete(b"k")
+
+        for number in range(3):
+            table.put(1, str(number))
+        environment.write(add_and_remove)
+        assert os.path.getsize(file) < (environment.handle.info()["last_pgno"] + 1) * 4096
+        environment.close()
+        assert list(table.collect()) == [(1, "2")]
