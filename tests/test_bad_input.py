@@ -66,8 +66,8 @@ def test_optional_keys_are_ignored_and_required_features_are_named(tmp_path):
     assert archiver.load(path).tolist() == [0, 1, 2]
 
     with forged_manifest(path) as manifest:
-        manifest["content"]["requires"] = ["encryption"]
-    with pytest.raises(archiver.UnsupportedVersionError, match="needs encryption"):
+        manifest["content"]["requires"] = ["telepathy"]
+    with pytest.raises(archiver.UnsupportedVersionError, match="needs telepathy"):
         archiver.load(path)
 
 

@@ -17,7 +17,7 @@ from archiver.tree.outline import Outline
 from tests.helpers import ROOT
 
 PINNED = ROOT / "tests/release/public_api.txt"
-NOT_MADE_BY_CALLERS = {"Archive", "LazyArray", "Table"}
+NOT_MADE_BY_CALLERS = {"Archive", "Placeholder", "LazyArray", "Table"}
 FIRST_BASES = {"ArchiveError", "CorruptArchiveError", "SignatureError"}
 PROTOCOLS = {"__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
