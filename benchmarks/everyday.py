@@ -1,6 +1,7 @@
 """The objects that people pickle every day, against pickle: `scripts/benchmark everyday`.
 
-Both sides run in this one process, on bytes in memory, with the garbage collector on and just run.
+Both sides run in this one process, on bytes in memory, with the garbage collector off. archiver
+pauses it anyway, so leaving it on would slow only pickle.
 """
 
 from __future__ import annotations
@@ -145,7 +146,7 @@ COMMON = {
     "trees in a random forest": (200, forest),
 }
 MIXED = {
-    "polars frames of 10 rows": (2_000, polars_frames),
+    "polars frames of 10 rows": (1_000, polars_frames),
     "orders, with UUIDs, enums and named tuples": (20_000, orders),
     "results of runs, with paths, scalars and arrays": (5_000, runs),
     "tuples in an index of words": (200_000, index),
@@ -185,7 +186,7 @@ def compare(
     for name, (count, make) in objects.items():
         make(max(count // 100, 10))
         gc.collect()
-        gc.freeze()  # Otherwise pickle's time would include the collector's visits to the imports.
+        gc.freeze()  # The collection before each call then need not visit the imports.
         for what, calls in contenders(make(count)).items():
             ours, theirs = _in_turns(*calls, rounds)
             peer = "cloudpickle" if what == "dump" else "pickle"
@@ -220,4 +221,5 @@ def tiny(scratch: Path, rounds: int) -> Iterator[Row]:
 
 if __name__ == "__main__":
     parts = {"everyday": partial(compare, COMMON), "mixed": partial(compare, MIXED), "tiny": tiny}
-    harness.main(parts, "performance.md")
+    gc.disable()
+    harness.main(parts, "performance.md", rounds=3)

@@ -165,7 +165,7 @@ def _without_broadcast(array: Any) -> Any:
 
 def _open_raw(store: Store, views: list[View], loader: Loader) -> Incoming:
     stored = strided.buffer_of(store)
-    if "pack" in store.meta and not stored.extents:
+    if "pack" in store.meta and not stored.extents and 0 < stored.size <= packs.MOST_BYTES:
         pack = packs.Pack(stored.size)
         return Incoming((pack.memory, pack), stored.reads(pack.memory.data))
     mapped = None if stored.extents else loader.map(store)

@@ -20,6 +20,7 @@ FEWEST_ARRAYS = 32
 """With fewer small arrays of one dtype, a pack saves too little."""
 _PACK_BYTES = 32 << 10
 """Selecting one array reads its whole pack, and damage to a pack loses all of its arrays."""
+MOST_BYTES = _PACK_BYTES + SMALL_BYTES
 
 
 def plan(members: list[tuple[Any, View]], width: int, saver: Saver) -> None:
@@ -49,8 +50,9 @@ class Pack:
     """The bytes of a pack that is being loaded."""
 
     def __init__(self, size: int) -> None:
-        self.memory = np.empty(size, np.uint8)
-        self._room = size
+        self._bytes = bytearray(size)  # NumPy takes a view of this faster than of an array.
+        self.memory = np.frombuffer(self._bytes, np.uint8)
+        self._size = self._room = size
         self._copies: dict[int, Any] = {}
 
     def copy(self, view: View, dtype: Any) -> Any:
@@ -61,14 +63,14 @@ class Pack:
         if (known := self._copies.get(id(view))) is not None and known.dtype == dtype:
             return known
         offset = view["offset"]
-        if type(offset) is not int or not 0 <= offset < len(self.memory):
+        if type(offset) is not int or not 0 <= offset < self._size:
             return None
         try:  # NumPy checks that the array ends inside the buffer.
-            array = np.ndarray(view["shape"], dtype, self.memory, offset)
+            array = np.ndarray(view["shape"], dtype, self._bytes, offset)
         except (TypeError, ValueError):
             return None
-        if not 0 < array.nbytes <= self._room or [*array.strides] != view["strides"]:
+        if not 0 < (size := array.nbytes) <= self._room or [*array.strides] != view["strides"]:
             return None
-        self._room -= array.nbytes
+        self._room -= size
         copy = self._copies[id(view)] = array.copy()
         return copy
