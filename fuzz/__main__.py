@@ -74,8 +74,9 @@ def fuzz(target, folder, seconds):
     from fuzz import memory
     from fuzz.mutations import Mutator
 
+    made = target.seeds()  # This also imports the libraries, which need more than the cap allows.
     if not any((folder / "seeds").iterdir()):
-        for number, files in enumerate(target.seeds()):
+        for number, files in enumerate(made):
             (folder / "seeds" / str(number)).write_bytes(memory.pack(files))
     seeds = [file.read_bytes() for file in sorted((folder / "seeds").iterdir())]
     for seed in seeds:  # Codecs are imported, and so instrumented, on first use.

@@ -117,6 +117,18 @@ def _load(archive):
     touch(archive.load())
 
 
+def _load_each(archive):
+    """Some entries of the seed need trust or devices, and must not hide the others."""
+    refusals, keys = [], [*islice(archive.outline().children, _MOST_NODES)]
+    for key in keys:
+        try:
+            touch(archive.load(select=key))
+        except archiver.ArchiveError as error:
+            refusals.append(error)
+    if refusals and len(refusals) == len(keys):
+        raise refusals[0]
+
+
 def _keys_or_table(files):
     if "keys" in files:
         tables.check_keys(files["keys"])
@@ -182,7 +194,7 @@ TARGETS = {
     "jax": ContainerWriter(
         lambda: [seeds.jax()],
         [*[forging.change_record] * 4, _change_stream],
-        _each(_look, archiver.Archive.lazy, _load),
+        _each(_look, archiver.Archive.lazy, _load_each),
     ),
     "profiles": ContainerWriter(features.profile_seeds, _ANY_CHANGE, features.use_profiles),
 }

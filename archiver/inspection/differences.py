@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
+from archiver.checks import malformed
 from archiver.container.format.records import CHUNK_BYTES
 from archiver.inspection import tables, tree
 from archiver.inspection.finding import folder_at
@@ -134,7 +135,9 @@ class _Comparison:
         if (before := table_of(old)) is not None and (after := table_of(new)) is not None:
             if before.schema.names != after.schema.names:
                 return {}
-            if columns := tables.changed_columns(tables.checked(before, old.where), after):
+            with malformed(f"{old.contents.url} or {new.contents.url}", "a view"):
+                columns = tables.changed_columns(tables.checked(before, old.where), after)
+            if columns:
                 return {"columns": columns}
             are_ours = old.contents.manifest and new.contents.manifest
             is_same = not are_ours or before.schema.equals(after.schema, check_metadata=True)

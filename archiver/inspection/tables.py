@@ -160,7 +160,8 @@ def _in_step(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
     for batch in old:
         while batch.num_rows:
             while rest is None or not rest.num_rows:
-                rest = next(others)
+                if (rest := next(others, None)) is None:
+                    raise ValueError("a table has fewer rows than it says")
             count = min(batch.num_rows, rest.num_rows)
             yield batch.slice(0, count), rest.slice(0, count)
             batch, rest = batch.slice(count), rest.slice(count)

@@ -28,12 +28,13 @@ from archiver.pickling.parse.graph import (
     Supplied,
     Symbol,
     is_flat,
-    persistent_id,
 )
 from archiver.pickling.parse.tally import Tally
 from archiver.pickling.profiles.review import Review
 
 _UNBUILT: Any = object()
+_LONG = 64
+_STATE_PARTS = frozenset({dict, list, bytes, str})
 _COPIES = CONTAINERS | {bytes, bytearray, array, deque, Counter, OrderedDict, Random}
 """Results that are large, or as large as an argument, which any number of calls can share."""
 
@@ -78,6 +79,8 @@ class Builder:
             if value is _UNBUILT:
                 if kind is bytearray or (kind in CONTAINERS and self._is_ready(node)):
                     value = built[id(node)] = kind(node) if self._copies else node
+                    if len(node) > _LONG and self._depth:
+                        self._depth.add_plain(value)
                 elif kind is Call and (build := self._leaf_builder(node)):
                     value = built[id(node)] = self._checked(node, build, self._loader, *node.args)
                 else:
@@ -195,7 +198,7 @@ class Builder:
         for item in node:
             items.append(item if type(item) in IMMUTABLE else (yield item))
         result = tuple(items) if type(node) is tuple else frozenset(map(self._key, items))
-        if self._depth and type(node) is tuple:
+        if self._depth and type(result) is tuple:
             self._depth.add_tuple(result)
         # A cycle may have built this node while its items were being built.
         return self._built.setdefault(id(node), result)
@@ -307,7 +310,7 @@ class Builder:
             if rule is None:
                 self._before_trusted_code()
             obj[key] = value
-            if rule and self._depth:
+            if rule and self._depth and not (type(key) in IMMUTABLE and type(value) in IMMUTABLE):
                 self._depth.put(obj, (key, value))
         for setter, state in node.states:
             state = yield state
@@ -321,7 +324,7 @@ class Builder:
                 if self._depth and rule and rule.set_state is set_attributes:
                     self._depth.add_attributes(obj, state)
                 elif self._depth:
-                    self._depth.add(obj, [state])
+                    self._depth.add(obj, state if type(state) is tuple else [state])
             elif setter_rule := self._rule(setter):
                 call = Call(setter, ())
                 self._checked(call, _create, setter_rule, self._loader, call, [obj, state])
@@ -341,7 +344,7 @@ class Builder:
             raise
         except Exception as error:
             raise self._malformed(f"{node.name or 'an array'} refuses it ({error})") from error
-        if type(result) in _COPIES and persistent_id(node) is None:
+        if type(result) in _COPIES and not getattr(node.callee, "takes_id", False):
             self._tally.add(sys.getsizeof(result))
         return result
 
@@ -375,8 +378,11 @@ def _keys_among(name: str | None, args: list[Any]) -> list[Any]:
 
 def _copied_bytes(state: Any) -> int:
     """Return the size of what a rule copies out of a state: attributes, or an array's items."""
-    parts = state[:8] if type(state) is tuple else (state,)
-    return sum(sys.getsizeof(part) for part in parts if type(part) in (dict, list, bytes, str))
+    size = 0
+    for part in state[:8] if type(state) is tuple else (state,):
+        if type(part) in _STATE_PARTS:
+            size += part.__sizeof__()
+    return size
 
 
 def _apply_state(rule: Rule, loader: Loader, obj: Any, state: Any) -> Any:

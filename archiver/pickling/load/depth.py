@@ -15,7 +15,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from archiver import limits
@@ -57,23 +57,27 @@ class Depth:
         run = size = 0
         for item in tuple.__iter__(value):
             if type(item) not in ATOMS and type(item).__hash__ is not None:
-                run = max(run, self._runs.get(id(item), is_tuple := isinstance(item, tuple)))
-                size += self._sizes.get(id(item), tuple.__len__(item)) if is_tuple else 0
+                inner = self._runs.get(id(item), 0)
+                if isinstance(item, tuple):
+                    size += self._sizes.get(id(item)) or tuple.__len__(item)
+                    inner = inner or 1
+                if inner > run:
+                    run = inner
         if run:
-            self._sizes[id(value)] = size = min(size + tuple.__len__(value), sys.maxsize)
-            if size > SLOW_HASH_ITEMS:
-                self.slow_keys[id(value)] = size
-            self._runs[id(value)] = run + 1
+            if (size := size + tuple.__len__(value)) > SLOW_HASH_ITEMS:
+                size = self.slow_keys[id(value)] = min(size, sys.maxsize)
+            self._runs[key := id(value)], self._sizes[key] = run + 1, size
             self._kept.append(value)
-            self._check(run + 1)
+            if run >= self._deepest:
+                self._check(run + 1)
         return value
 
-    def hashing(self, keys: Iterable[Any]) -> None:
+    def hashing(self, keys: Collection[Any]) -> None:
         """Call this before keys are hashed, if there are `slow_keys`."""
         self._hashed += sum(self.slow_keys.get(id(key), 0) for key in keys)
         limits.HASHED_ITEMS.check(self._hashed, self._url)
 
-    def add(self, value: Any, parts: Iterable[Any]) -> None:
+    def add(self, value: Any, parts: Collection[Any]) -> None:
         """Count a value that a rule has made of `parts`, or has put them into."""
         kind = type(value)
         if kind in _LEVELS:
@@ -85,12 +89,19 @@ class Depth:
         elif kind not in ATOMS:
             self._add_opaque(_owner(value), parts)
 
+    def add_plain(self, container: Any) -> None:
+        """Note that a container holds only atoms and containers of atoms, and is complete."""
+        self._depths[id(container)] = 0
+        self._kept.append(container)
+
     def add_attributes(self, value: Any, attributes: dict[Any, Any]) -> None:
         """Count the attributes that an instance has got."""
         self._holders.add(type(value))
+        if id(value) in self._linked:  # A cycle led to it before its type was known to hold any.
+            self.held[id(value)] = value
         self.put(value, [attributes])
 
-    def put(self, container: Any, items: Iterable[Any]) -> None:
+    def put(self, container: Any, items: Collection[Any]) -> None:
         """Count the new items of a container. A list or a dict matters only if it is in `held`."""
         if type(container) in _LEVELS:
             self._add_link(container, items)
@@ -98,9 +109,10 @@ class Depth:
             depth = self._under(items)
             self._record(container, depth, is_late=depth > _SHORT_RUN)
 
-    def _add_link(self, value: Any, items: Iterable[Any]) -> None:
-        if not (items := [item for item in items if type(item) not in ATOMS]):
+    def _add_link(self, value: Any, items: Collection[Any]) -> None:
+        if ATOMS.issuperset(map(type, items)):
             return
+        items = [item for item in items if type(item) not in ATOMS]
         key, levels, run = id(value), _LEVELS[type(value)], 0
         for item in items:
             if type(value) is slice or not isinstance(item, tuple):
@@ -115,7 +127,7 @@ class Depth:
             depth = max(run, self._under(items) + levels * (run > _SHORT_RUN))
             self._record(value, depth, is_late=key in self.held and depth > _SHORT_RUN)
 
-    def _add_opaque(self, value: Any, parts: Iterable[Any]) -> None:
+    def _add_opaque(self, value: Any, parts: Collection[Any]) -> None:
         """A library's value may hold any of its parts directly, even those that came in a list."""
         key = id(value)
         # What an instance of a Python class gains late is like the items of a list.
@@ -144,7 +156,7 @@ class Depth:
         if self._deepest + self._late > limits.DEPTH.most:
             limits.DEPTH.check(self._deepest + self._late, self._url)
 
-    def _under(self, parts: Iterable[Any]) -> int:
+    def _under(self, parts: Collection[Any]) -> int:
         """Return the highest count among some values. No container is looked into twice."""
         depths = self._depths
         path: list[tuple[int, Iterator[Any], int]] = []
@@ -156,6 +168,8 @@ class Depth:
                     continue
                 if not isinstance(item, _CONTAINERS) and type(item) not in self._holders:
                     found = self._hold(item)
+                elif type(item) is tuple and len(item) < 9 and ATOMS.issuperset(map(type, item)):
+                    continue
                 else:
                     self.held[id(item)] = item
                     if (found := depths.get(id(item), -1)) < 0:

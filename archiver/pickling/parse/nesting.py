@@ -11,6 +11,7 @@ import gc
 import pickle
 import re
 import sys
+from collections.abc import Callable
 from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
@@ -29,8 +30,11 @@ class TooDeepError(Exception):
 
 
 class Nesting:
-    def __init__(self, most: int | None = None) -> None:
-        self._most = most or limits.TUPLE_DEPTH.most
+    def __init__(
+        self, most: int | None = None, on_slow: Callable[[Any], Any] | None = None
+    ) -> None:
+        """`on_slow` returns what stands for a tuple that repeats its parts too often to hash."""
+        self._most, self._on_slow = most or limits.TUPLE_DEPTH.most, on_slow
         self._depths: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
         """How many items a hash of each nested tuple would visit."""
@@ -41,28 +45,25 @@ class Nesting:
         depth = size = 0
         is_slice = type(value) is slice
         for item in (value.start, value.stop, value.step) if is_slice else tuple.__iter__(value):
+            size += 1
             if issubclass(type(item), NESTS):
-                depth = max(depth, self._depths.get(id(item), 1))
-                size += self._sizes.get(id(item)) or (len(item) if type(item) is tuple else 3)
+                if (inner := self._depths.get(id(item), 1)) > depth:
+                    depth = inner
+                if inner > 1:
+                    size += self._sizes[id(item)]
+                elif type(item) is tuple:
+                    size += len(item)
         if depth:
             if depth >= self._most:
                 raise TooDeepError
-            self._depths[id(value)] = depth + 1
-            self._sizes[id(value)] = min(size + (3 if is_slice else len(value)), sys.maxsize)
+            if size > SLOW_HASH_ITEMS:
+                value, size = self._on_slow(value) if self._on_slow else value, 0
+            self._depths[key := id(value)], self._sizes[key] = depth + 1, size
             self._nested.append(value)
         return value
 
     def depth(self, value: Any) -> int:
         return self._depths.get(id(value), 1)
-
-    def is_slow_to_hash(self, value: Any) -> bool:
-        return self._sizes.get(id(value), 0) > SLOW_HASH_ITEMS
-
-    def replace(self, value: tuple[Any, ...], cheaper: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Return a tuple that stands for a measured one, and give it the same depth."""
-        self._depths[id(cheaper)] = self._depths[id(value)]
-        self._nested.append(cheaper)
-        return cheaper
 
 
 def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:

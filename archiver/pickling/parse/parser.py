@@ -97,7 +97,7 @@ class Parser:
         self.has_raw_data = False
         self.files_beside: set[str] = set()
         """The other files that the raw readers have used for this dump."""
-        self._nesting = Nesting()
+        self._nesting = Nesting(on_slow=self._quick_to_hash)
         self.tally = tally_of(file)
         self._unpickler: Any = self._new_unpickler()
 
@@ -107,20 +107,14 @@ class Parser:
         # The slow one takes from the file only what it has used, and so stops at raw data.
         is_slow = has_codes or self.in_python or (self.has_raw_data and nested is None)
         unpickler = (_SlowUnpickler if is_slow else _FastUnpickler)(nested or self.file, self.tally)
-        unpickler.measure = self._measure
+        unpickler.measure = self._nesting.add
         unpickler.symbol, unpickler.supply = self._symbol, self.persistent_load
         return unpickler
 
-    def _measure(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Return a new tuple, or what stands for it if the unpickler would take long to hash it.
-
-        Each tuple inside is then put in a call of `tuple`, which is hashed by its address.
-        """
-        if not self._nesting.is_slow_to_hash(self._nesting.add(value)):
-            return value
+    def _quick_to_hash(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Put each tuple inside a tuple in a call of `tuple`, which is hashed by its address."""
         same = self._symbol("builtins", "tuple")
-        items = (Call(same, (item,)) if type(item) is tuple else item for item in value)
-        return self._nesting.replace(value, tuple(items))
+        return tuple(Call(same, (item,)) if type(item) is tuple else item for item in value)
 
     def persistent_load(self, reference: Any) -> Any:
         """Return the node for a persistent id of pickle's own kind, which foreign formats use."""
