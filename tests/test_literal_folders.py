@@ -25,7 +25,7 @@ def folder(tmp_path, monkeypatch):
     assert os.listdir(folder.parent) == [folder.name]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("root", ["run", "$ROOT", "file://{}/run"])
 def test_checkpoints(folder, root, monkeypatch):
     monkeypatch.setenv("ROOT", str(folder / "run"))

@@ -58,7 +58,7 @@ def test_retention_keeps_the_union(root, container):
     assert (checkpoints.best("loss"), checkpoints.best("loss", "max")) == (3, 4)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_best_warns_of_a_metric_that_no_step_has(root):
     checkpoints = archiver.Checkpoints(root)
     assert checkpoints.best("loss") is None

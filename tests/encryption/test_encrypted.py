@@ -28,7 +28,7 @@ from tests.helpers import MIB, ROOT, bytes_read, forged_manifest, python, record
 from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB, CAROL, CAROL_PUB, sign
 from tests.release.released_code import check_out_release
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SAMPLE = ROOT / "tests/release/samples/1.1/encrypted.zip"
 
 

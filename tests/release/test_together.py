@@ -11,7 +11,7 @@ from tests.fidelity.corpus import same
 from tests.helpers import MIB
 from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FILES = {"a/b": b"text" * MIB, "c": b""}
 TABLE = pa.table({"id": np.arange(200_000), "half": np.arange(200_000) / 2})

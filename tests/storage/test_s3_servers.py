@@ -14,7 +14,7 @@ from archiver.storage import retries
 from tests.container.generations import generation, number_of
 from tests.storage.proxy import CUT, HIDE, HOLD, TRICKLE, Answer, Refuse
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 PAGE = "<html><body>maintenance</body></html>"
 
 

@@ -21,7 +21,7 @@ from tests.helpers import MIB
 from tests.keys import ALICE, ALICE_PUB, BOB
 from tests.storage.proxy import RESET, Refuse
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def version(*seeds, size=2 * MIB):

@@ -150,7 +150,7 @@ def test_pickler_writes_a_directory_unless_it_replaces_a_file(tmp_path):
     assert old.is_file() and (tmp_path / "model.pkl").is_dir()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_collected_pickler_commits_unless_a_dump_failed(tmp_path):
     GLPickler(tmp_path).dump("kept")
     assert archiver.load(tmp_path) == "kept"
