@@ -39,6 +39,14 @@ def test_each_array_owns_its_memory_again(trusted, tmp_path):
     assert target[2].tolist() == arrays[2].tolist()
 
 
+def test_an_array_with_a_new_axis_holds_no_bytes_of_its_neighbours():
+    arrays = [np.full(3, n)[None] for n in range(40)]
+    data = archiver.dumps(arrays)
+    same(arrays, loaded := archiver.loads(data))
+    for each in (loaded[3], archiver.loads(data, select=3)):
+        assert each.strides == arrays[3].strides and each.base.nbytes == each.nbytes
+
+
 def test_arrays_that_share_memory_stay_out_of_packs():
     arrays = [np.full(4, n) for n in range(2000)]
     rows = list(np.arange(400).reshape(100, 4))

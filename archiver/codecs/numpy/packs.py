@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from archiver.codecs.arrays import strided
 from archiver.codecs.core.saver import Saver
 from archiver.container.format.records import View
 from archiver.container.write.plans import Piece, StorePlan
@@ -69,8 +70,14 @@ class Pack:
             array = np.ndarray(view["shape"], dtype, self._bytes, offset)
         except (TypeError, ValueError):
             return None
-        if not 0 < (size := array.nbytes) <= self._room or [*array.strides] != view["strides"]:
+        if not 0 < (size := array.nbytes) <= self._room:
             return None
+        copy = array.copy()
+        if [*array.strides] != view["strides"]:  # An axis of one item can have any stride.
+            shape, strides, _ = strided.checked_view(view, dtype.itemsize, self._size)
+            if any(n > 1 and a != b for n, a, b in zip(shape, strides, array.strides)):
+                return None
+            copy = np.ndarray(shape, dtype, copy.reshape(-1).view(np.uint8), 0, strides)
         self._room -= size
-        copy = self._copies[id(view)] = array.copy()
+        self._copies[id(view)] = copy
         return copy
