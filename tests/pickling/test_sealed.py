@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import datetime as dt
+import enum
 import gc
 import pickle
 import sys
@@ -187,6 +188,77 @@ def too_deep():
 
 def test_the_limits_on_depth_hold():
     assert expendable.run(too_deep) == ["RefusedError"] * 4
+
+
+def test_a_key_that_repeats_its_parts_is_not_hashed():
+    record = script_class()(1)
+    definition = opcodes(record)
+    first = sum(raw == pickle.MEMOIZE for raw, _ in opcodes_of(definition + b"."))
+
+    def doubled(start, before=b"", after=b""):
+        gets = [pickle.LONG_BINGET + (start + n).to_bytes(4, "little") for n in range(29)]
+        pairs = b"".join(before + 2 * each + b"N\x87\x94" + after + b"0" for each in gets[:-1])
+        return b")\x940" + pairs + b"}" + gets[-1] + b"Ns"
+
+    in_calls = definition + b"0" + doubled(first, named("a.b"), b"R")
+    for files in (forged(doubled(0)), forged(in_calls, record)):
+        found, _ = load(files, seals=True)
+        assert type(found) is archiver.RefusedError and "hash" in str(found)
+
+
+class Indexed(enum.Enum):
+    A = 1
+
+    def __index__(self):
+        CALLS.append(self)
+        return 0
+
+
+class Collecting(enum.Enum):
+    A = 1
+
+    def __init__(self, value):
+        self.extend = CALLS.extend
+
+
+class Compared:
+    def __eq__(self, other):
+        CALLS.append(other)
+        return False
+
+
+def test_an_attempt_runs_no_method_of_a_trusted_class():
+    safety = b"}\x8c\3intK\1s\x8c\7is_safe" + opcodes(Compared()) + b"s"
+    streams = [
+        b"]K\1a" + opcodes(Indexed.A) + b"Ns",
+        opcodes(Collecting.A) + b"K\1a",
+        named("uuid.UUID") + b")\x81" + safety + b"b",
+    ]
+    for stream in streams:
+        counts = []
+        for seals in (True, False):
+            CALLS.clear()
+            _, was_sealed = load(
+                forged(stream), seals=seals, trusted=[Indexed, Collecting, Compared]
+            )
+            counts.append(len(CALLS))
+            assert not was_sealed
+        assert counts[0] == counts[1]
+
+
+def test_a_state_setter_that_is_saved_by_value_runs():
+    class Reduced:
+        def __reduce__(self):
+            return Link, (), 5, None, None, lambda obj, x: setattr(obj, "x", x)
+
+    class Local:
+        def __reduce__(self):
+            return collections.OrderedDict, (), 5, None, None, lambda obj, x: obj.update(x=x)
+
+    for obj, contents in ((Reduced(), vars), (Local(), dict)):
+        files = files_of([script_class()(1), obj])
+        assert contents(on_both_paths(files, trusted=True)[0][1]) == {"x": 5}
+        assert type(on_both_paths(files)[0]) is archiver.UntrustedError
 
 
 def test_the_objects_are_freed_without_the_collector():

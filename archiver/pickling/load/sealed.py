@@ -23,12 +23,12 @@ from archiver.codecs.core import rules, table
 from archiver.codecs.core.loader import Loader
 from archiver.pickling.load import stand_ins
 from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.stand_ins import StandIns, irregular
+from archiver.pickling.load.stand_ins import StandIns
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse import python2
 from archiver.pickling.parse.graph import CONTAINERS, IMMUTABLE, MAIN_CLASS, NAMED_TUPLE
 from archiver.pickling.parse.parser import CLASS_MAKERS
-from archiver.pickling.parse.recording import Irregular, Recording
+from archiver.pickling.parse.recording import Irregular, Notes, Recording, irregular
 from archiver.pickling.parse.tally import tally_of
 
 NOT_LOADED: Any = object()
@@ -48,7 +48,6 @@ _DATA = IMMUTABLE | CONTAINERS
 _MOST_DEFAULT_DICTS = 16
 """CPython frees these by recursion, so a long chain of them must not even be made."""
 _MOST_SKIPPED_CALLS = 5_000
-_MOST_SKIPPED_LEVELS = 1_000
 _MOST_BULK_PER_STREAM_BYTE = 512
 """Bounds the reading that is wasted if a name outside a class's definition is not trusted."""
 
@@ -94,7 +93,8 @@ class _Attempt:
         self._by_name: dict[tuple[str, str], type] = {}
         self._factories: dict[int, type] = {}
         self._named_tuples: dict[int, Any] = {}
-        self._recording: Recording | None = None
+        self._fields: dict[type, tuple[str, ...]] = {}
+        self._notes = Notes() if loader.restricted else None
         self._blanks: dict[int, tuple[type, list[Any]]] = {}
         """By the id of a trusted class's stand-in: the class, and the stand-in's instances."""
         self._setters: dict[type, Callable[[Any, Any], Any]] = {}
@@ -104,7 +104,7 @@ class _Attempt:
         self._locked: list[Any] = []
         """Arrays are read-only until the stream ends, so that SETITEM cannot write to them."""
         self._last_id = -1
-        self._default_dicts = self._skipped_calls = self._skipped_levels = 0
+        self._default_dicts = self._skipped_calls = 0
         self._skippers: dict[str, type] = {}
         self._nothing: Any = None
         """The result of each call that is skipped."""
@@ -118,16 +118,15 @@ class _Attempt:
         return any(self._find(*name.split(".", 1)) for name in scripts)
 
     def load(self, stream: bytes) -> Any:
-        if self._loader.restricted:
-            recording = self._recording = Recording(stream)
-            unpickler = _Unpickler(io.BufferedReader(recording))
-            unpickler.persistent_load = recording.noted.append  # type: ignore[method-assign]
+        if self._notes:
+            unpickler = _Unpickler(io.BufferedReader(Recording(stream)))
+            unpickler.persistent_load = self._notes.taker()  # type: ignore[method-assign]
         else:
             unpickler = _Unpickler(io.BytesIO(stream))
         unpickler.find_class = self._find_class
         root = unpickler.load()
         del unpickler
-        others = self._fill_blanks(self._recording) if self._recording else ()
+        others = self._fill_blanks(self._notes) if self._notes else ()
         for cls, blanks in self._blanks.values():
             for blank in blanks:
                 stand_ins.set_class(blank, cls)
@@ -240,9 +239,13 @@ class _Attempt:
     def _named_tuple(self, stand_in: Any, fields: Any, *items: Any) -> Any:
         """Neither these arguments nor the result are measured, so no item may be a tuple."""
         cls = self._named_tuples[id(stand_in)]
-        if type(fields) is not tuple or fields != cls._fields or len(items) != len(fields):
-            raise Irregular
-        if True in map(isinstance, items, _TUPLES):
+        if fields is not self._fields.get(cls, NOT_LOADED):
+            if not {str}.issuperset(map(type, rules.expect(fields, tuple))):
+                raise Irregular  # Comparing an array takes time for each item that it declares.
+            if fields != cls._fields:
+                raise Irregular
+            self._fields[cls] = fields
+        if len(items) != len(fields) or True in map(isinstance, items, _TUPLES):
             raise Irregular
         return tuple.__new__(cls, items)
 
@@ -271,15 +274,16 @@ class _Attempt:
         return blank
 
     def _set_uuid(self, rule: Any, blank: uuid.UUID, state: Any) -> None:
+        rules.expect(state.get("is_safe"), int, type(None))  # Its rule would compare any object.
         made = rule.set_state(self._loader, blank, state)
         object.__setattr__(blank, "int", made.int)
         object.__setattr__(blank, "is_safe", made.is_safe)
 
     # States
 
-    def _fill_blanks(self, recording: Recording) -> list[tuple[Any, Any]]:
+    def _fill_blanks(self, notes: Notes) -> list[tuple[Any, Any]]:
         """Give the trusted classes' instances their states. Return the other objects and states."""
-        objects, states = recording.finish()
+        objects, states = notes.finish()
         if (nothing := self._nothing) is not None:
             states = [state for obj, state in zip(objects, states) if obj is not nothing]
             objects = [obj for obj in objects if obj is not nothing]
@@ -313,7 +317,8 @@ class _Attempt:
             raise Irregular
         if self._nothing is None:
             ignoring = dict.fromkeys(("__setstate__", "__setitem__", "append", "extend"), _ignore)
-            self._nothing = object.__new__(self._stand_ins.add(__call__=self._skip, **ignoring))
+            calling = staticmethod(partial(self._skip_call, ""))
+            self._nothing = object.__new__(self._stand_ins.add(__call__=calling, **ignoring))
         if name not in self._skippers:
             self._count_skipped()
             call = partial(self._skip_call, name)
@@ -336,11 +341,11 @@ class _Attempt:
         return self._nothing
 
     def _count_skipped(self, *arguments: Any) -> None:
-        """The tuple of these arguments was not measured. Any chain of tuples may go through it."""
         self._skipped_calls += 1
-        self._skipped_levels += self._recording.levels(arguments) if self._recording else 0
-        if self._skipped_calls > _MOST_SKIPPED_CALLS or self._skipped_levels > _MOST_SKIPPED_LEVELS:
+        if self._skipped_calls > _MOST_SKIPPED_CALLS:
             raise Irregular
+        if self._notes:
+            self._notes.check_arguments(arguments)
 
 
 def _ignore(*arguments: Any) -> None:

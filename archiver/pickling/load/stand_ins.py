@@ -6,10 +6,10 @@ import enum
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from archiver.pickling.load.classes import built_in_base
-from archiver.pickling.parse.recording import Irregular
+from archiver.pickling.parse.recording import irregular
 
 set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
 """Like assigning to `__class__`, but no `__setattr__` sees it."""
@@ -18,11 +18,8 @@ _INSTANCE_HOOKS = ("__setstate__", "__getattr__", "__del__")
 _MEMBER_HOOKS = frozenset(
     {"__hash__", "__eq__", "__bool__", "__call__", "__getattr__", "__getattribute__"}
     | {"__del__", "__len__", "__setitem__", "add", "append", "extend"}
+    | {"__class__", "__divmod__", "__index__", "__mul__", "__rmul__"}
 )
-
-
-def irregular(*args: Any) -> NoReturn:
-    raise Irregular
 
 
 class StandIns:
@@ -90,7 +87,9 @@ def hashes_by_identity(cls: Any) -> bool:
 def is_plain_enum(cls: Any) -> bool:
     """Whether no opcode can run code of the class's own on one of its members."""
     is_enum = type(cls) is enum.EnumMeta and built_in_base(cls) in (object, int, str)
-    return is_enum and _has_no_hooks(cls)
+    if not is_enum or not _has_no_hooks(cls):
+        return False
+    return all(_MEMBER_HOOKS.isdisjoint(vars(each)) for each in cls._value2member_map_.values())
 
 
 def is_plain_named_tuple(cls: Any) -> bool:

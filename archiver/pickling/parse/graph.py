@@ -68,7 +68,10 @@ class Call:
         return self.callee.name if type(self.callee) is Symbol else None
 
     def __call__(self, *args: Any) -> Call:
-        return Call(self, args)
+        call = Call(self, args)
+        if len(args) == 2 and type(self.callee) is Symbol:  # Such as a function saved by value.
+            self.callee.note_setter(call)
+        return call
 
     def __setstate__(self, state: Any) -> None:
         self.states += ((None, state),)
@@ -94,6 +97,7 @@ class Symbol(type):
     module: str
     definition: Call | None
     on_call: Callable[[Symbol, tuple[Any, ...]], Any]
+    note_setter: Callable[[Call], None]
     in_plain_file: bool
     takes_id: bool
     """Whether it is a kind whose first argument is a persistent id."""

@@ -62,8 +62,8 @@ class Nesting:
             self._nested.append(value)
         return value
 
-    def depth(self, value: Any) -> int:
-        return self._depths.get(id(value), 1)
+    def size(self, value: Any) -> int:
+        return self._sizes.get(id(value), 0)
 
 
 def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:

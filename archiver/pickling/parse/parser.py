@@ -92,7 +92,7 @@ class Parser:
         self.has_symbols = False
         self._python2_names = python2_names
         self._symbols: dict[tuple[str, str], Symbol] = {}
-        self._maybe_setters: list[tuple[weakref.ref[Call], Symbol, Call, Any]] = []
+        self._maybe_setters: list[tuple[weakref.ref[Call], Symbol | Call, Call, Any]] = []
         self._raw_states: list[Call] = []
         self.has_raw_data = False
         self.files_beside: set[str] = set()
@@ -194,6 +194,7 @@ class Parser:
         self.tally.add(CLASS_BYTES)
         fields: dict[str, Any] = {"module": module, "name": name, "definition": definition}
         fields |= {"on_call": self.call, "in_plain_file": bool(self.url)}
+        fields |= {"note_setter": self._note_setter}
         fields |= {"takes_id": bool((info := table.kind_info(name)) and info.view)}
         return Symbol(
             "Symbol", (), {**fields, "__new__": _record_new, "__setstate__": _refuse_state}
@@ -228,10 +229,15 @@ class Parser:
         if name.rpartition(".")[2] in CLASS_MAKERS:
             return self._new_symbol("", None, call)
         if len(args) == 2:
-            target = args[0].definition if type(args[0]) is Symbol else args[0]
-            if type(target) is Call:
-                self._maybe_setters.append((weakref.ref(call), callee, target, args[1]))
+            self._note_setter(call)
         return call
+
+    def _note_setter(self, call: Call) -> None:
+        """Remember a call of two arguments, which may be `setter(obj, state)`."""
+        first, state = call.args
+        target = first.definition if type(first) is Symbol else first
+        if type(target) is Call:
+            self._maybe_setters.append((weakref.ref(call), call.callee, target, state))
 
 
 def _rewrite_idiom(name: str, args: tuple[Any, ...]) -> Any:

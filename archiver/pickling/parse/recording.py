@@ -11,16 +11,16 @@ import io
 import pickle
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import cache
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
-from archiver.pickling.parse.nesting import TUPLE_OPCODES, Nesting
+from archiver.pickling.parse.nesting import SLOW_HASH_ITEMS, TUPLE_OPCODES, Nesting
 
 _WINDOW_BYTES = 8 << 10
-"""Tuples are measured after each window, in which they can get 4,096 levels deeper at most."""
 _MOST_LEVELS = 500
+_MOST_ARGUMENT_LEVELS, _MOST_ARGUMENT_ITEMS = 20, 1_000
 
 _BARE = b"".join(
     getattr(pickle, name)
@@ -40,6 +40,10 @@ _REWRITTEN = {
 
 class Irregular(Exception):
     """The sealed load cannot vouch for this stream, so it goes through the inert graph."""
+
+
+def irregular(*args: Any) -> NoReturn:
+    raise Irregular
 
 
 @cache
@@ -74,60 +78,71 @@ _COUNT_BYTES = {
 }
 
 
+class Notes:
+    """Keeps each object that is to get a state, and measures each tuple before it can be hashed."""
+
+    def __init__(self) -> None:
+        self._objects: list[Any] = []
+        self._states: list[Any] = []
+        self._nesting = Nesting(_MOST_LEVELS, on_slow=irregular)
+        self._most_hidden = 1
+        """The most items that a tuple which was not noted can hold, at any depth."""
+
+    def taker(self) -> Callable[[Any], None]:
+        """Return the unpickler's `persistent_load`. A generator is quicker than a function."""
+        next(taking := self._take())
+        return taking.send
+
+    def _take(self) -> Generator[None, Any, None]:
+        states, objects, nesting = self._states, self._objects, self._nesting
+        while True:
+            if (value := (yield)) is None:
+                states.append((yield))
+                objects.append((yield))
+                continue
+            for item in value:
+                if type(item) is tuple:
+                    if nesting.size(nesting.add(value)) * self._most_hidden > SLOW_HASH_ITEMS:
+                        raise Irregular
+                    break
+
+    def check_arguments(self, arguments: tuple[Any, ...]) -> None:
+        """The tuple of a call's arguments is not noted, so the tuples inside it must be small."""
+        level, count = [each for each in arguments if type(each) is tuple], len(arguments)
+        for _ in range(_MOST_ARGUMENT_LEVELS):
+            if not level:
+                return
+            if (count := count + sum(map(len, level))) > _MOST_ARGUMENT_ITEMS:
+                break
+            self._most_hidden = max(self._most_hidden, count)
+            level = [each for each in chain.from_iterable(level) if type(each) is tuple]
+        raise Irregular
+
+    def finish(self) -> tuple[list[Any], list[Any]]:
+        """Return the objects that are to get a state, and their states. Forget all else."""
+        found = self._objects, self._states
+        self._objects, self._states, self._nesting = [], [], Nesting()
+        return found
+
+
 class Recording(io.RawIOBase):
-    """The rewritten opcodes of a stream's first dump. Give `noted.append` to the unpickler."""
+    """The rewritten opcodes of a stream's first dump."""
 
     def __init__(self, stream: bytes) -> None:
         if stream[:2] not in (pickle.PROTO + b"\4", pickle.PROTO + b"\5"):
             raise Irregular
-        self.noted: list[Any] = []
         self._stream, self._at, self._frame_end = stream, 2, 0
         self._ready = memoryview(stream)[:2]
-        self._nesting = Nesting(_MOST_LEVELS)
-        self._has_builds = False
-        self._objects: list[Any] = []
-        self._states: list[Any] = []
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         while not self._ready:
-            self._measure()
             self._ready = memoryview(self._next_window())
         count = min(len(buffer), len(self._ready))
         buffer[:count], self._ready = self._ready[:count], self._ready[count:]
         return count
-
-    def levels(self, arguments: tuple[Any, ...]) -> int:
-        """Return how many levels of tuples are known to lie under the arguments of a call."""
-        if tuple not in map(type, arguments):
-            return 0
-        self._measure()
-        return max(self._nesting.depth(each) for each in arguments if type(each) is tuple)
-
-    def finish(self) -> tuple[list[Any], list[Any]]:
-        """Return the objects that are to get a state, and their states. Forget all else."""
-        self._measure()
-        found = self._objects, self._states
-        self._objects, self._states, self._nesting = [], [], Nesting()
-        return found
-
-    def _measure(self) -> None:
-        tuples = self.noted
-        if self._has_builds:
-            tuples, rest = [], iter(tuples)
-            for each in rest:
-                if each is None:
-                    self._states.append(next(rest))
-                    self._objects.append(next(rest))
-                else:
-                    tuples.append(each)
-        if tuple in map(type, chain.from_iterable(tuples)):
-            for each in tuples:
-                if tuple in map(type, each):
-                    self._nesting.add(each)
-        self.noted.clear()
 
     def _next_window(self) -> bytes:
         window = self._stream[self._at : self._at + _WINDOW_BYTES]
@@ -136,9 +151,7 @@ class Recording(io.RawIOBase):
         if parts[-2] not in _REWRITTEN:
             size, parts[-2] = size - len(parts[-2]), b""
         self._at += size
-        ends = parts[2::3]
-        self._has_builds |= pickle.BUILD in ends
-        parts[2::3] = map(_REWRITTEN.__getitem__, ends)
+        parts[2::3] = map(_REWRITTEN.__getitem__, parts[2::3])
         if self._at < len(self._stream) and (other := self._rare_opcode()) is not None:
             parts.append(other)
         elif not size:
