@@ -290,7 +290,7 @@ def test_any_texts_have_a_slot_of_their_own(tmp_path_factory, pairs):
     ways += [(Party(*pair), "job", "name", "tag") for pair in pairs]
     ways += [(Party("p", 1), job, "name", "tag") for job in {job for job, _ in pairs}]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalStorage, "sync", lambda *_: None)
+        patch.setattr(LocalStorage, "sync", lambda *_, **__: None)
         for number, (party, job, name, tag) in enumerate(ways):
             Federation(root, job, party).remote(number, name, tag, [party])
 
