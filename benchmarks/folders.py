@@ -37,26 +37,24 @@ def _time(folder: Path, output: str, command: list[str], peaks: list[float]) -> 
     return seconds
 
 
-def packing(folder: Path, rounds: int) -> Iterator[Row]:
-    rng, made = random.Random(0), 0
+def packing(count: int, folder: Path, rounds: int) -> Iterator[Row]:
     run(folder, ARCHIVER, "--help")
-    for count in (FILES, 10 * FILES):
-        made += len(_add_files(folder / "files", count - made, rng))
-        pack = "archive", [ARCHIVER, "pack", "files", "archive", "--force"]
-        extract = "unpacked", [ARCHIVER, "extract", "archive", "-o", "unpacked"]
-        tar, untar = ("out", ["sh", "-c", TAR]), ("unpacked", ["sh", "-c", UNTAR])
-        for what, ours, peer_name, peer, target in (
-            ("`pack`", pack, "`tar`, `sha256sum` and `sync`", tar, 1.0),
-            ("`extract`", extract, "`sha256sum -c` and `tar x`", untar, 1.2),
-        ):
-            peaks: list[float] = []
-            contenders = {
-                "ours": partial(_time, folder, *ours, peaks),
-                "peer": partial(_time, folder, *peer, []),
-            }
-            times, work = medians(contenders, rounds), f"{count:,} files"
-            yield Row(work, what, times["ours"], peer_name, times["peer"], target)
-            yield Row(work, f"{what}, peak memory", max(peaks), target=BUDGET_MIB, unit="MiB")
+    _add_files(folder / "files", count, random.Random(0))
+    pack = "archive", [ARCHIVER, "pack", "files", "archive", "--force"]
+    extract = "unpacked", [ARCHIVER, "extract", "archive", "-o", "unpacked"]
+    tar, untar = ("out", ["sh", "-c", TAR]), ("unpacked", ["sh", "-c", UNTAR])
+    for what, ours, peer_name, peer, target in (
+        ("`pack`", pack, "`tar`, `sha256sum` and `sync`", tar, 1.0),
+        ("`extract`", extract, "`sha256sum -c` and `tar x`", untar, 1.2),
+    ):
+        peaks: list[float] = []
+        contenders = {
+            "ours": partial(_time, folder, *ours, peaks),
+            "peer": partial(_time, folder, *peer, []),
+        }
+        times, work = medians(contenders, rounds), f"{count:,} files"
+        yield Row(work, what, times["ours"], peer_name, times["peer"], target)
+        yield Row(work, f"{what}, peak memory", max(peaks), target=BUDGET_MIB, unit="MiB")
 
 
 def reads(folder: Path, rounds: int) -> Iterator[Row]:
@@ -97,4 +95,5 @@ def _received(proxy: Proxy) -> float:
 
 
 if __name__ == "__main__":
-    harness.main({"packing": packing, "folder-reads": reads}, "folders.md", rounds=3)
+    parts = {"packing": partial(packing, FILES), "packing-large": partial(packing, 10 * FILES)}
+    harness.main({**parts, "folder-reads": reads}, "folders.md", rounds=3)

@@ -369,6 +369,12 @@ class _FileSource(Source):
         return self._size
 
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if len(buffers) != 1 or not system.fill_in_blocks(
+            buffers[0], offset, lambda start, block: self._read(start, [block])
+        ):
+            self._read(offset, buffers)
+
+    def _read(self, offset: int, buffers: Sequence[memoryview]) -> None:
         if hasattr(os, "preadv"):
             fd = self._file.fileno()
             _transfer(lambda some, done: os.preadv(fd, some, offset + done), buffers)

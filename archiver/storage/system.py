@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -16,6 +17,9 @@ _MADV_HUGEPAGE = 14
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _HUGE_PAGE_BYTES = 2 << 20
+_ALIGNED_FROM_BYTES = 256 << 10
+_SLOW_DISTANCES = range(1, 32)
+_BLOCK_BYTES = 512 << 10
 _WINDOWS_OPEN_FILES = 8192
 
 
@@ -49,6 +53,44 @@ def memory_at(address: int, size: int, owner: object) -> memoryview:
     span = _Span.from_address(address)
     span.owner = owner
     return memoryview(span).cast("B")[:size]
+
+
+def new_buffer(size: int) -> memoryview:
+    """Return memory to read into or to write from. What it holds is undefined.
+
+    The allocator puts a large block 16 bytes past the start of a page. On AMD's processors, the
+    kernel copies a file to such an address four times slower than to an aligned one.
+    """
+    if size < _ALIGNED_FROM_BYTES:
+        return memoryview(bytearray(size))
+    import numpy as np
+
+    memory = np.empty(size + mmap.PAGESIZE, np.uint8)
+    start = -memory.ctypes.data % mmap.PAGESIZE
+    return memory[start : start + size].data
+
+
+def fill_in_blocks(
+    target: memoryview, offset: int, read: Callable[[int, memoryview], object]
+) -> bool:
+    """Read a range of a file through a small buffer, if that is faster, and say whether it was.
+
+    It is for memory that `new_buffer` did not make, such as that of an array which owns its data.
+    """
+    if len(target) < _ALIGNED_FROM_BYTES:
+        return False
+    address = ctypes.addressof(ctypes.c_char.from_buffer(target))
+    if (address - offset) % mmap.PAGESIZE not in _SLOW_DISTANCES:
+        return False
+    block = new_buffer(_BLOCK_BYTES + mmap.PAGESIZE)[
+        (offset + mmap.PAGESIZE // 2) % mmap.PAGESIZE :
+    ]
+    source = ctypes.addressof(ctypes.c_char.from_buffer(block))
+    for start in range(0, len(target), _BLOCK_BYTES):
+        size = min(_BLOCK_BYTES, len(target) - start)
+        read(offset + start, block[:size])
+        ctypes.memmove(address + start, source, size)  # It releases the GIL.
+    return True
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:

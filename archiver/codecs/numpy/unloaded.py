@@ -23,6 +23,7 @@ from archiver.codecs.numpy import arrays, dtypes
 from archiver.container.format.records import CHUNK_BYTES, View
 from archiver.storage.base import Buffer, Source
 from archiver.storage.fileobj import MemorySource
+from archiver.storage.system import new_buffer
 
 NUMPY_HAS = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -223,7 +224,7 @@ class _SourceMemory(strided.HostMemory):
         self._source = source
 
     def read(self, address: int, size: int) -> Buffer:
-        data = np.empty(size, np.uint8).data
+        data = new_buffer(size)
         self._source.read_into(address, [data])
         return data
 

@@ -13,6 +13,7 @@ import xxhash
 from archiver.container.format import cipher, compression
 from archiver.container.format.records import MAX_CHUNK_BYTES, Chunk, ChunkSecret
 from archiver.storage.base import Buffer
+from archiver.storage.system import new_buffer
 
 FAST, STRONG = "xxh3-128", "blake3"
 """Both detect damage. Only the second also resists a forger, so signed archives use it."""
@@ -91,7 +92,7 @@ class ChunkCodec(NamedTuple):
         """
         import numpy as np
 
-        hasher, block = _HASHERS[self.algorithm](), np.empty(_BLOCK_BYTES, np.uint8)
+        hasher, block = _HASHERS[self.algorithm](), np.asarray(new_buffer(_BLOCK_BYTES))
         source, encryptor = np.frombuffer(data, np.uint8), self._encryptor(_BLOCK_BYTES)
         for start in range(0, len(source), _BLOCK_BYTES):
             copy = block[: len(source) - start]

@@ -11,6 +11,7 @@ from typing import Any
 
 from archiver.container.format.records import ChunkSecret
 from archiver.storage.base import Buffer
+from archiver.storage.system import new_buffer
 
 KEY_BYTES, TAG_BYTES = 32, 16
 
@@ -27,18 +28,13 @@ def _cipher(key: bytes, tag: bytes | None = None) -> Any:
     return Cipher(algorithms.AES(key), modes.GCM(_NONCE, tag))
 
 
-def _new_buffer(size: int) -> memoryview:
-    import numpy as np
-
-    return np.empty(size + _SLACK_BYTES, np.uint8).data
-
-
 class Encryptor:
     """Encrypts one chunk, in as many blocks as the caller likes. The size stays the same."""
 
     def __init__(self, hasher: Any, most_bytes: int) -> None:
         self._key, self._hasher = os.urandom(KEY_BYTES), hasher
-        self._context, self._output = _cipher(self._key).encryptor(), _new_buffer(most_bytes)
+        self._context = _cipher(self._key).encryptor()
+        self._output = new_buffer(most_bytes + _SLACK_BYTES)
 
     def update(self, data: Buffer) -> memoryview:
         """Return the encrypted bytes, which the next call overwrites."""
@@ -56,7 +52,7 @@ def decrypt_in_place(data: memoryview, secret: ChunkSecret) -> None:
     from cryptography.exceptions import InvalidTag
 
     context = _cipher(secret.key, secret.tag).decryptor()
-    output = _new_buffer(min(len(data), _BLOCK_BYTES))
+    output = new_buffer(min(len(data), _BLOCK_BYTES) + _SLACK_BYTES)
     for start in range(0, len(data), _BLOCK_BYTES):
         block = data[start : start + _BLOCK_BYTES]
         block[:] = output[: context.update_into(block, output)]

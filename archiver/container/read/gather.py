@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from archiver.container.format.records import CHUNK_BYTES, Chunk
 from archiver.container.read.reader import Read
 from archiver.container.read.store_source import StoreSource
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Source
+from archiver.storage.system import new_buffer
 
 Use = Callable[[memoryview], object]
 """Gets the bytes of one range, on any thread. They are overwritten after it returns."""
@@ -50,10 +49,6 @@ def piece_at(source: Source, offset: int) -> tuple[int, int, Chunk | None]:
         return start, start + chunk.size, chunk
     start = offset - offset % CHUNK_BYTES
     return start, start + CHUNK_BYTES, None
-
-
-def new_buffer(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
 
 
 class Gather:

@@ -26,6 +26,7 @@ from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Source, replaced_error
 from archiver.storage.buffers import read_split
+from archiver.storage.system import new_buffer
 
 _ALWAYS_JOIN_BYTES = 256
 _PINNED_PARTS = 64
@@ -104,7 +105,7 @@ class ChunkReader:
         while True:
             staged, size = [], 0
             while size < _STAGED_BYTES and (read := next(rest, None)):
-                into = _new_buffer(read.chunk.size) if read.into is None else read.into
+                into = new_buffer(read.chunk.size) if read.into is None else read.into
                 staged.append((Read(read.chunk, into), partial(read.then or len, into)))
                 size += read.chunk.size
             if not staged:
@@ -117,7 +118,7 @@ class ChunkReader:
 
     def read_encoded(self, chunks: Sequence[Chunk], keep_compression: bool) -> list[EncodedChunk]:
         """Read and verify chunks on the calling thread, for another archive."""
-        reads = [Read(chunk, _new_buffer(chunk.size)) for chunk in chunks]
+        reads = [Read(chunk, new_buffer(chunk.size)) for chunk in chunks]
         packed = {}
         for batch in _join(reads):
             for (chunk, raw, _), stored in zip(batch, self._read_batch(batch, True, None)):
@@ -169,10 +170,10 @@ class ChunkReader:
         """Serve reads that one range covers, and return each chunk's bytes as they are stored."""
         chunks = [read.chunk for read in batch]
         targets = [
-            _new_buffer(read.chunk.size) if read.into is None else read.into for read in batch
+            new_buffer(read.chunk.size) if read.into is None else read.into for read in batch
         ]
         stored = [
-            _new_buffer(c.stored_size) if c.compression else t for c, t in zip(chunks, targets)
+            new_buffer(c.stored_size) if c.compression else t for c, t in zip(chunks, targets)
         ]
         self._fetch(chunks, stored, self.container.requests_per_thread if split else 1)
         for chunk, packed, target in zip(chunks, stored, targets):
@@ -192,7 +193,7 @@ class ChunkReader:
         end = chunks[0].offset
         for chunk, buffer in zip(chunks, stored):
             if chunk.offset > end:
-                buffers.append(_new_buffer(chunk.offset - end))
+                buffers.append(new_buffer(chunk.offset - end))
             buffers.append(buffer)
             end = chunk.offset + chunk.stored_size
         if end > chunks[0].offset:
@@ -318,10 +319,6 @@ def _as_damage(reader: ChunkReader, chunks: Sequence[Chunk]) -> Iterator[None]:
 
 def _needs_no_memory(read: Read) -> bool:
     return read.into is not None and read.then is None and not read.chunk.compression
-
-
-def _new_buffer(size: int) -> memoryview:
-    return memoryview(bytearray(size))
 
 
 def _join(reads: Iterable[Read]) -> Iterator[list[Read]]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from archiver.container.format.chunk_codec import EncodedChunk
 from archiver.container.format.records import CHUNK_BYTES
 from archiver.storage.base import Buffer
+from archiver.storage.system import new_buffer
 
 _UNLOCKED_COPY_BYTES = 256 << 10
 
@@ -43,7 +44,9 @@ class Piece(NamedTuple):
             return data
         import numpy as np
 
-        return np.frombuffer(data, np.uint8).copy().data  # NumPy copies without the GIL.
+        copy = new_buffer(len(data))
+        np.asarray(copy)[:] = np.frombuffer(data, np.uint8)  # NumPy copies without the GIL.
+        return copy
 
 
 class StorePlan(NamedTuple):

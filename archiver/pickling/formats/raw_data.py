@@ -15,6 +15,7 @@ from archiver.container.format.records import CHUNK_BYTES, OWN_PART_BYTES
 from archiver.container.read.detached import FileRange
 from archiver.errors import CorruptArchiveError, printable, storage_errors
 from archiver.storage.base import Location, Source
+from archiver.storage.system import new_buffer
 
 _REMEDY = "Copy or download the file again, or restore it from a copy."
 
@@ -66,7 +67,7 @@ class RawData(Source):
 
         if not (self._crc and self._size):
             return
-        found, buffer = 0, memoryview(bytearray(min(self._size, CHUNK_BYTES)))
+        found, buffer = 0, new_buffer(min(self._size, CHUNK_BYTES))
         for start in range(0, self._size, CHUNK_BYTES):
             piece = buffer[: self._size - start]
             with self._failures():
