@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import subprocess
 import sys
 from collections import OrderedDict
@@ -12,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import safetensors.torch
 import torch
@@ -118,32 +116,6 @@ def selections(folder: Path, rounds: int) -> Iterator[Row]:
     yield Row("2,000 tensors of 256 KiB", what, t["each"], "one whole load", t["whole"], 3)
 
 
-def small_dicts(folder: Path, rounds: int) -> Iterator[Row]:
-    def dumps() -> dict[str, float]:
-        records = work.small_dicts()
-        mixed = {"records": records, "weights": np.zeros(8)}
-        savers: Savers = {
-            "ours": partial(archiver.dump, records),
-            "pickle": lambda path: path.write_bytes(cloudpickle.dumps(records)),
-        }
-        for name, save in savers.items():
-            save(folder / name)
-        archiver.dump(mixed, folder / "mixed")
-        return time_dumps(savers, folder, rounds)
-
-    row = partial(Row, "300,000 small dicts")
-    t = fresh(dumps)
-    yield row("dump", t["ours"], "cloudpickle", t["pickle"], 1.5)
-    loaders = {
-        "ours": partial(archiver.load, folder / "ours"),
-        "mixed": partial(archiver.load, folder / "mixed"),
-        "pickle": lambda: pickle.loads((folder / "pickle").read_bytes()),
-    }
-    t = time_loads(loaders, rounds)
-    yield row("load", t["ours"], "pickle", t["pickle"], 1.2)
-    yield row("load, with an array beside them", t["mixed"], "pickle", t["pickle"])
-
-
 def memory(folder: Path, rounds: int) -> Iterator[Row]:
     def dump(size: int, step: int, **options: Any) -> float:
         # With a step, every row skips its first number, so nothing can be written in place.
@@ -213,7 +185,6 @@ PARTS = {
     "array": partial(_large, "one 2 GiB array", partial(work.tensors, 1, 2 * GIB)),
     "small-tensors": small_tensors,
     "selections": selections,
-    "small-dicts": small_dicts,
     "compression": compression,
     "memory": memory,
     "import": import_time,

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import DOCS
 
-_ROW = re.compile(r"\| (.+?) \| (.+?) \| \S+ s \| (.+?): \S+ s \| (\S+)× \| ≤ (\S+)×")
+_TIME = r"\S+ s(?: \(\S+\))?"
+_ROW = re.compile(rf"\| (.+?) \| (.+?) \| {_TIME} \| (.+?): {_TIME} \| (\S+)× \| ≤ (\S+)×")
 
 
 def draw() -> None:
