@@ -18,10 +18,6 @@ def small_tensors() -> dict[str, torch.Tensor]:
     return tensors(20_000, 20_000 * 4096)
 
 
-def small_dicts() -> list[dict[str, Any]]:
-    return [{"id": i, "name": f"item-{i}", "score": i / 7, "tags": [i % 5]} for i in range(300_000)]
-
-
 def gpt2() -> Any:
     from transformers import AutoModelForCausalLM
 

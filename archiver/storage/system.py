@@ -63,11 +63,15 @@ def new_buffer(size: int) -> memoryview:
     """
     if size < _ALIGNED_FROM_BYTES:
         return memoryview(bytearray(size))
-    import numpy as np
+    # NumPy does not clear its memory first. A copy of an archive must not import it, though.
+    empty, room = getattr(sys.modules.get("numpy"), "empty", None), size + mmap.PAGESIZE
+    memory = memoryview(empty(room, "u1") if empty else bytearray(room))
+    start = -_address(memory) % mmap.PAGESIZE
+    return memory[start : start + size]
 
-    memory = np.empty(size + mmap.PAGESIZE, np.uint8)
-    start = -memory.ctypes.data % mmap.PAGESIZE
-    return memory[start : start + size].data
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def fill_in_blocks(
@@ -79,13 +83,13 @@ def fill_in_blocks(
     """
     if len(target) < _ALIGNED_FROM_BYTES:
         return False
-    address = ctypes.addressof(ctypes.c_char.from_buffer(target))
+    address = _address(target)
     if (address - offset) % mmap.PAGESIZE not in _SLOW_DISTANCES:
         return False
     block = new_buffer(_BLOCK_BYTES + mmap.PAGESIZE)[
         (offset + mmap.PAGESIZE // 2) % mmap.PAGESIZE :
     ]
-    source = ctypes.addressof(ctypes.c_char.from_buffer(block))
+    source = _address(block)
     for start in range(0, len(target), _BLOCK_BYTES):
         size = min(_BLOCK_BYTES, len(target) - start)
         read(offset + start, block[:size])

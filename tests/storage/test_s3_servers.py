@@ -77,7 +77,7 @@ def test_a_step_in_glacier(proxy, s3, options, cold):
 
     # Without its manifest, a step's time is known only to the second. A mark would lose to the
     # module's own.
-    warnings.filterwarnings("ignore", "step 10 cannot be read")
+    warnings.filterwarnings("ignore", "step 1. cannot be read")
     for step in (10, 11, 12):
         run().save(step, np.full(1 << 18, step))
     freeze(10)
