@@ -44,6 +44,24 @@ class PartDestination(ABC):
         """Reserve about `size` bytes for the parts that follow. It is only a hint."""
 
 
+class PartFolder(PartDestination):
+    """A destination in which each part is a file of its own, below `location`."""
+
+    location: Location
+    concurrent = True
+
+    def create(self, name: str, size: int | None) -> Sink:
+        return self.location.storage.create_with(self.location.child(name), size, self.access)
+
+    def copies_from(self, source: Location) -> bool:
+        return self.location.storage.copies_from(source.storage)
+
+    def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
+        if self.access and source.storage.access(source.path) != self.access:
+            return None  # A hard link has the access of its source.
+        return self.location.storage.copy(source, self.location.child(name), size, revision)
+
+
 class ContainerWriter(PartDestination):
     """An archive that is being written. Until `commit`, readers see what was there before."""
 

@@ -15,7 +15,7 @@ from operator import and_
 
 from archiver import limits
 from archiver.container.files import old_format
-from archiver.container.files.base import ContainerReader, ContainerWriter
+from archiver.container.files.base import ContainerReader, ContainerWriter, PartFolder
 from archiver.container.files.write_ids import STAGED, Claim, remove_write, sweep
 from archiver.container.format import manifest
 from archiver.container.format.manifest import FILE_NAME, WRITE_ID
@@ -29,7 +29,7 @@ from archiver.errors import (
     printable,
 )
 from archiver.runtime.threads import run_all
-from archiver.storage.base import DeniedError, Location, Sink, Source, WholeFile, replaced_error
+from archiver.storage.base import DeniedError, Location, Source, WholeFile, replaced_error
 
 _USUAL_MANIFEST_BYTES = 32 << 20
 """For a larger manifest, one more request checks its size before it is read into memory."""
@@ -80,9 +80,7 @@ class DirectoryReader(ContainerReader):
         return current is None or current.data != self.manifest
 
 
-class DirectoryWriter(ContainerWriter):
-    concurrent = True
-
+class DirectoryWriter(PartFolder, ContainerWriter):
     def __init__(
         self, location: Location, create_only: bool, remove_old: old_format.Remover | None = None
     ) -> None:
@@ -172,17 +170,6 @@ class DirectoryWriter(ContainerWriter):
             )
         if folder := storage.access(old):
             storage.set_access(self.claim.folder, folder._replace(mode=folder.mode | 0o700))
-
-    def create(self, name: str, size: int | None) -> Sink:
-        return self._storage.create_with(self.location.child(name), size, self.access)
-
-    def copies_from(self, source: Location) -> bool:
-        return self._storage.copies_from(source.storage)
-
-    def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
-        if self.access and source.storage.access(source.path) != self.access:
-            return None  # A hard link has the access of its source.
-        return self._storage.copy(source, self.location.child(name), size, revision)
 
     def commit(self, manifest_bytes: bytes, parts: dict[str, int]) -> None:
         storage, location = self._storage, self.location

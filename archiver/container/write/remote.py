@@ -8,10 +8,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from archiver.container.encryption.envelope import ArchiveKey
-from archiver.container.files.base import ContainerWriter, PartDestination
+from archiver.container.files.base import PartFolder
 from archiver.container.format.chunk_codec import ChunkCodec
 from archiver.container.format.records import Chunk
 from archiver.container.write import reuse
@@ -20,7 +20,7 @@ from archiver.container.write.plans import StorePlan
 from archiver.errors import StorageError, storage_errors
 from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
-from archiver.storage.base import Access, Location, Sink
+from archiver.storage.base import Access, Location
 
 KnownParts = dict[str, dict[str, str]]
 """By write id, the revision of each part that this process wrote. See `reuse.remember`."""
@@ -69,10 +69,10 @@ class RemotePartWriter(NamedTuple):
                 if base:
                     for write_id, revisions in (known or {}).items():
                         reuse.remember(write_id, revisions)
-                    target, key = cast("ContainerWriter", folder), self.base_key
+                    key = self.base_key
                     if key or not self.codec.outer_algorithm:
                         writer.base = reuse.open_base(
-                            base, target, self.codec, [key] if key else []
+                            base, folder, self.codec, [key] if key else []
                         )
                 stores = writer.write(plans, last=True)
                 if not location.storage.remote:  # Only this machine can sync what it wrote.
@@ -104,10 +104,8 @@ def unique_prefix() -> str:
     return f"{os.urandom(6).hex()}-"
 
 
-class _Folder(PartDestination):
+class _Folder(PartFolder):
     """A write id's folder, which the committing process has made and will clean up."""
-
-    concurrent = True
 
     def __init__(self, location: Location, handle: RemotePartWriter) -> None:
         self.location: Location = location
@@ -117,14 +115,3 @@ class _Folder(PartDestination):
             location.storage.threads,
         )
         self.access = handle.access
-
-    def create(self, name: str, size: int | None) -> Sink:
-        return self.location.storage.create_with(self.location.child(name), size, self.access)
-
-    def copies_from(self, source: Location) -> bool:
-        return self.location.storage.copies_from(source.storage)
-
-    def copy_part(self, name: str, source: Location, size: int, revision: str | None) -> str | None:
-        if self.access and source.storage.access(source.path) != self.access:
-            return None  # A hard link has the access of its source.
-        return self.location.storage.copy(source, self.location.child(name), size, revision)

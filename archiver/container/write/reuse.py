@@ -14,7 +14,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from archiver.container.encryption import envelope
-from archiver.container.files.base import ContainerWriter
+from archiver.container.files.base import PartDestination
 from archiver.container.files.directory import DirectoryReader, read_manifest
 from archiver.container.format.chunk_codec import ChunkCodec, EncodedChunk
 from archiver.container.format.records import Chunk
@@ -48,7 +48,7 @@ def warn_of_plain_text(url: str, earlier: str) -> None:
 
 
 def open_base(
-    location: Location, target: ContainerWriter, codec: ChunkCodec, keys: envelope.Keys
+    location: Location, target: PartDestination, codec: ChunkCodec, keys: envelope.Keys
 ) -> Base | None:
     """Return None where nothing could be reused. A bad base makes a dump slower, never fail."""
     if not target.copies_from(location):
@@ -76,7 +76,7 @@ def open_base(
 
 class Base:
     def __init__(
-        self, location: Location, reader: ArchiveReader, target: ContainerWriter, compresses: bool
+        self, location: Location, reader: ArchiveReader, target: PartDestination, compresses: bool
     ) -> None:
         self._location, self._reader, self._target = location, reader, target
         self._manifest = manifest = reader.manifest
