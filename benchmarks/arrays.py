@@ -97,4 +97,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    harness.main(PARTS, "arrays.md")
+    harness.main(PARTS, "performance/arrays.md")

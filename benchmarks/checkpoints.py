@@ -239,4 +239,4 @@ def _median_save(checkpoints: Any, steps: Iterator[int], state: Any) -> float:
 if __name__ == "__main__":
     parts = {"background": background, "incremental": incremental, "ranks": ranks, "scale": scale}
     parts["ranks-background"] = ranks_background
-    harness.main(parts, "checkpoints.md")
+    harness.main(parts, "performance/checkpoints.md")

@@ -158,5 +158,6 @@ def tables(folder: Path, rounds: int) -> Iterator[Row]:
 
 if __name__ == "__main__":
     harness.main(
-        {"listing": listing, "verify": verify, "arrays": arrays, "tables": tables}, "cli.md"
+        {"listing": listing, "verify": verify, "arrays": arrays, "tables": tables},
+        "performance/cli.md",
     )

@@ -64,4 +64,4 @@ def encryption(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"encryption": encryption}, "encryption.md", rounds=7)
+    harness.main({"encryption": encryption}, "performance/encryption.md", rounds=7)

@@ -131,4 +131,4 @@ def signing(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"messages": messages, "signing": signing}, "federation.md")
+    harness.main({"messages": messages, "signing": signing}, "performance/federation.md")

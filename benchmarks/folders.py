@@ -96,4 +96,4 @@ def _received(proxy: Proxy) -> float:
 
 if __name__ == "__main__":
     parts = {"packing": partial(packing, FILES), "packing-large": partial(packing, 10 * FILES)}
-    harness.main({**parts, "folder-reads": reads}, "folders.md", rounds=3)
+    harness.main({**parts, "folder-reads": reads}, "performance/folders.md", rounds=3)

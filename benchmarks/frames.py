@@ -195,4 +195,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    harness.main(PARTS, "frames.md")
+    harness.main(PARTS, "performance/frames.md")

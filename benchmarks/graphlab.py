@@ -86,4 +86,4 @@ def importing(scratch: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"reading": reading, "importing": importing}, "graphlab.md")
+    harness.main({"reading": reading, "importing": importing}, "performance/graphlab.md")

@@ -92,4 +92,4 @@ if __name__ == "__main__":
         "one-device": partial(against_orbax, 1, "one device"),
         "four-devices": partial(against_orbax, 4, "four devices"),
     }
-    harness.main(parts, "jax.md", rounds=3)
+    harness.main(parts, "performance/jax.md", rounds=3)

@@ -79,4 +79,4 @@ def growth(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"growth": growth}, "limits.md", rounds=3)
+    harness.main({"growth": growth}, "performance/growth.md", rounds=3)

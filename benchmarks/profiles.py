@@ -49,4 +49,4 @@ def forest(scratch: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"forest": forest}, "profiles.md")
+    harness.main({"forest": forest}, "performance/profiles.md")

@@ -312,4 +312,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    harness.main(PARTS, "storage.md")
+    harness.main(PARTS, "performance/storage.md")

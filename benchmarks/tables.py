@@ -219,4 +219,4 @@ def scaling(folder: Path, rounds: int) -> Iterator[Row]:
 
 if __name__ == "__main__":
     parts = {"scaling": scaling, "operators": operators, "lookups": lookups, "archives": archives}
-    harness.main(parts, "tables.md", rounds=3)
+    harness.main(parts, "performance/tables.md", rounds=3)

@@ -54,4 +54,4 @@ def callback(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"callback": callback}, "huggingface.md", rounds=3)
+    harness.main({"callback": callback}, "performance/huggingface.md", rounds=3)

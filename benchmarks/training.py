@@ -167,4 +167,8 @@ def reader(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"shuffler": shuffler, "frame": frame, "reader": reader}, "training.md", rounds=3)
+    harness.main(
+        {"shuffler": shuffler, "frame": frame, "reader": reader},
+        "performance/training.md",
+        rounds=3,
+    )

@@ -100,4 +100,4 @@ def loads(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main({"dumps": dumps, "loads": loads}, "xarray.md", rounds=3)
+    harness.main({"dumps": dumps, "loads": loads}, "performance/xarray.md", rounds=3)

@@ -329,7 +329,7 @@ def test_two_processes_with_one_disk_or_with_two():
 
 
 def test_the_recipe_for_accelerate():
-    page = (ROOT / "docs/huggingface.md").read_text("utf-8")
+    page = (ROOT / "docs/guides/huggingface.md").read_text("utf-8")
     exec(re.search(r"```python\n(from accelerate.*?)```", page, re.DOTALL)[1], recipe := {})
 
     def loop(path, folder, last):

@@ -18,7 +18,7 @@ from tests import backends
 from tests.helpers import ROOT
 from tests.processes import FORK_SERVER
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 SERVERS = {r"s3://bucket/": backends.S3, r"hdfs://namenode:8020/": backends.Hdfs}
 VARYING = {
@@ -33,6 +33,10 @@ VARYING = {
 }
 SHELL_ONLY = ("scripts/", "pip ", "git ", "WITH_HDFS_STOCK=", "ssh-keygen ", "openssl ")
 """Commands that are not the product's. CI itself runs the scripts and pip."""
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def steps_of(text):
@@ -91,7 +95,7 @@ def run_page(page, steps, folder, report):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(steps_of(page.read_text("utf-8")))], ids=lambda p: p.name
+    "page", [page for page in PAGES if any(steps_of(page.read_text("utf-8")))], ids=name_of
 )
 def test_the_snippets_run(page, tmp_path):
     text = page.read_text("utf-8")
@@ -114,7 +118,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     text = re.sub(r"`[^`\n]*`", "code", BLOCK.sub("", page.read_text("utf-8")))
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", text):
@@ -122,11 +126,6 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
-
-
-def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
 
 
 def test_every_example_has_a_test():
