@@ -1,0 +1,52 @@
+site_name: archiver
+site_description: "Pickle for big things: exact, crash-proof, safe to open, and fast"
+site_dir: build/site
+strict: true
+
+nav:
+  - Guides:
+      - guides/migrating.md
+      - guides/huggingface.md
+      - guides/jax.md
+      - guides/shipping.md
+  - Reference:
+      - usage.md
+      - storage.md
+      - profiles.md
+      - lazy.md
+      - arrays.md
+      - folders.md
+      - checkpoints.md
+      - frames.md
+      - tables.md
+      - training.md
+      - xarray.md
+      - encryption.md
+      - signing.md
+      - federation.md
+      - graphlab.md
+      - Commands:
+          - cli.md
+      - limits.md
+      - format.md
+  - Explanation:
+      - architecture.md
+      - security.md
+      - Performance:
+          - performance.md
+          - performance/arrays.md
+          - performance/checkpoints.md
+          - performance/cli.md
+          - performance/encryption.md
+          - performance/federation.md
+          - performance/folders.md
+          - performance/frames.md
+          - performance/graphlab.md
+          - performance/growth.md
+          - performance/huggingface.md
+          - performance/jax.md
+          - performance/profiles.md
+          - performance/storage.md
+          - performance/tables.md
+          - performance/training.md
+          - performance/xarray.md
