@@ -40,7 +40,9 @@ NAME = "manifest.json"
 VERSION_NAME = "version"
 STREAM_NAME = "pickle_archive"
 ENCRYPTION = "encryption"
-KNOWN_FEATURES = frozenset({ENCRYPTION})
+DASK_COLLECTIONS = "dask collections"
+"""A frame store with sections. Release 1.0.0 knows the store's kind, and would call it damaged."""
+KNOWN_FEATURES = frozenset({ENCRYPTION, DASK_COLLECTIONS})
 WRITE_ID = re.compile(r"w-\d{8}T\d{6}Z-[0-9a-f]{20}")
 FILE_NAME = re.compile(
     r"pickle_archive|([0-9a-f]{12}-)?\d+\.(bin|arrow)|(staged|probe|moved|signer)\.tmp"
@@ -108,11 +110,15 @@ def encode_content(
     }
     if content.encrypted:
         optional["encrypted"] = content.encrypted._asdict()
+    features = {
+        ENCRYPTION: content.encrypted,
+        DASK_COLLECTIONS: any("sections" in store.meta for store in stores),
+    }
     fields = {
         "metadata": content.metadata,
         "created": content.created,
         "writer": content.writer,
-        "requires": [ENCRYPTION] if content.encrypted else [],
+        "requires": [name for name, is_used in features.items() if is_used],
         "names": content.names,
         "packages": content.packages,
         "dumps": [dump._asdict() for dump in content.dumps],
