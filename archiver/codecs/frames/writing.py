@@ -46,7 +46,7 @@ class OptionalMeta(TypedDict, total=False):
 
 
 class FrameMeta(OptionalMeta):
-    """The metadata of a frame store. `docs/frames.md` defines its keys."""
+    """The metadata of a frame store. `docs/format.md` defines its keys."""
 
     schema: str
     partitions: list[PartitionMeta]
