@@ -41,14 +41,22 @@ _default_lock = threading.Lock()
 
 @public("archiver.tables")
 class Session:
-    """Makes tables and runs their operators. Use it in a `with` block, or call `stop`.
+    """Makes tables, and runs their operators in worker processes or on a Dask cluster.
+
+    Use it in a `with` block, or call `stop` when you are done.
 
     Args:
-        session_id: The namespace of the unnamed tables. By default, a random one.
-        max_workers: How many processes to use. By default, one for each core.
-        root: The folder or URL of all tables. By default `$ARCHIVER_HOME`, or else the user's
-            data folder.
-        client: A `dask.distributed.Client` to run on. All its workers must reach `root`.
+        session_id: The namespace of the tables that have no name. By default, a random one.
+        max_workers: The number of worker processes, which start on first use. By default, one for
+            each core. It has no effect with `client`.
+        root: The folder or URL that holds all tables. By default `$ARCHIVER_HOME`, or else the
+            folder `archiver` in the user's data folder.
+        client: A `dask.distributed.Client` to run on. All its workers must be able to reach `root`.
+
+    Raises:
+        UsageError: An argument is not valid, or `client` is given with no root.
+        MissingLibraryError: `client` is given, and Dask is not installed.
+        StorageError: The root cannot be reached.
     """
 
     def __init__(
@@ -64,29 +72,48 @@ class Session:
 
     @property
     def session_id(self) -> str:
+        """The namespace of this session's unnamed tables."""
         return self._catalog.session_id
 
     def parallelize(
         self, data: Iterable[Any], partition: int | None = None, include_key: bool = False
     ) -> Table:
-        """Return a temporary table of the rows in `data`.
+        """Make a temporary table from an iterable.
 
         Args:
-            data: The values, which get the keys 0, 1, 2, ...
+            data: The values, which get the keys 0, 1, 2, and so on.
             partition: The number of partitions. By default, one for each worker.
-            include_key: If true, `data` is (key, value) pairs or a mapping instead. If a key is
-                repeated, its last value is kept, with a warning.
+            include_key: If true, `data` is a mapping or holds `(key, value)` pairs instead. If a
+                key is repeated, its last value is kept, with a warning.
+
+        Returns:
+            The new table.
+
+        Raises:
+            ArgumentTypeError: `data` is not iterable, an item is not a pair, or a key is not valid.
+            UsageError: `partition` is not a whole number from 1 to 65,536.
+            UnpicklableError: A value cannot be pickled.
+            TableError: The session has stopped.
         """
         remedy = "Make the keys differ, or leave out include_key= to number the pairs."
         return self._table_of(data, partition, has_keys=include_key, remedy=remedy)
 
     def from_frame(self, frame: Any, key: Any) -> Table:
-        """Return a temporary table of the rows of a pandas or Arrow table.
+        """Make a temporary table from the rows of a pandas DataFrame or an Arrow table.
 
         Args:
-            frame: The table to read. Each row's value is a dict of the columns other than `key`.
+            frame: The DataFrame, or any object that exports an Arrow stream.
             key: The name of the key column, or a list of names for keys that are tuples. If a key
                 is repeated, its last row is kept, with a warning.
+
+        Returns:
+            A table in which each value is a dict of the row's other columns.
+
+        Raises:
+            SelectionError: The frame has no such column.
+            ArgumentTypeError: `frame` is not a table, or a key is not valid.
+            UsageError: `key` is an empty list, or two columns have the same name.
+            TableError: The session has stopped.
         """
         remedy = f"Add columns to key={shown(key)} until it is unique, or drop the duplicates."
         return self._table_of(frames.pairs_of(frame, key), None, has_keys=True, remedy=remedy)
@@ -117,37 +144,75 @@ class Session:
         need_cleanup: bool = False,
         error_if_exist: bool = False,
     ) -> Table:
-        """Create an empty named table, or return the existing table of that name.
+        """Create an empty named table, or open the table that already has the name.
 
         Args:
             name: The table's name.
-            namespace: The namespace that holds the name.
+            namespace: The namespace of the name.
             partitions: The number of partitions. An existing table keeps the number that it has.
             need_cleanup: Make the table temporary, even if it exists already. It is then destroyed
                 when nothing refers to it, or when the session stops.
-            error_if_exist: Raise a `RuntimeError` if the table exists.
+            error_if_exist: Raise an error if the table exists.
+
+        Returns:
+            The new or the existing table.
+
+        Raises:
+            TableError: The table exists and `error_if_exist` is true, or the session has stopped.
+            UsageError: A name is empty or too long, or `partitions` is not from 1 to 65,536.
         """
         count = checked_partitions(partitions)
         rows = self._catalog.create(name, namespace, count, need_cleanup, error_if_exist)
         return Table(self._catalog, rows)
 
     def load(self, name: str, namespace: str) -> Table:
-        """Return the table of that name, or raise a `RuntimeError`."""
+        """Open a named table.
+
+        Args:
+            name: The table's name.
+            namespace: The namespace of the name.
+
+        Returns:
+            The table.
+
+        Raises:
+            MissingTableError: There is no such table. This is also a `RuntimeError`.
+            CorruptTableError: The table's files are damaged.
+            UnsupportedVersionError: The table was written in a format that needs a newer archiver.
+            TableError: The session has stopped.
+        """
         return Table(self._catalog, self._catalog.load(name, namespace))
 
     def cleanup(self, name: str, namespace: str) -> None:
-        """Destroy the tables of a namespace whose names match a glob."""
+        """Destroy every table of a namespace whose name matches a pattern.
+
+        Args:
+            name: A glob pattern, such as `"run-*"`.
+            namespace: The namespace. This is not a pattern.
+
+        Raises:
+            UsageError: `name` or `namespace` is not a string.
+            TableError: The session has stopped.
+        """
         self._catalog.cleanup(name, namespace)
 
     def stop(self) -> None:
-        """Wait for operators that are running, end the workers, and remove temporary tables."""
+        """Wait for running operators, end the workers, and remove the temporary tables.
+
+        The end of a `with` block calls this. A second call does nothing.
+        """
         _stop(self._catalog, waiting=True)
 
     def kill(self) -> None:
-        """Like `stop`, but operators that are running fail."""
+        """Like `stop`, but do not wait. Operators that are running raise `TableError`."""
         _stop(self._catalog, waiting=False)
 
     def __enter__(self) -> Session:
+        """Return the session. Tables that are loaded from an archive in the block belong to it.
+
+        Raises:
+            TableError: The session has stopped.
+        """
         self._catalog.engine.check_open()
         _entered.append((threading.get_ident(), self._catalog))
         return self

@@ -1,4 +1,4 @@
-"""Train straight from an archive: a stable shuffle, even slices and jagged batches.
+"""Shuffle tables, share their rows among workers, and read them as batches of tensors.
 
 Only `BatchReader` and `Batch` need torch. Each name imports its module on first use.
 """

@@ -16,10 +16,21 @@ from archiver.training.reserves import Reserves
 @public("archiver.training")
 @dataclass(eq=False)
 class Batch(Movable):
-    """The first three fields go by group, and the next three by name.
+    """The tensors of one training step, as `BatchReader` yields them.
 
-    A sequence of bags has its ids in `sparse_features`, with each row's count of ids as the length.
-    In `sequence_mulval_lengths`, its values are the bags' sizes, and its lengths count the bags.
+    A batch can be dumped, and it loads with no trust.
+
+    Attributes:
+        dense_features: A `KeyedTensor` for each group of dense features.
+        sparse_features: A `KeyedJaggedTensor` for each group of sparse features. For a sequence of
+            lists of ids, it has all the ids of a row as one list.
+        sequence_mulval_lengths: A `KeyedJaggedTensor` for each group of such sequences. Its values
+            are the sizes of the inner lists, and its lengths count the lists of each row.
+        sequence_dense_features: A `JaggedTensor` of vectors for each such feature, by name.
+        labels: A tensor for each label column, by name.
+        sample_weights: A tensor for each column of sample weights, by name.
+        reserves: The columns that are passed on as Arrow. Call its `get()`.
+        tile_size: It is -1 unless you set it. See `to_dict`.
     """
 
     dense_features: dict[str, KeyedTensor] = field(default_factory=dict)
@@ -32,7 +43,16 @@ class Batch(Movable):
     tile_size: int = -1
 
     def to_dict(self, sparse_dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
-        """Return every tensor under a flat name. `sparse_dtype` casts ids and their lengths."""
+        """Return all tensors in one flat dict, under the names that TorchEasyRec uses.
+
+        Args:
+            sparse_dtype: If given, ids and their lengths are cast to it. Weights are never cast.
+
+        Returns:
+            For a feature `x`, those of `x.values`, `x.lengths`, `x.weights` and `x.key_lengths`
+            that it has. Labels and sample weights have their own names. If `tile_size` is above 0,
+            it is included as `batch_size`.
+        """
 
         def cast(tensor: torch.Tensor) -> torch.Tensor:
             return tensor if sparse_dtype is None else tensor.to(sparse_dtype)

@@ -1,4 +1,4 @@
-"""The four kinds of feature, as NumPy arrays for a run of rows."""
+"""The four kinds of feature. Each holds the NumPy arrays for a range of rows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,12 @@ from archiver.names import public
 @public("archiver.training")
 @dataclass
 class DenseData:
-    """A vector a row: `values` has the shape (rows, width)."""
+    """The feature kind `"dense"`: each row is a vector of the same width.
+
+    Attributes:
+        name: The feature's name.
+        values: The vectors, with the shape `(rows, width)`.
+    """
 
     name: str
     values: NDArray[Any]
@@ -22,7 +27,14 @@ class DenseData:
 @public("archiver.training")
 @dataclass
 class SparseData:
-    """A bag of ids a row: `lengths` says how many of `values`, and of `weights`, each row has."""
+    """The feature kind `"sparse"`: each row is a list of ids, which may have weights.
+
+    Attributes:
+        name: The feature's name.
+        values: The ids of all rows, one row after another.
+        lengths: The number of ids in each row.
+        weights: A weight for each id, or None.
+    """
 
     name: str
     values: NDArray[Any]
@@ -33,7 +45,14 @@ class SparseData:
 @public("archiver.training")
 @dataclass
 class SequenceSparseData:
-    """Bags in sequence: `seq_lengths` counts a row's bags, and `key_lengths` a bag's ids."""
+    """The feature kind `"sequence_sparse"`: each row is a sequence of lists of ids.
+
+    Attributes:
+        name: The feature's name.
+        values: The ids of all lists, one list after another.
+        key_lengths: The number of ids in each list.
+        seq_lengths: The number of lists in each row.
+    """
 
     name: str
     values: NDArray[Any]
@@ -44,7 +63,13 @@ class SequenceSparseData:
 @public("archiver.training")
 @dataclass
 class SequenceDenseData:
-    """A sequence of vectors a row: `seq_lengths` says how many rows of `values` each has."""
+    """The feature kind `"sequence_dense"`: each row is a sequence of vectors of the same width.
+
+    Attributes:
+        name: The feature's name.
+        values: The vectors of all rows, with the shape `(vectors, width)`.
+        seq_lengths: The number of vectors in each row.
+    """
 
     name: str
     values: NDArray[Any]

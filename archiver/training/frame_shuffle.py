@@ -71,18 +71,40 @@ def shuffle(
     source_options: StorageOptions = None,
     target_options: StorageOptions = None,
 ) -> None:
-    """Write a table's rows, ordered by the salted MD5 of a column, as a new archive.
+    """Shuffle the rows of a saved table into a new archive. The table need not fit in memory.
 
-    The new archive holds that table alone, as a `pyarrow.Table`, with the source's metadata.
+    The rows are ordered by the MD5 of the salt and the key, as in `Shuffler`. The new archive holds
+    only that table, as a `pyarrow.Table`, with the source's metadata.
 
     Args:
-        key: A column of integers, text or bytes, with no nulls and no value twice.
-        salt: Text or bytes. Another salt gives another order.
-        select: The way to the table, as in `load`, if the archive has several.
-        memory_limit: In bytes. What passes it waits in the system's temporary folder.
+        source: The archive that holds the table: a path, a URL or a file object.
+        target: Where to write the new archive. It may be the same path as `source`.
+        key: The name of a column of integers, text or bytes, with no nulls and no duplicates.
+        salt: Text or bytes. A different salt gives a different order.
+        select: The key of the table, as in `load`. It is needed if the archive has several.
+        memory_limit: In bytes. Rows that exceed it are kept in the system's temporary folder.
+        format: The target's format, as in `dump`.
         metadata: JSON values to add to the source's metadata.
+        compression: The target's compression, as in `dump`.
+        signed_by: Public keys, as in `load`. One of them must have signed the source.
+        decrypt_with: The private key for an encrypted source, as in `load`.
+        sign_with: A private key to sign the target with, as in `dump`.
+        encrypt_to: The public keys to encrypt the target to, as in `dump`.
+        progress: Whether and how to report progress, as in `dump`.
+        source_options: Credentials and settings for the source's back end.
+        target_options: Credentials and settings for the target's back end.
 
-    The other options are those of `load`, `dump` and `copy`.
+    Raises:
+        DuplicatedKeysError: Two rows have the same key. They are its `item1` and `item2`.
+        SelectionError: The archive has no such key, or the table has no such column.
+        UsageError: The archive has no table or several, the key column has nulls or another type,
+            or a column holds Python objects.
+        ArchiveNotFoundError: There is no archive at `source`.
+        CorruptArchiveError: The source is damaged.
+        SignatureError: The source is not signed by one of the keys in `signed_by`.
+        DecryptionError: The source is encrypted, and `decrypt_with` is missing or wrong.
+        PathInUseError: `target` holds something that is not an archive.
+        StorageError: A disk or a server failed, or the temporary folder is full.
     """
     salt_hash, limit = hashing.salted(salt), whole_number("memory_limit", memory_limit)
     with closing(Contents(source, source_options, signed_by, decrypt_with)) as contents:

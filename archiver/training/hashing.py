@@ -1,6 +1,6 @@
 """The order of a shuffle: the MD5 of the salt and then the key, read as a big-endian number.
 
-This is TensorFlow Datasets' order, and a promise: it never changes.
+TensorFlow Datasets uses the same order. Users rely on it, so it must never change.
 """
 
 from __future__ import annotations
@@ -25,7 +25,18 @@ _ROWS_AT_ONCE = 1 << 14
 
 @public("archiver.training")
 def get_bucket_number(hkey: int, shards: int) -> int:
-    """Return which of `shards` equal ranges a 128-bit hash lies in."""
+    """Find the bucket of a hash, when all 128-bit hashes are divided into equal ranges.
+
+    Args:
+        hkey: The hash, as an int from 0 to `2**128 - 1`.
+        shards: The number of buckets.
+
+    Returns:
+        `(hkey * shards) >> 128`, which is from 0 to `shards - 1`.
+
+    Raises:
+        TypeError: An argument is not an integer.
+    """
     return (hkey * operator.index(shards)) >> 128
 
 

@@ -1,4 +1,4 @@
-"""Containers in the manner of torchrec's: several features in one concatenated tensor."""
+"""The containers of a `Batch`, which hold several features in one tensor as torchrec's do."""
 
 from __future__ import annotations
 
@@ -12,21 +12,43 @@ _Self = TypeVar("_Self", bound="Movable")
 
 
 class Movable:
-    """Holds tensors, which `_map` reaches."""
+    """The base class of containers of tensors. A subclass implements `_map`."""
 
     def _map(self: _Self, change: Change) -> _Self:
         raise NotImplementedError
 
     def to(self: _Self, device: Any, non_blocking: bool = False) -> _Self:
-        """Return the same with its tensors on a device."""
+        """Move the tensors to a device. The reserved columns of a batch stay where they are.
+
+        Args:
+            device: A torch device, or its name.
+            non_blocking: Copy asynchronously where possible, as in `torch.Tensor.to`.
+
+        Returns:
+            A new object of the same class.
+
+        Raises:
+            RuntimeError: torch does not know the device.
+        """
         return self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self: _Self) -> _Self:
-        """Return the same with its tensors in pinned memory."""
+        """Copy the tensors to pinned memory. `DataLoader(pin_memory=True)` calls this.
+
+        Returns:
+            A new object of the same class.
+
+        Raises:
+            RuntimeError: torch has no accelerator.
+        """
         return self._map(lambda tensor: tensor.pin_memory())
 
     def record_stream(self, stream: Any) -> None:
-        """Mark the tensors that are on an accelerator as in use by a stream."""
+        """Call `torch.Tensor.record_stream` on each tensor that is on an accelerator.
+
+        Args:
+            stream: The stream that uses the tensors.
+        """
 
         def record(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_cpu:
@@ -37,7 +59,7 @@ class Movable:
 
 
 class KeyedTensor(Movable):
-    """Dense features side by side: `values()` is a matrix with the columns of each in turn."""
+    """Several dense features, side by side in one matrix. Index it by a feature's name."""
 
     def __init__(
         self, keys: Sequence[str], length_per_key: Sequence[int], values: torch.Tensor
@@ -45,18 +67,33 @@ class KeyedTensor(Movable):
         self._keys, self._widths, self._values = list(keys), list(length_per_key), values
 
     def keys(self) -> list[str]:
+        """Return the names of the features, in order."""
         return list(self._keys)
 
     def length_per_key(self) -> list[int]:
+        """Return the width of each feature."""
         return list(self._widths)
 
     def values(self) -> torch.Tensor:
+        """Return the matrix, which has the rows of the batch and the columns of all features."""
         return self._values
 
     def to_dict(self) -> dict[str, torch.Tensor]:
+        """Return each feature's columns of the matrix, by name."""
         return dict(zip(self._keys, self._values.split(self._widths, dim=1)))
 
     def __getitem__(self, key: str) -> torch.Tensor:
+        """Return one feature's columns of the matrix.
+
+        Args:
+            key: The feature's name.
+
+        Returns:
+            A view of `values()`.
+
+        Raises:
+            KeyError: There is no such feature.
+        """
         return self.to_dict()[key]
 
     def __repr__(self) -> str:
@@ -73,23 +110,26 @@ class _Jagged(Movable):
         self._values, self._lengths, self._weights = values, lengths, weights
 
     def values(self) -> torch.Tensor:
+        """Return the values of all rows, one row after another."""
         return self._values
 
     def lengths(self) -> torch.Tensor:
+        """Return the number of values in each row."""
         return self._lengths
 
     def offsets(self) -> torch.Tensor:
-        """Where each row's values begin, and then where the last row's end."""
+        """Return the start of each row in `values()`, followed by the end of the last row."""
         ends = self._lengths.cumsum(0, dtype=self._lengths.dtype)
         return torch.cat([ends.new_zeros(1), ends])
 
     def weights(self) -> torch.Tensor:
-        """One for each value: all ones, if no map column gave any."""
+        """Return a weight for each value. They are all 1 if the features have no weights."""
         if self._weights is None:
             return self._values.new_ones(len(self._values), dtype=torch.float32)
         return self._weights
 
     def weights_or_none(self) -> torch.Tensor | None:
+        """Return a weight for each value, or None if the features have no weights."""
         return self._weights
 
     def _changed(self, change: Change) -> tuple[Any, Any, Any]:
@@ -98,7 +138,7 @@ class _Jagged(Movable):
 
 
 class JaggedTensor(_Jagged):
-    """One feature: `lengths()` says how many of `values()` each row has."""
+    """One feature whose rows differ in length. `lengths()` counts each row's `values()`."""
 
     def __repr__(self) -> str:
         return f"JaggedTensor(rows={len(self._lengths)}, shape={list(self._values.shape)})"
@@ -108,7 +148,10 @@ class JaggedTensor(_Jagged):
 
 
 class KeyedJaggedTensor(_Jagged):
-    """Jagged features end to end: all rows of the first key, then all rows of the next."""
+    """Several features whose rows differ in length. Index it by a feature's name.
+
+    The tensors hold all rows of the first feature, then all rows of the second, and so on.
+    """
 
     def __init__(
         self,
@@ -123,16 +166,19 @@ class KeyedJaggedTensor(_Jagged):
         self._keys, self._counts = list(keys), list(length_per_key)
 
     def keys(self) -> list[str]:
+        """Return the names of the features, in order."""
         return list(self._keys)
 
     def length_per_key(self) -> list[int]:
+        """Return the total number of values of each feature."""
         return list(self._counts)
 
     def stride(self) -> int:
-        """The number of rows."""
+        """Return the number of rows in the batch."""
         return len(self._lengths) // max(len(self._keys), 1)
 
     def to_dict(self) -> dict[str, JaggedTensor]:
+        """Return each feature as a `JaggedTensor`, by name."""
         parts = [
             self._values.split(self._counts),
             self._lengths.split([self.stride()] * len(self._keys)),
@@ -142,6 +188,17 @@ class KeyedJaggedTensor(_Jagged):
         return {key: JaggedTensor(*tensors) for key, *tensors in zip(self._keys, *parts)}
 
     def __getitem__(self, key: str) -> JaggedTensor:
+        """Return one feature.
+
+        Args:
+            key: The feature's name.
+
+        Returns:
+            A `JaggedTensor` of views of this object's tensors.
+
+        Raises:
+            KeyError: There is no such feature.
+        """
         return self.to_dict()[key]
 
     def __repr__(self) -> str:

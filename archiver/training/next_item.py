@@ -17,10 +17,19 @@ from archiver.training import columns, lists
 
 @public("archiver.training")
 def next_item_pairs(column: Any, delimiter: str | None = None) -> tuple[pa.Array, pa.Array]:
-    """Return each row without its last item, and all items but each row's first.
+    """Split sequences into histories and targets, for a model that predicts the next item.
 
-    The histories have the column's own form: lists, or text with the `delimiter`. The targets are
-    one flat array, with an item for each item of the histories. A null stays null.
+    Args:
+        column: An Arrow array of lists, or of text whose items are separated by `delimiter`.
+        delimiter: The text between two items, such as `";"`.
+
+    Returns:
+        The histories and the targets. A history is a row without its last item, as a list or as
+        text like the column. A null row stays null. The targets are one flat array of all items
+        except the first of each row, so there is a target for each item of the histories.
+
+    Raises:
+        UsageError: The column has another type, or is text and has no delimiter.
     """
     column = _array("column", column, delimiter)
     rows = lists.plain(column)
@@ -47,10 +56,21 @@ def next_item_pairs(column: Any, delimiter: str | None = None) -> tuple[pa.Array
 def with_negatives(
     targets: Any, negatives: Any, per_target: int, delimiter: str | None = None
 ) -> pa.Array:
-    """Return a row for each target: itself, and then the next `per_target` of the negatives.
+    """Put each target in a row with its negative samples.
 
-    The rows are lists, or with a `delimiter`, text. Targets and negatives that come as lists, or
-    as text with that delimiter, are flattened first.
+    Args:
+        targets: An Arrow array of items. Lists, or text with the delimiter, are flattened first.
+        negatives: The negative samples of all targets, in any of the same forms.
+        per_target: The number of negative samples for each target.
+        delimiter: If given, each row of the result is text, with this between the items.
+
+    Returns:
+        An array with a row for each target: the target, and then the next `per_target` negatives.
+        The rows are lists, or text if there is a delimiter.
+
+    Raises:
+        UsageError: The number of negatives is not `per_target` times the number of targets, or the
+            two have incompatible types.
     """
     per_target = whole_number("per_target", per_target)
     targets = _items(_array("targets", targets, delimiter), delimiter)

@@ -44,22 +44,39 @@ class _Position:
 
 @public("archiver.training")
 class BatchReader(IterableDataset):
-    """Yields a `Batch` at a time, of this rank's and this loader worker's own rows.
+    """A torch `IterableDataset` that reads the tables in archives, and yields `Batch` objects.
 
-    Give it to a `DataLoader` with `batch_size=None`, or iterate it as it is.
+    Each rank, and each worker of a `DataLoader`, reads its own share of the rows. Give it to a
+    `DataLoader` with `batch_size=None`, or iterate over it directly.
 
     Args:
-        paths: An archive's path or URL, or several.
-        select: The way to a table, as in `load`, or to a dict or list of them. By default, all.
-        features: Column names, or for each feature's name a dict with any of "column", "kind",
-            "group", "delimiter" and "default". By default, every column that has no other use.
-        labels, sample_weights: Columns of numbers.
-        reserves: Columns of any type, which are passed on untouched.
-        seed: Shuffles the partitions, and the rows in each, anew for each epoch.
-        even: As in `slice_rows`.
-        signed_by: As in `load`: one of these keys must have signed each archive.
-        decrypt_with: As in `load`.
-        storage_options: Credentials and settings for the URLs' back end.
+        paths: The path or URL of an archive, or several. Their tables are read in this order.
+        batch_size: The number of rows in a batch. Only a worker's last batch can have fewer.
+        select: The key of a table, or of a dict or list of tables, as in `load`. By default, every
+            table in the archive is read.
+        features: A list of column names, or a dict from each feature's name to its settings:
+            `"column"`, `"kind"`, `"group"`, `"delimiter"` and `"default"`. By default, every column
+            that has no other use, except a pandas index that has no name.
+        labels: Columns of numbers with no nulls. Integers and booleans become `int64`, and other
+            numbers `float32`.
+        sample_weights: Columns of numbers with no nulls. They become `float32`.
+        reserves: Columns of any type, which are passed on as Arrow.
+        seed: If given, the partitions and the rows within each are shuffled, in a new order for
+            each epoch.
+        even: Give all workers the same number of batches, which may leave out a few rows. See
+            `slice_rows`.
+        signed_by: Public keys, as in `load`. One of them must have signed each archive.
+        decrypt_with: The private key for encrypted archives, as in `load`.
+        storage_options: Credentials and settings for the back end of the URLs.
+
+    Raises:
+        ArchiveNotFoundError: There is no archive at a path.
+        SelectionError: An archive has no such key, or a table has no such column.
+        UsageError: An argument is not valid, an archive has no table, or a column's type does not
+            fit its use.
+        SignatureError: An archive is not signed by one of the keys in `signed_by`.
+        DecryptionError: An archive is encrypted, and `decrypt_with` is missing or wrong.
+        CorruptArchiveError: An archive is damaged.
     """
 
     def __init__(
@@ -101,7 +118,16 @@ class BatchReader(IterableDataset):
         """
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of the iterations that follow. A loaded state of that epoch is kept."""
+        """Set the epoch, which together with `seed` decides the order of later iterations.
+
+        A position from `load_state_dict` is kept if it is in the same epoch.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Raises:
+            UsageError: `epoch` is not a whole number of at least 0.
+        """
         if get_worker_info():  # A dataset that wraps this one counts epochs for its worker alone.
             self._shared = self._shared.clone()
         self._shared[_EPOCH] = epoch = whole_number("epoch", epoch)
@@ -109,7 +135,15 @@ class BatchReader(IterableDataset):
             self._position = self._resumed = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how far the latest iteration has come, as plain values."""
+        """Record how far the latest iteration has come.
+
+        Returns:
+            A small dict of plain values, for `load_state_dict`.
+
+        Raises:
+            UsageError: The workers of a `DataLoader` are reading, so only they know the position.
+                Use torchdata's `StatefulDataLoader`, and save its state.
+        """
         if self._shared[_IN_WORKERS] and get_worker_info() is None:
             raise UsageError(
                 "this BatchReader is being read by a loader's workers, and only they know how far. "
@@ -119,7 +153,16 @@ class BatchReader(IterableDataset):
         return {**self._identity(), **vars(position)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next iteration go on from a state, in that state's epoch."""
+        """Make the next iteration continue from a saved position, in that position's epoch.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Raises:
+            UsageError: `state` is not a reader's state, or was saved with a different `batch_size`,
+                `seed` or `even`.
+            ArchiveChangedError: The state was saved while reading different data.
+        """
         identity = self._identity()
         names = {*identity, "epoch", "workers", "batches"}
         if not isinstance(state, Mapping) or not names <= state.keys():
@@ -142,6 +185,14 @@ class BatchReader(IterableDataset):
         self._shared[_IN_WORKERS] = get_worker_info() is not None
 
     def __iter__(self) -> Iterator[Batch]:
+        """Iterate over this worker's batches of one epoch.
+
+        Raises:
+            UsageError: A value does not fit its feature, or the loaded state was saved with a
+                different number of workers.
+            ArchiveChangedError: An archive was replaced or removed after the reader was made.
+            CorruptArchiveError: An archive is damaged.
+        """
         worker, workers = self._place()
         position = _Position(self._epoch(), workers)
         if self._resumed is not None and (saved := self._position):

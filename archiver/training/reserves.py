@@ -11,11 +11,13 @@ from archiver.codecs.frames import schemas
 
 
 class Reserves:
+    """The columns of a batch that `BatchReader(reserves=...)` passes on as Arrow."""
+
     def __init__(self, columns: pa.RecordBatch | None = None) -> None:
         self._columns = columns
 
     def get(self) -> pa.RecordBatch | None:
-        """Return the reserved columns as the table has them, or None if there are none."""
+        """Return the reserved columns as a `pyarrow.RecordBatch`, or None if there are none."""
         return self._columns
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""`Shuffler`: records of bytes, in an order that depends on their keys and the salt alone."""
+"""`Shuffler`: put records of bytes in an order that depends only on their keys and a salt."""
 
 from __future__ import annotations
 
@@ -27,12 +27,20 @@ _SCHEMA = pa.schema([("hash", hashing.HASH), ("data", pa.large_binary())])
 
 @public("archiver.training")
 class Shuffler:
-    """Take records in any order, and yield them in the order of their keys' salted MD5.
+    """Shuffles records of bytes in a repeatable order, even if they do not fit in memory.
+
+    Add all records, and then iterate. They come in the order of the MD5 of the salt and the key.
+    Use it in a `with` block, or call `close` when you are done.
 
     Args:
-        dirpath: A local folder for what passes the limit. It is made if it is missing.
-        hash_salt: Text or bytes. Another salt gives another order.
-        memory_limit: In bytes, for the records, their hashes and the work of sorting them.
+        dirpath: A local folder for the records that exceed the limit. It is made if it is missing.
+        hash_salt: Text or bytes. A different salt gives a different order.
+        memory_limit: In bytes. It counts the data, 24 bytes for each record, and the memory for
+            sorting.
+
+    Raises:
+        UsageError: `dirpath` is not local, or `hash_salt` or `memory_limit` is not valid.
+        StorageError: The folder cannot be made.
     """
 
     def __init__(
@@ -54,18 +62,32 @@ class Shuffler:
 
     @property
     def size(self) -> int:
-        """The bytes of all records' data."""
+        """The total size of the records' data, in bytes."""
         return self._flushed_size + len(self._data)
 
     @property
     def bucket_lengths(self) -> list[int]:
-        """`[n]` until a spill. Then a count for each of 1,000 buckets of `get_bucket_number`."""
+        """The number of records in each of 1,000 buckets, as `get_bucket_number` assigns them.
+
+        While all records fit in memory there is only one bucket, so this is `[count]`.
+        """
         waiting = hashing.bucket_counts(hashing.hash_array(self._hashes[:]), _BUCKETS)
         counts = (self._counts + waiting).tolist()
         return counts if self._sorter.spilled else [sum(counts)]
 
     def add(self, key: int | str | bytes, data: bytes) -> None:
-        """Add a record. `3`, `"3"` and `b"3"` are the same key."""
+        """Add a record.
+
+        Args:
+            key: An int, a str or bytes that no other record has. `3`, `"3"` and `b"3"` are the same
+                key.
+            data: The record.
+
+        Raises:
+            UsageError: The key or the data has another type, iteration has begun, or the shuffler
+                is closed.
+            StorageError: The records cannot be written to the folder.
+        """
         if not self._adding:
             self._check_open()
             raise UsageError(
@@ -87,17 +109,25 @@ class Shuffler:
             self._flush()
 
     def __iter__(self) -> Iterator[bytes]:
+        """Iterate over the records' data in shuffled order. You can iterate more than once.
+
+        Raises:
+            DuplicatedKeysError: Two records have the same key. They are its `item1` and `item2`.
+            UsageError: The shuffler is closed.
+            StorageError: The files in the folder cannot be written or read.
+        """
         self._check_open()
         self._adding = False
         self._flush()
         return chain.from_iterable(self._runs())
 
     def close(self) -> None:
-        """Give back the memory and the disk space."""
+        """Free the memory and the disk space. The end of a `with` block calls this."""
         self._adding, self._closed = False, True
         self._sorter.close()
 
     def __enter__(self) -> Shuffler:
+        """Return the shuffler, which is closed at the end of the block."""
         return self
 
     def __exit__(self, *exception: object) -> None:

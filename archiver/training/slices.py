@@ -13,11 +13,24 @@ from archiver.names import public
 def slice_rows(
     row_counts: Iterable[int], worker: int, workers: int, batch_size: int, *, even: bool = True
 ) -> list[tuple[int, int]]:
-    """Return a worker's `(start, stop)` in each table. No row goes to two workers.
+    """Find one worker's share of the rows of several tables. No row goes to two workers.
 
-    A worker's batches run on from one table into the next, so only its last can be short. With
-    `even`, all workers get the same number of batches, and fewer than `workers` rows at the end of
-    the chain are left out. Without it, every row is given.
+    A worker's batches continue from one table into the next, so only its last batch can be short.
+
+    Args:
+        row_counts: The number of rows in each table.
+        worker: This worker's number, from 0.
+        workers: The number of workers.
+        batch_size: The number of rows in a batch.
+        even: If true, all workers get the same number of batches. For that, fewer than `workers`
+            rows at the end may be left out. If false, every row goes to a worker.
+
+    Returns:
+        The worker's `(start, stop)` in each table.
+
+    Raises:
+        UsageError: An argument is not a whole number or is too small, or `worker` is not less than
+            `workers`.
     """
     counts = [whole_number("a row count", count) for count in row_counts]
     worker, workers = whole_number("worker", worker), whole_number("workers", workers, 1)

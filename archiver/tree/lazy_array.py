@@ -44,16 +44,14 @@ class Origin(NamedTuple):
 
 @public("archiver")
 class LazyArray:
-    """A saved array or tensor, from `Archive.lazy`. Index it to read a part of it.
+    """A saved array or tensor that is read only when you index it. Get it from `Archive.lazy`.
 
-    An index is made of ints, slices with any step, `...`, None and at most one list of rows. The
-    result is new memory, of the library that saved the array. Only the chunks that hold it are
-    read, and each is verified. It can be used from threads, and pickled for other processes.
+    An index reads and verifies only the chunks that hold its items, and nothing is cached. Threads
+    can share a `LazyArray`, and it can be pickled for other processes.
 
     Raises:
-        ArchiveChangedError: The archive has been replaced or removed since it was opened.
-        CorruptArchiveError: A chunk that the read needs is damaged.
-        SelectionError: An index is out of range. It is an `IndexError`.
+        ArchiveChangedError: On a read, if the archive has been replaced or removed.
+        CorruptArchiveError: On a read, if a chunk that it needs is damaged.
     """
 
     def __init__(self, saved: Unloaded, library: str, origin: Origin) -> None:
@@ -81,23 +79,41 @@ class LazyArray:
             return constant(self._saved.dtype)
 
     def __len__(self) -> int:
+        """Return the length of the first axis.
+
+        Raises:
+            ArgumentTypeError: The array has no axes.
+        """
         if not self._shape:
             raise ArgumentTypeError(f"{self._origin.where} has no axes, so no len(). Use read().")
         return self._shape[0]
 
     def __iter__(self) -> Iterator[Any]:
+        """Iterate over the first axis. Several chunks are read at a time.
+
+        Raises:
+            ArgumentTypeError: The array has no axes.
+            ArchiveChangedError: The archive has been replaced or removed since it was opened.
+            CorruptArchiveError: A chunk is damaged.
+        """
         step = max(4 * CHUNK_BYTES * len(self) // max(self._saved.nbytes, 1), 1)
         return (row for at in range(0, len(self), step) for row in self[at : at + step])
 
     def read(self, dtype: Any = None, device: Any = None) -> Any:
-        """Return the whole array.
+        """Read the whole array.
 
         Args:
             dtype: A dtype of the array's library. Each chunk is cast as it is read.
-            device: Where a tensor goes, by default the CPU. For JAX, a device or a sharding.
+            device: Where to put a tensor, by default on the CPU. For JAX, a device or a sharding.
+
+        Returns:
+            A new array of the library that saved it: NumPy, torch or JAX.
 
         Raises:
             UsageError: There is no such dtype or device, or the items cannot be cast.
+            ArchiveChangedError: The archive has been replaced or removed since it was opened.
+            CorruptArchiveError: A chunk is damaged.
+            OutOfMemoryError: The array does not fit in memory.
         """
         with _failures(self._origin.where):
             result = self._new(self._shape, dtype, device, self._library == "torch")
@@ -105,6 +121,22 @@ class LazyArray:
             return self._of_library(result, device)
 
     def __getitem__(self, index: Any) -> Any:
+        """Read a part of the array.
+
+        Args:
+            index: Ints, slices with any step, `...`, None, and at most one list of rows or boolean
+                mask.
+
+        Returns:
+            A new array of the library that saved it: NumPy, torch or JAX.
+
+        Raises:
+            SelectionError: An index is out of range. This is also an `IndexError`.
+            ArgumentTypeError: The index is of another kind, or has more than one list.
+            ArchiveChangedError: The archive has been replaced or removed since it was opened.
+            CorruptArchiveError: A chunk that the read needs is damaged.
+            OutOfMemoryError: The part does not fit in memory.
+        """
         wanted, flips, rest = indexing.split(index, self._shape, self._origin.where)
         with _failures(self._origin.where):
             result = self._new([*map(len, wanted)], None, None, self._library == "torch")

@@ -17,10 +17,11 @@ _SHOWN_CHILDREN = 12
 
 
 class Outline:
-    """One value of a saved object, described without loading it. Print it to see its tree.
+    """One value of a saved object, described without loading it. Get it from `Archive.outline`.
 
-    Index it with any key that `select=` takes. A dict's outline has `in`, `len` and iteration over
-    its keys, and a list's has them over its items. An outline is always true, even an empty one.
+    Print an outline to see its tree. Index it with any key that `select=` takes. The outline of a
+    dict supports `in`, `len` and iteration over its keys. That of a list or a tuple supports them
+    over its items. An outline is always true, even if it is empty.
     """
 
     def __init__(self, node: Node) -> None:
@@ -35,17 +36,17 @@ class Outline:
 
     @property
     def dtype(self) -> str | None:
-        """For an array, a tensor or a column: its element type, as its library spells it."""
+        """The element type of an array, a tensor or a column, in its library's words. Else None."""
         return self._node.dtype
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
-        """For an array, a tensor or a table: the length of each axis."""
+        """The length of each axis of an array, a tensor or a table. Else None."""
         return self._node.shape
 
     @property
     def columns(self) -> list[tuple[str, str]] | None:
-        """For a frame: each column's name and type."""
+        """The name and the type of each column of a frame. Else None."""
         return self._node.columns
 
     @property
@@ -61,19 +62,34 @@ class Outline:
 
     @property
     def children(self) -> dict[Any, Outline]:
-        """A dict's entries, or a list's or tuple's items by index."""
+        """The outlines of a dict's values by key, or of a list's or a tuple's items by index."""
         keyed = ((self._key(member), member.raw) for member in self._node.items())
         return {key: Outline(self._node.at(raw, key_label(key))) for key, raw in keyed}
 
     @property
     def attributes(self) -> dict[str, Outline]:
-        """An object's saved state by name. A torch module also has its tensors and submodules."""
+        """The outlines of an object's saved attributes, by name.
+
+        For a torch module, these include its tensors and submodules.
+        """
         return {each.key: Outline(self._node.child(each)) for each in self._node.attributes()}
 
     def __getitem__(self, key: Any) -> Outline:
+        """Return the outline of a part of this value.
+
+        Args:
+            key: A dict's key, a list's index or an attribute's name, as in `select=`.
+
+        Returns:
+            The outline of the part.
+
+        Raises:
+            SelectionError: The value has no such part.
+        """
         return Outline(selection.child(self._node, key))
 
     def __iter__(self) -> Iterator[Any]:
+        """Iterate over a dict's keys, or over the outlines of a list's or a tuple's items."""
         if self._node.is_mapping:
             return map(self._key, self._node.items())
         return iter(self.children.values())
@@ -82,6 +98,14 @@ class Outline:
         return reversed(list(self))
 
     def __contains__(self, key: Any) -> bool:
+        """Test for a dict's key, for an item of a list, tuple or set, or for an attribute.
+
+        Args:
+            key: The key, the item or the attribute's name. Only items of built-in types are found.
+
+        Returns:
+            Whether the saved value has it.
+        """
         node = self._node
         if node.is_mapping:
             return selection.entry(node, key) is not None
@@ -91,6 +115,11 @@ class Outline:
         return selection.lookup(node, key) is not None
 
     def __len__(self) -> int:
+        """Return the number of items of a dict, a list or a tuple.
+
+        Raises:
+            ArgumentTypeError: The value is of another type. For an array, use `shape`.
+        """
         node = self._node
         if node.is_mapping or node.is_sequence:
             return len(node.items())

@@ -25,18 +25,29 @@ def xds_to_zarr(
 ) -> list[xarray.Dataset]:
     """Prepare to write Datasets to a zarr store. Pass the result to `dask.compute` to write them.
 
-    This call checks everything, and then writes the metadata. Other columns that are already in
-    the store are kept.
+    This call checks every Dataset, and then writes only the metadata. Other columns that are
+    already in the store are kept.
 
     Args:
-        xds: A Dataset or a list. Item `i` goes to the group `<table>/<table>_<i>`.
-        store: A path or a URL.
-        columns: A name, a list, or None or "ALL" for all. Their coordinates go with them.
-        table: The table within the store.
+        xds: A Dataset, or a list of them. Item `i` goes to the group `<table>/<table>_<i>`.
+        store: A path, a URL, or a chained fsspec URL.
+        columns: The variables to write: a name, a list of names, or None or `"ALL"` for all. The
+            coordinates on their dimensions are written too.
+        table: The name of the table within the store.
         storage_options: Credentials and settings for the URL's back end.
 
     Returns:
-        One lazy Dataset for each Dataset given, with a variable for each column to write.
+        One lazy Dataset for each Dataset given. It has the partition attributes, and for each
+        column a 0-d variable that writes the column when it is computed.
+
+    Raises:
+        UsageError: zarr cannot hold a variable or an attribute, or a Dataset differs from the store
+            in a shape, a dtype or a partition key.
+        SelectionError: A Dataset has no such column.
+        PathInUseError: The path holds something that is not a group of zarr's format 2.
+        CorruptArchiveError: The metadata of the existing store is damaged.
+        StorageError: The disk or the server failed.
+        MissingLibraryError: dask, xarray or zarr 3 is not installed.
     """
     libraries.require()
     from archiver.xds import folders, writing
@@ -52,15 +63,28 @@ def xds_from_zarr(
     table: str = "MAIN",
     storage_options: StorageOptions = None,
 ) -> list[xarray.Dataset]:
-    """Return a table's Datasets in numeric order. Columns written from dask arrays are lazy.
+    """Read the Datasets of one table of a zarr store that dask-ms or `xds_to_zarr` wrote.
 
     Args:
-        store: A path or a URL.
-        columns: A name, a list, or None or "ALL" for all. Their coordinates come with them.
-        chunks: A dict of chunk sizes by dimension, or a list with one dict for each Dataset. If
-            the list is too short, its last dict is reused. By default, the chunks as written.
-        table: The table within the store.
+        store: A path, a URL, or a chained fsspec URL.
+        columns: The variables to read: a name, a list of names, or None or `"ALL"` for all. The
+            coordinates on their dimensions are read too.
+        chunks: A dict of chunk sizes by dimension, or a list with one dict for each Dataset. If the
+            list is too short, its last dict is reused. By default, the chunks as written.
+        table: The name of the table within the store.
         storage_options: Credentials and settings for the URL's back end.
+
+    Returns:
+        The Datasets, in the order of their groups' numbers. Columns that were written from NumPy
+        arrays are read at once, and the others are lazy dask arrays.
+
+    Raises:
+        ArchiveNotFoundError: There is no such store or table.
+        SelectionError: A Dataset has no such column.
+        UsageError: `columns`, `chunks` or `table` is not valid.
+        CorruptArchiveError: The store is damaged, or the write of a column did not finish.
+        StorageError: The disk or the server failed.
+        MissingLibraryError: dask, xarray or zarr 3 is not installed.
     """
     libraries.require()
     from archiver.xds import folders, reading

@@ -23,10 +23,18 @@ REGISTERED: dict[type, Registration] = {}
 def register(
     cls: type[_T], *, save: Callable[[_T, str], object], load: Callable[[str], _T]
 ) -> None:
-    """Archive instances of `cls`, and of its subclasses, through their own folder format.
+    """Save the instances of a class with the class's own functions, which write and read a folder.
 
-    `save(obj, folder)` writes files into an empty folder, and `load(folder)` returns the object.
-    The process that loads must make the same call, and must trust `cls`.
+    The registration also covers subclasses. A process that loads such an object must make the same
+    call, and must pass `cls` in `trusted=`.
+
+    Args:
+        cls: The class.
+        save: `save(obj, folder)` writes the object's files into an empty folder.
+        load: `load(folder)` reads those files, and returns the object.
+
+    Raises:
+        UsageError: `cls` is not a class or is built in, or `save` or `load` is not callable.
     """
     if not isinstance(cls, type) or cls.__module__ == "builtins":
         raise UsageError(f"register takes a class that is not built in, not {cls!r}.")
