@@ -1,4 +1,4 @@
-"""The functions that most callers need: dump, load, open and copy."""
+"""The functions that most callers need: `dump`, `load`, `open`, `copy` and their variants."""
 
 from __future__ import annotations
 
@@ -13,11 +13,7 @@ from archiver.archive import Archive
 from archiver.container.copying.copier import copy_archive, copy_encrypted
 from archiver.container.copying.revising import revised
 from archiver.container.encryption.envelope import audience
-from archiver.container.encryption.keys import (
-    DecryptWith,
-    EncryptTo,
-    identities,
-)
+from archiver.container.encryption.keys import DecryptWith, EncryptTo, identities
 from archiver.container.files.opening import Format
 from archiver.container.format.compression import parse_level
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
@@ -58,26 +54,39 @@ def dump(
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Save an object. Whatever happens, the path holds the whole old archive or the whole new one.
+    """Save an object as an archive.
+
+    After any failure, the path holds either the whole old archive or the whole new one.
 
     Args:
-        obj: Anything that cloudpickle takes. It must not change until `dump` returns.
-        path: A path (`~` and `$VAR` expand), a URL, or a binary file object.
-        format: "directory" or "zip". By default, what is at the path; else a zip for a file
-            object or a name such as `.zip`, `.pt` or `.pkl`; else a directory.
-        metadata: JSON values that `open(path).metadata` gives back without loading anything.
-        compression: "zstd", or "zstd:9" for a level.
-        base: An earlier directory archive. Parts that have not changed are linked or copied from
-            it on the server, and the new archive does not depend on it.
+        obj: Anything that cloudpickle can save. Do not change it until `dump` returns.
+        path: A path, a URL, or a binary file object. `~` and `$VAR` in a path are expanded.
+        format: `"directory"` or `"zip"`. By default, an existing archive keeps its format. A new
+            one is a zip for a file object or a name such as `.zip`, `.pt` or `.pkl`, and a
+            directory otherwise.
+        metadata: A dict of JSON values. `open(path).metadata` returns it without loading the
+            object.
+        compression: `"zstd"`, or `"zstd:9"` to choose a level. By default, nothing is compressed.
+        base: An earlier directory archive. Parts that have not changed are linked from it, or
+            copied on the server, instead of being written again. The new archive does not depend
+            on it afterwards.
         sign_with: An Ed25519 private key, or the path of one, to sign the archive with.
-        encrypt_to: A public key, or several, as paths, text or objects. Only the holders of their
-            private keys can then read the archive.
-        decrypt_with: A private key that opens an encrypted `base`. A base that this process wrote
-            lately needs none.
-        durable: False skips the syncs. The archive then survives a killed process, but not a
-            power cut.
-        progress: True for a bar, or a function that gets `(done, total)` in bytes.
+        encrypt_to: One or more public keys, as paths, text or key objects. Only the holders of the
+            matching private keys can read the archive.
+        decrypt_with: A private key that opens an encrypted `base`. It is not needed for a base that
+            this process wrote recently.
+        durable: False does not wait for the data to reach the disk (`fsync`). The archive then
+            survives a killed process, but not a power cut.
+        progress: True shows a progress bar. A function is called with `(done, total)` in bytes.
         storage_options: Credentials and settings for the URL's back end.
+
+    Raises:
+        UnpicklableError: A part of the object cannot be saved. The message says which part.
+        PathInUseError: The path holds something that must not be replaced, such as a folder of
+            other files.
+        ConflictError: Another process saved to the same path first.
+        StorageError: The disk or the server failed.
+        UsageError: An option is wrong.
     """
     options = DumpOptions(
         format=format,
@@ -102,7 +111,23 @@ def dumps(
     encrypt_to: EncryptTo = None,
     progress: Progress = False,
 ) -> bytes:
-    """Return an object as the bytes of a zip archive. The options are those of `dump`."""
+    """Save an object as the bytes of a zip archive.
+
+    Args:
+        obj: Anything that cloudpickle can save.
+        metadata: A dict of JSON values, as in `dump`.
+        compression: `"zstd"`, or `"zstd:9"` to choose a level.
+        sign_with: A private key to sign the archive with, as in `dump`.
+        encrypt_to: The public keys of those who may read the archive, as in `dump`.
+        progress: True for a progress bar, or a function, as in `dump`.
+
+    Returns:
+        The archive, which `loads` reads.
+
+    Raises:
+        UnpicklableError: A part of the object cannot be saved. The message says which part.
+        UsageError: An option is wrong.
+    """
     file = io.BytesIO()
     dump(
         obj,
@@ -134,30 +159,51 @@ def load(
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> Any:
-    """Load an archive or a plain pickle. With nothing trusted, this builds data and runs no code.
+    """Load an archive, or a pickle, joblib, `torch.save` or safetensors file.
+
+    By default, this builds only data, such as containers, arrays and frames, and runs no code from
+    the file. Other classes must be listed in `trusted`.
 
     Args:
         path: A path, a URL, or a binary file object.
-        trusted: Classes, functions, dotted names or `archiver.profiles` to allow on top of the data
-            types. True allows everything, as pickle does. Lambdas and local classes need that.
-        select: A key, or a tuple of keys, indices and names of attributes. Only that value is
-            read, and only what it uses must be trusted.
-        like: A JAX tree, whose leaves may be `jax.ShapeDtypeStruct`. The result has its structure
-            and shardings, and the saved leaves. Its node types need no trust. If it does not
-            match, this raises a `MismatchError` that lists every difference.
-        mmap: Map large arrays copy-on-write, instead of reading them.
-        verify: False skips the digests of the bulk data.
-        device: Where tensors that were saved on an accelerator go; or a dict, device by device.
-        rename: `{"old.module.Class": "new.module.Class"}`, applied before the trust check.
-        placeholders: Put an inert `Placeholder` in the place of each object that is not trusted,
-            whose class is gone, or whose code is of another Python, instead of raising an error.
-        signed_by: A public key, or several, as objects or paths. Unless one of them signed every
-            byte that is read, this raises `SignatureError`. It grants no trust.
-        decrypt_with: A private key, or several, as objects or paths, for an encrypted archive.
-            Unless one of them is a recipient's, this raises `DecryptionError`.
-        max_objects: How many objects a small compressed file may make. See docs/limits.md.
-        progress: True for a bar, or a function that gets `(done, total)` in bytes.
+        trusted: What to allow besides data: a list of classes, functions, dotted names or
+            `archiver.profiles`. True allows any code to run, as pickle does. Lambdas and local
+            classes need True.
+        select: The part to load: a key, or a tuple of keys, indices and attribute names that leads
+            to it. Only that part is read, and only its classes must be trusted.
+        like: A JAX tree, whose leaves may be `jax.ShapeDtypeStruct`. The result has the structure
+            and the shardings of this tree, and the saved values. Its node types need no trust.
+        mmap: True maps large arrays into memory, copy-on-write, instead of reading them.
+        verify: False does not check the bulk data against its digests.
+        device: The device for tensors that were saved on an accelerator, or a dict that maps saved
+            devices to new ones.
+        rename: New names for classes that have moved: `{"old.module.Class": "new.module.Class"}`.
+            `trusted` must list the new names.
+        placeholders: True gives a `Placeholder`, instead of an error, for each object whose class
+            is not trusted or not installed, or whose code is for another version of Python.
+        signed_by: One or more public keys, as paths or key objects. One of them must have signed
+            the archive. A signature does not replace `trusted`.
+        decrypt_with: One or more private keys, as paths or key objects, for an encrypted archive.
+        max_objects: The limit on the number of Python objects that a small compressed file may
+            expand to. By default, `$ARCHIVER_MAX_OBJECTS`, or else 10,000,000.
+        progress: True shows a progress bar. A function is called with `(done, total)` in bytes.
         storage_options: Credentials and settings for the URL's back end.
+
+    Returns:
+        The saved object, or the selected part. Of several saved objects, the first.
+
+    Raises:
+        ArchiveNotFoundError: There is no archive at the path.
+        UntrustedError: The object needs classes or functions that are not in `trusted`.
+        CorruptArchiveError: The archive is damaged, or exceeds a limit.
+        SelectionError: `select` names nothing that was saved.
+        MismatchError: The saved tree does not match `like`.
+        SignatureError: No key in `signed_by` signed the archive.
+        DecryptionError: The archive is encrypted, and no key in `decrypt_with` opens it.
+        RebuildError: An object cannot be rebuilt here, for example because a library is missing.
+        UnsupportedVersionError: The archive needs a newer archiver, or another version of Python.
+        StorageError: The disk or the server failed.
+        UsageError: An option is wrong.
     """
     options = LoadOptions(
         trusted=trusted,
@@ -194,29 +240,39 @@ def load_into(
     rename: Mapping[str, Any] | None = None,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
+    max_objects: int | None = None,
     progress: Progress = False,
     storage_options: StorageOptions = None,
 ) -> IncompatibleKeys:
-    """Read saved arrays into ones that already exist, with no second copy of them in memory.
+    """Read saved arrays into existing ones, without holding a second copy of them in memory.
 
-    Each array is cast to its target's dtype and moved to its device. The options that are not
-    described here are those of `load`.
+    Each array is cast to its target's dtype and moved to its target's device.
 
     Args:
         target: A torch module, a tensor, a NumPy array, or nested dicts and lists of them. A number
             or a string in a dict is replaced by the saved one.
         path: An archive, a safetensors file or its index, or a `torch.save` file.
-        select: The way to the part of the saved object that matches the target.
-        strict: False allows keys that only one side has. Shapes must match all the same.
-        device: Where the target's tensors that are on `meta` go. By default, the CPU.
+        select: The part of the saved object that matches the target, as in `load`.
+        strict: False allows keys that only the target or only the file has. Shapes must still
+            match.
+        trusted: Classes and functions to allow besides data, as in `load`.
+        verify: False does not check the bulk data against its digests.
+        device: Where the target's tensors on the `meta` device go. By default, the CPU.
+        rename: New names for classes that have moved, as in `load`.
+        signed_by: Public keys, one of which must have signed the archive.
+        decrypt_with: Private keys for an encrypted archive.
+        max_objects: The limit on Python objects, as in `load`.
+        progress: True for a progress bar, or a function, as in `load`.
+        storage_options: Credentials and settings for the URL's back end.
 
     Returns:
         A named tuple of two lists, `missing_keys` and `unexpected_keys`, as torch returns.
 
     Raises:
-        MismatchError: Keys, shapes or dtypes do not fit, or a target cannot be written to.
-        CorruptArchiveError: The file is damaged. No damaged chunk reaches the target, and the
+        MismatchError: Keys, shapes or dtypes do not match, or a target cannot be written to.
+        CorruptArchiveError: The file is damaged. No damaged data reaches the target, and the
             message says whether the target is partly filled.
+        ArchiveError: Any other error of `load`.
     """
     from archiver.tree.filling import fill
 
@@ -228,7 +284,7 @@ def load_into(
         rename=rename,
         progress=progress,
     )
-    with closing(Contents(path, storage_options, signed_by, decrypt_with)) as contents:
+    with closing(Contents(path, storage_options, signed_by, decrypt_with, max_objects)) as contents:
         return fill(target, first_dump(contents, options.trusted), options, strict=strict)
 
 
@@ -248,12 +304,36 @@ def loads(
     max_objects: int | None = None,
     progress: Progress = False,
 ) -> Any:
-    """Load the bytes of a zip archive or a plain pickle. The options are those of `load`."""
+    """Load an object from the bytes of a zip archive or of a pickle.
+
+    Args:
+        data: What `dumps` or `pickle.dumps` returned, as bytes or another buffer.
+        trusted: Classes and functions to allow besides data, as in `load`.
+        select: The part to load, as in `load`.
+        like: A JAX tree that gives the result its structure, as in `load`.
+        verify: False does not check the bulk data against its digests.
+        device: Where tensors that were saved on an accelerator go, as in `load`.
+        rename: New names for classes that have moved, as in `load`.
+        placeholders: True gives a `Placeholder` for each object that cannot be built.
+        signed_by: Public keys, one of which must have signed the archive.
+        decrypt_with: Private keys for an encrypted archive.
+        max_objects: The limit on Python objects, as in `load`.
+        progress: True for a progress bar, or a function, as in `load`.
+
+    Returns:
+        The saved object, or the selected part.
+
+    Raises:
+        UsageError: `data` is not bytes, or an option is wrong.
+        UntrustedError: The object needs classes or functions that are not in `trusted`.
+        CorruptArchiveError: The bytes are damaged, or exceed a limit.
+        ArchiveError: Any other error of `load`.
+    """
     try:
         source = MemorySource(data)
     except TypeError:
         raise UsageError(
-            f"loads takes bytes, not {type(data).__name__}. For a path, use load."
+            f"loads takes bytes, not {type(data).__name__}. To read a path or a file, use load."
         ) from None
     options = LoadOptions(
         trusted=trusted,
@@ -278,11 +358,30 @@ def open(
     max_objects: int | None = None,
     storage_options: StorageOptions = None,
 ) -> Archive:
-    """Open an archive to look at it. This reads the manifest, and nothing else yet.
+    """Open an archive, to look inside it or to read parts of it.
 
-    It also opens a pickle, a `torch.save` file, and a safetensors file or the index of its shards.
-    With `signed_by`, as in `load`, the manifest is checked now, and the rest as it is read.
-    An encrypted archive that is opened without `decrypt_with` can only be verified.
+    Only the manifest is read now. This also opens a pickle, a `torch.save` file, and a safetensors
+    file or the index of its shards.
+
+    Args:
+        path: A path, a URL, or a binary file object.
+        signed_by: Public keys, one of which must have signed the archive. The manifest is checked
+            now, and the data when it is read.
+        decrypt_with: Private keys for an encrypted archive. Without one, an encrypted archive can
+            only be verified.
+        max_objects: The limit on Python objects, as in `load`.
+        storage_options: Credentials and settings for the URL's back end.
+
+    Returns:
+        The open archive. Close it, or use it in a `with` block.
+
+    Raises:
+        ArchiveNotFoundError: There is no archive at the path.
+        CorruptArchiveError: The manifest is damaged, or exceeds a limit.
+        SignatureError: No key in `signed_by` signed the archive.
+        DecryptionError: `decrypt_with` was given, and none of its keys opens the archive.
+        UnsupportedVersionError: The archive needs a newer archiver.
+        StorageError: The disk or the server failed.
     """
     return Archive(Contents(path, storage_options, signed_by, decrypt_with, max_objects))
 
@@ -304,28 +403,41 @@ def copy(
     target_options: StorageOptions = None,
     progress: Progress = False,
 ) -> None:
-    """Copy an archive between containers and back ends: verified, all or nothing, never unpickled.
+    """Copy an archive to another path, back end or format, without loading it.
 
-    A copy that was killed goes on from where it was, when it is run again. A copy to a new path on
-    the same S3 server happens on the server, so its digests are checked by later reads.
+    The data is checked against its digests on the way, and the target gets the whole copy or stays
+    as it was. If a copy is killed, running it again resumes it. A copy to a new path on the same S3
+    server is made by the server, so its digests are only checked when it is read.
 
     Args:
-        compression: As in `dump`, where None stores the chunks raw. By default it is kept.
-        base: An earlier archive on the target's side, which may be the target itself. Whatever it
-            has in common with the source is taken from it, and not transferred. The copy does not
-            depend on it afterwards. A base that is missing or of no use gives a warning.
-        metadata: Added to the source's. The copy then loses its signatures, with a warning.
-        sign_with: A private key, which signs the copy. The source is then read twice.
-        signed_by: As in `load`: the source must have this signature.
-        encrypt_to: As in `dump`. The copy gets new keys.
-        decrypt_with: Decrypts the source, so the copy is plain unless it has `encrypt_to`. Without
-            it, an encrypted source is copied as it is. A copy that is encrypted or decrypted loses
-            the source's signatures, with a warning.
+        source: The archive, as a path, a URL or a binary file object.
+        target: Where the copy goes. An archive that is there is replaced.
+        format: `"directory"` or `"zip"`, with the same default as in `dump`.
+        compression: `"zstd"`, `"zstd:9"`, or None for no compression. By default, the copy keeps
+            the source's compression.
+        base: An earlier archive on the target's side, which may be the target itself. Data that it
+            shares with the source is taken from it and not transferred. The copy does not depend on
+            it afterwards. A base that is missing or cannot be used gives a warning.
+        metadata: Entries to add to the source's metadata. The copy then loses the source's
+            signatures, with a warning.
+        sign_with: A private key to sign the copy with. The source is then read twice.
+        encrypt_to: The public keys of those who may read the copy. It is encrypted with new keys.
+        signed_by: Public keys, one of which must have signed the source.
+        decrypt_with: A private key that decrypts the source. The copy is then not encrypted, unless
+            `encrypt_to` is given. Without a key, an encrypted source is copied as it is. Encrypting
+            or decrypting a copy drops the source's signatures, with a warning.
+        source_options: The `storage_options` for the source.
+        target_options: The `storage_options` for the target and the base.
+        progress: True for a progress bar, or a function, as in `dump`.
 
     Raises:
+        ArchiveNotFoundError: There is no archive at `source`.
         CorruptArchiveError: The source is damaged. The target stays as it was.
-        SignatureError: With `signed_by`, none of the keys signed the source.
+        SignatureError: No key in `signed_by` signed the source.
         DecryptionError: The source is encrypted, and the options need a key that was not given.
+        PathInUseError: The target holds something that must not be replaced.
+        StorageError: A disk or a server failed.
+        UsageError: The source is a file of another format, or an option is wrong.
     """
     level = None if compression is ... else parse_level(compression)
     added, key, to = checked_metadata(metadata), private_key(sign_with), audience(encrypt_to)

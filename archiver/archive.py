@@ -26,19 +26,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoreSummary:
+    """One item of `Archive.stores`: the bulk data of an array, a tensor, a frame or the like."""
+
     kind: str
+    """The type of the store, as the format names it."""
     nbytes: int
+    """Its size in bytes, before compression."""
     stored_nbytes: int
-    """After compression."""
+    """Its size in the archive, after compression."""
 
 
 @public("archiver")
 class Archive:
-    """One state of an archive, from `archiver.open`.
+    """An open archive, as `archiver.open` returns it.
 
-    Listing it builds no objects, and imports none of the archive's libraries. Its stream is parsed
-    once for all outlines, scans and selections. If the archive is overwritten, a call that needs
-    data which is gone raises `ArchiveChangedError`.
+    Looking at it builds no objects, and imports none of the libraries that its objects need. It
+    shows the archive as it was when it was opened. If the archive is overwritten meanwhile, a call
+    that needs data which is gone raises `ArchiveChangedError`.
     """
 
     def __init__(self, contents: Contents) -> None:
@@ -52,32 +56,56 @@ class Archive:
 
     @property
     def metadata(self) -> Metadata:
-        """What the writer passed as `metadata=`."""
+        """A copy of the dict that was saved with `metadata=`."""
         return copy.deepcopy(self._contents.metadata)
 
     @property
     def version(self) -> str | None:
-        """The format's version, such as "2.0". None for a plain pickle."""
+        """The version of the format, such as "2.0". None for a file of another format."""
         reader = self._contents.reader
         return reader.manifest.version if reader else None
 
     @cached_property
     def stores(self) -> Sequence[StoreSummary]:
-        """The bulk data: each store has a `kind`, `nbytes` and `stored_nbytes`."""
+        """The kind and the size of each piece of bulk data."""
         manifest = self._contents.manifest
         stores = manifest.stores if manifest else ()
         return tuple(StoreSummary(each.kind, each.nbytes, each.stored_nbytes) for each in stores)
 
     def untrusted(self) -> list[str]:
-        """Return the names that loading would need the caller to trust, sorted."""
+        """List what a load would need in `trusted=`.
+
+        Returns:
+            The dotted names of the classes and functions, sorted. Empty if there is only data.
+
+        Raises:
+            CorruptArchiveError: The pickle stream is damaged.
+            DecryptionError: The archive is encrypted, and was opened without a key.
+        """
         return untrusted_names(self._contents)
 
     def outline(self) -> Outline:
-        """Return the tree of the first dump, with types, dtypes, shapes and sizes."""
+        """Describe the saved object without loading it. Print the result to see its tree.
+
+        Returns:
+            The types, dtypes, shapes and sizes of the first saved object and of its parts.
+
+        Raises:
+            CorruptArchiveError: The pickle stream is damaged.
+            DecryptionError: The archive is encrypted, and was opened without a key.
+        """
         return Outline(self._root())
 
     def verify(self, *, progress: Progress = False) -> None:
-        """Check every digest. Raise `CorruptArchiveError`, naming the objects that are damaged."""
+        """Read the whole archive, and check it against its digests.
+
+        Args:
+            progress: True for a progress bar, or a function, as in `archiver.load`.
+
+        Raises:
+            CorruptArchiveError: The archive is damaged. The message names the damaged objects.
+            UsageError: The file is of another format, which has no digests.
+        """
         reader = self._contents.require_stored("be verified")
         with closing(Meter(progress, "Verifying")) as meter:
             damage = reader.find_damage(meter)
@@ -97,7 +125,29 @@ class Archive:
         placeholders: bool = False,
         progress: Progress = False,
     ) -> Any:
-        """Return the first dump's object, new on each call. The options are those of `load`."""
+        """Load the saved object, or a part of it. Each call returns new objects.
+
+        Args:
+            trusted: Classes and functions to allow besides data, as in `archiver.load`.
+            select: The part to load, as in `archiver.load`.
+            like: A JAX tree that gives the result its structure, as in `archiver.load`.
+            mmap: True maps large arrays into memory instead of reading them.
+            verify: False does not check the bulk data against its digests.
+            device: Where tensors that were saved on an accelerator go, as in `archiver.load`.
+            rename: New names for classes that have moved, as in `archiver.load`.
+            placeholders: True gives a `Placeholder` for each object that cannot be built.
+            progress: True for a progress bar, or a function, as in `archiver.load`.
+
+        Returns:
+            The first saved object, or the selected part of it.
+
+        Raises:
+            UntrustedError: The object needs classes or functions that are not in `trusted`.
+            SelectionError: `select` names nothing that was saved.
+            CorruptArchiveError: The archive is damaged, or exceeds a limit.
+            ArchiveChangedError: The archive has been overwritten since it was opened.
+            ArchiveError: Any other error of `archiver.load`.
+        """
         options = LoadOptions(
             trusted=trusted,
             select=select,
@@ -114,14 +164,18 @@ class Archive:
         return load_part(self._root(), options)
 
     def lazy(self, select: Any = None) -> Any:
-        """Return the saved dicts, lists and tuples, with a `LazyArray` in place of each array.
+        """Load the structure of the saved object, and leave its arrays to be read later.
 
-        It reads no bulk data, and needs no trust. A torch module becomes the dict of its tensors.
-        Any other value that has bulk data or needs trust, such as a frame, becomes its outline.
-        The lazy arrays of an archive at a path or a URL still work after `close`.
+        This reads no bulk data, and needs no trust. If the archive is at a path or a URL, the lazy
+        arrays still work after `close`.
 
         Args:
-            select: The way to a part of the object, as in `load`.
+            select: The part to load, as in `archiver.load`.
+
+        Returns:
+            The saved dicts, lists and tuples, with a `LazyArray` in place of each array. A torch
+                module becomes the dict of its tensors. Any other value that has bulk data or needs
+                trust, such as a frame, becomes its outline.
 
         Raises:
             SelectionError: `select` names nothing that was saved.
@@ -138,16 +192,22 @@ class Archive:
         rows: slice | None = None,
         filters: Any = None,
     ) -> pyarrow.RecordBatchReader:
-        """Return a reader of a table's rows, which fetches and verifies only the chunks it needs.
+        """Read a saved table in batches, fetching only the columns and rows that are asked for.
 
-        It needs no trust, and no library but pyarrow. Keep the archive open while it is read.
+        This needs no trust, and no library but pyarrow. Keep the archive open while you read.
 
         Args:
-            select: The way to a `Table`, or to one of pandas, Arrow or polars, as in `load`.
-            columns: Names, in the order wanted. By default, all but those of Python objects.
-            rows: A slice of row numbers, which count the table's rows before `filters`.
-            filters: The rows to keep: a list of conditions such as `("id", ">=", 100)` that must
-                all hold, a list of such lists of which one must, or a `pyarrow.compute.Expression`.
+            select: The keys that lead to the table, as in `archiver.load`. It may be a table of
+                pandas, Arrow, polars or `archiver.tables`.
+            columns: The names of the columns, in the order wanted. By default, all columns except
+                those that hold Python objects.
+            rows: A slice of row numbers. The rows are counted before `filters` is applied.
+            filters: The rows to keep. Give a list of conditions such as `("id", ">=", 100)`, all of
+                which must hold; or a list of such lists, one of which must hold; or a
+                `pyarrow.compute.Expression`.
+
+        Returns:
+            A reader that yields verified Arrow record batches.
 
         Raises:
             SelectionError: There is no such key or column.
@@ -159,13 +219,16 @@ class Archive:
         return scan(self._root(), select, columns, rows, filters)
 
     def dataset(self, select: Any = None) -> Any:
-        """Return a table as a `pyarrow.dataset.Dataset`, for DuckDB and other query engines.
+        """Offer a saved table to DuckDB or another query engine.
 
-        Each query reads only the columns that it uses, and skips by its filter as `scan` does.
+        Each query reads only the columns that it uses, and skips rows by its filter as `scan` does.
         Keep the archive open while the dataset is used.
 
         Args:
-            select: The way to the table, as in `scan`.
+            select: The keys that lead to the table, as in `scan`.
+
+        Returns:
+            A `pyarrow.dataset.Dataset`.
 
         Raises:
             SelectionError: There is no such key.
@@ -176,12 +239,15 @@ class Archive:
         return Dataset(*self._table(select))
 
     def scan_polars(self, select: Any = None) -> Any:
-        """Return a table as a `polars.LazyFrame`, whose queries read only what they need.
+        """Offer a saved table to polars, whose queries then read only what they need.
 
-        Keep the archive open until they have run.
+        Keep the archive open until the queries have run.
 
         Args:
-            select: The way to the table, as in `scan`.
+            select: The keys that lead to the table, as in `scan`.
+
+        Returns:
+            A `polars.LazyFrame`.
 
         Raises:
             SelectionError: There is no such key.
@@ -199,6 +265,7 @@ class Archive:
         return node, scan_table(node).schema
 
     def close(self) -> None:
+        """Close the archive's files. Closing it again does nothing."""
         self._first = None
         self._contents.close()
 

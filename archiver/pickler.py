@@ -9,13 +9,10 @@ from types import TracebackType
 from typing import Any
 
 from archiver.container.encryption.envelope import audience
-from archiver.container.encryption.keys import (
-    DecryptWith,
-    EncryptTo,
-)
+from archiver.container.encryption.keys import DecryptWith, EncryptTo
 from archiver.container.files.opening import Format
 from archiver.container.signing.keys import SignWith, private_key
-from archiver.errors import UsageError
+from archiver.errors import UsageError, shown
 from archiver.names import public
 from archiver.pickling.save.metadata import checked_metadata
 from archiver.pickling.save.options import DumpOptions
@@ -30,11 +27,33 @@ _OLDEST_PROTOCOL = 4
 
 @public("archiver")
 class Pickler:
-    """Write objects in turn, with one memo, and commit them all on `close`.
+    """Save several objects into one archive, and commit them together on `close`.
 
-    Until then, and after any failure, the path holds what it held before. `protocol` is passed to
-    objects' `__reduce_ex__`; anything below 4 means 4. Bytes below `min_bytes_to_save` may stay in
-    the pickle stream. The other options are those of `dump`.
+    Until then, and after any failure, the path holds what it held before. As in pickle, an object
+    that is dumped twice is stored once. A `with` block closes the pickler, or discards the new
+    archive if the block raises.
+
+    Args:
+        path: A path, a URL, or a binary file object.
+        protocol: The pickle protocol that is passed to each object's `__reduce_ex__`. -1 means the
+            highest, and 0 to 3 mean 4.
+        min_bytes_to_save: A `bytes` value that is smaller than this may stay in the pickle stream,
+            instead of getting a store of its own.
+        format: `"directory"` or `"zip"`, as in `archiver.dump`.
+        metadata: A dict of JSON values, as in `archiver.dump`.
+        compression: `"zstd"`, or `"zstd:9"` to choose a level.
+        base: An earlier directory archive whose unchanged parts are reused, as in `archiver.dump`.
+        sign_with: A private key to sign the archive with.
+        encrypt_to: The public keys of those who may read the archive.
+        decrypt_with: A private key that opens an encrypted `base`.
+        durable: False does not wait for the data to reach the disk, as in `archiver.dump`.
+        progress: True for a progress bar, or a function, as in `archiver.dump`.
+        storage_options: Credentials and settings for the URL's back end.
+
+    Raises:
+        PathInUseError: The path holds something that must not be replaced.
+        StorageError: The disk or the server failed.
+        UsageError: An option is wrong.
     """
 
     def __init__(
@@ -56,7 +75,10 @@ class Pickler:
     ) -> None:
         self._open = self._failed = False
         if not isinstance(min_bytes_to_save, int | float) or min_bytes_to_save < 0:
-            raise UsageError(f"min_bytes_to_save={min_bytes_to_save!r} is not a size in bytes.")
+            raise UsageError(
+                f"min_bytes_to_save must be a number of bytes, 0 or more, not "
+                f"{shown(min_bytes_to_save)}."
+            )
         protocol = _checked_protocol(protocol)
         options = DumpOptions(
             format=format,
@@ -74,7 +96,16 @@ class Pickler:
         self._open = True
 
     def dump(self, obj: Any) -> None:
-        """Add an object. On return, the caller may change it. A failure aborts the archive."""
+        """Add an object to the archive. If this fails, the whole new archive is discarded.
+
+        Args:
+            obj: Anything that cloudpickle can save. You may change it once this call returns.
+
+        Raises:
+            UnpicklableError: A part of the object cannot be saved. The message says which part.
+            StorageError: The disk or the server failed.
+            UsageError: The pickler is closed, or an earlier dump failed.
+        """
         if not self._open:
             state = "aborted by a failed dump" if self._failed else "closed"
             raise UsageError(f"{self._writer.url}: this Pickler is {state}. Use a new one.")
@@ -87,7 +118,15 @@ class Pickler:
             raise
 
     def close(self) -> None:
-        """Commit. Closing again does nothing. A forked child leaves the commit to its parent."""
+        """Commit the archive. Closing it again does nothing.
+
+        In a forked child process this only warns, because only the parent can commit.
+
+        Raises:
+            UsageError: A dump failed earlier, so nothing was saved.
+            ConflictError: Another process saved to the same path first.
+            StorageError: The disk or the server failed.
+        """
         if self._open and self._writer.is_inherited:
             self._end()
             warnings.warn(

@@ -1,9 +1,8 @@
-"""Reviewed lists of a library's classes, with checks of their state. Pass one in `trusted=`.
+"""Profiles: reviewed lists of a library's classes. Pass one in `trusted=`.
+
+A profile allows the listed classes, and checks their saved state before they are built:
 
     archiver.load("model.joblib", trusted=[archiver.profiles.sklearn])
-
-`sklearn` loads scikit-learn's fitted models. `omegaconf` loads the configs in Lightning and Hydra
-checkpoints. docs/profiles.md says what each checks, and what it leaves out.
 """
 
 from archiver.pickling.profiles.catalog import PROFILES
@@ -11,4 +10,7 @@ from archiver.pickling.profiles.catalog import PROFILES
 __all__ = ["omegaconf", "sklearn"]
 
 omegaconf = PROFILES["omegaconf"]
+"""Allows the OmegaConf configs that Lightning and Hydra checkpoints hold."""
+
 sklearn = PROFILES["sklearn"]
+"""Allows the fitted models of scikit-learn."""

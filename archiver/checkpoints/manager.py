@@ -427,6 +427,7 @@ class Checkpoints:
         def read(found: Step) -> Restoring:
             rest = {"storage_options": self._options.storage_options, **options}
             opening = [*map(rest.pop, ("storage_options", "signed_by", "decrypt_with"))]
+            opening.append(rest.pop("max_objects", None))
             checked = LoadOptions(**rest)
             with (
                 self._verifying_lazy(found.number, options),

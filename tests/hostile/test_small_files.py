@@ -259,6 +259,26 @@ def test_a_caller_raises_the_limit_for_any_kind_of_file(monkeypatch):
         archiver.loads(stream, max_objects=0)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda run, **limit: archiver.open(run.path(1), **limit).load(),
+        lambda run, **limit: archiver.Unpickler(run.path(1), **limit).load(),
+        lambda run, **limit: archiver.load_into({"step": 0}, run.path(1), strict=False, **limit),
+        lambda run, **limit: run.restore(**limit),
+        lambda run, **limit: run.restore_into({"step": 0}, **limit),
+    ],
+    ids=["open", "Unpickler", "load_into", "restore", "restore_into"],
+)
+def test_every_way_to_load_takes_the_limit(read, tmp_path, monkeypatch):
+    run = archiver.Checkpoints(tmp_path, compression="zstd")
+    run.save(1, {"step": 1, "lists": [[] for _ in range(MANY)]})
+    monkeypatch.setenv("ARCHIVER_MAX_OBJECTS", "1000")
+    with pytest.raises(archiver.CorruptArchiveError, match="max_objects="):
+        read(run)
+    assert read(run, max_objects=2 * MANY)
+
+
 def test_text_is_not_taken_for_opcodes():
     value = ["R" * 90 + str(number % 10) for number in range(20_000)]
     assert archiver.loads(zstandard.compress(pickle.dumps(value)), max_objects=30_000) == value
