@@ -2,8 +2,61 @@ site_name: archiver
 site_description: "Pickle for big things: exact, crash-proof, safe to open, and fast"
 site_dir: build/site
 strict: true
+watch: [archiver]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # The site fetches nothing from other hosts.
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.tabs
+    - search.highlight
+    - toc.follow
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      # The same anchors as on GitHub, so that a link works in both places.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+
+plugins:
+  - search:
+      # Split at dots and brackets too, so that `load_into` finds `archiver.load_into(...)`.
+      separator: '[\s\-.,:;=()\[\]{}"/]+'
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false  # The build reads the source, and imports none of it.
+            docstring_section_style: list
+            filters: ["!^_"]
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_attribute_values: false
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_source: false
 
 nav:
+  - Home: index.md
   - Guides:
       - guides/migrating.md
       - guides/huggingface.md
@@ -11,6 +64,8 @@ nav:
       - guides/shipping.md
   - Reference:
       - usage.md
+      - selecting.md
+      - objects.md
       - storage.md
       - profiles.md
       - lazy.md
@@ -25,8 +80,21 @@ nav:
       - signing.md
       - federation.md
       - graphlab.md
+      - Python API:
+          - api/functions.md
+          - api/archive.md
+          - api/values.md
+          - api/checkpoints.md
+          - api/frameworks.md
+          - api/tables.md
+          - api/training.md
+          - api/federation.md
+          - api/foreign.md
+          - api/xds.md
+          - api/errors.md
       - Commands:
           - cli.md
+      - errors.md
       - limits.md
       - format.md
   - Explanation:

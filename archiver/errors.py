@@ -14,11 +14,11 @@ _P = ParamSpec("_P")
 
 
 class ArchiveError(Exception):
-    """The base of all errors that archiver raises."""
+    """The base class of all errors that archiver raises."""
 
 
 class StorageError(ArchiveError, OSError):
-    """The disk or the server failed. `errno` is set where the system gave one."""
+    """The disk or the server failed. `errno` is set if the system gave one."""
 
     def __str__(self) -> str:
         return str(self.args[0]) if self.args else ""
@@ -33,11 +33,11 @@ class AccessError(StorageError, PermissionError):
 
 
 class PathInUseError(StorageError, FileExistsError):
-    """The path holds something that a dump must not replace."""
+    """The path holds something that must not be replaced, such as a folder of other files."""
 
 
 class GaveUpError(StorageError):
-    """A server kept failing through every retry. The last request may still have taken effect."""
+    """A server failed on every retry. The last request may still have taken effect."""
 
 
 class CorruptArchiveError(ArchiveError, pickle.UnpicklingError):
@@ -49,11 +49,15 @@ class RefusedError(CorruptArchiveError):
 
 
 class OutOfMemoryError(MemoryError, ArchiveError):  # In this order, tblib can unpickle it.
-    """The archive holds more than there is memory for."""
+    """The archive holds more than fits in memory."""
 
 
 class UntrustedError(ArchiveError, pickle.UnpicklingError):
-    """Loading needs names that the caller has not trusted. `names` lists all of them."""
+    """Loading needs classes or functions that are not in `trusted`.
+
+    Attributes:
+        names: All their dotted names, sorted.
+    """
 
     def __init__(self, message: str, names: Iterable[str] = ()) -> None:
         super().__init__(message)
@@ -62,11 +66,11 @@ class UntrustedError(ArchiveError, pickle.UnpicklingError):
 
 
 class SignatureError(ArchiveError):
-    """`signed_by` was given, and the archive is not what one of those keys signed."""
+    """No key in `signed_by` signed the archive as it is now."""
 
 
 class AlteredError(SignatureError, CorruptArchiveError):
-    """`signed_by` was given, and the archive fails its digests: it is damaged or forged."""
+    """With `signed_by`, the archive does not match its digests. It is damaged or forged."""
 
 
 class DecryptionError(ArchiveError):
@@ -74,11 +78,11 @@ class DecryptionError(ArchiveError):
 
 
 class RebuildError(ArchiveError, pickle.UnpicklingError):
-    """The archive is whole, but an object in it cannot be rebuilt in this process."""
+    """The archive is intact, but an object in it cannot be rebuilt in this process."""
 
 
 class MissingLibraryError(RebuildError, ModuleNotFoundError):
-    """A package that the work needs is not installed."""
+    """A saved class cannot be imported, or a library that a feature needs is not installed."""
 
 
 class UnpicklableError(ArchiveError, pickle.PicklingError):
@@ -96,15 +100,20 @@ class UsageError(ArchiveError, ValueError):
 
 
 class ArgumentTypeError(UsageError, TypeError):
-    """An argument is of a type that the call does not take, such as a key of a table."""
+    """An argument has the wrong type, such as a key of a table."""
 
 
 class MismatchError(UsageError, RuntimeError):
-    """What was saved does not fit `like=` or the target of `load_into`. It lists every mismatch."""
+    """What was saved does not fit `like=` or the target. The message lists the differences."""
 
 
 class DuplicatedKeysError(UsageError):
-    """Two records of a shuffle have the same key. They are `item1` and `item2`."""
+    """Two records of a shuffle have the same key.
+
+    Attributes:
+        item1: One of the records.
+        item2: The other record.
+    """
 
     def __init__(self, message: str, item1: object = None, item2: object = None) -> None:
         super().__init__(message)
@@ -112,7 +121,7 @@ class DuplicatedKeysError(UsageError):
 
 
 class ConflictError(ArchiveError):
-    """Another writer committed first. The archive holds that writer's whole object."""
+    """Another writer committed first. The path holds that writer's whole archive."""
 
 
 class ArchiveChangedError(ArchiveError):
@@ -128,7 +137,7 @@ class NoMoreDumpsError(ArchiveError, EOFError):
 
 
 class TableError(ArchiveError, RuntimeError):
-    """A table is missing, taken or damaged, its session has stopped, or a worker has died."""
+    """A table is missing or damaged, its name is taken, or its session or a worker has stopped."""
 
 
 class CorruptTableError(TableError, CorruptArchiveError):
@@ -140,7 +149,7 @@ class MissingTableError(TableError):
 
 
 class MessageTimeoutError(ArchiveError, TimeoutError):
-    """Some parties' messages did not come in time."""
+    """A party's message did not come in time."""
 
 
 class RankError(ArchiveError, RuntimeError):
@@ -148,13 +157,13 @@ class RankError(ArchiveError, RuntimeError):
 
 
 class ConversionWarning(UserWarning):
-    """An import or an export assumed something, changed it or left it out."""
+    """An import or an export guessed something, or changed or left out a value."""
 
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or choose another disk.",
     errno.EDQUOT: "Free some of your quota, or choose another disk.",
-    errno.EFBIG: "The file passed a size limit: raise the limit, or choose another disk.",
+    errno.EFBIG: "The file exceeds a size limit: raise the limit, or choose another disk.",
     errno.EROFS: "Choose a path on a writable disk.",
     errno.EACCES: "Check the permissions, or choose another path.",
     errno.EPERM: "Check the permissions, or choose another path.",
@@ -181,9 +190,10 @@ class _OnError:
 
 
 def translates_errors(function: Callable[_P, Iterator[None]]) -> Callable[_P, _OnError]:
-    """Like `contextmanager`, for a generator that only replaces errors. It runs only after one.
+    """Like `contextmanager`, for a generator whose only job is to replace one error with another.
 
-    A small load enters a dozen of these, and generators are slow to start.
+    The generator runs only if the block raises. That is faster: a small load enters a dozen of
+    these blocks, and generators are slow to start.
     """
     return partial(_OnError, contextmanager(function))
 
@@ -205,7 +215,7 @@ def storage_errors(url: str, action: str) -> Iterator[None]:
 
 
 def printable(text: object, limit: int = 200) -> str:
-    """Return text from an archive in a form that a terminal shows and does not obey."""
+    """Escape the control characters in text from an archive, and cut it to `limit` characters."""
     whole = str(text)
     if len(whole) <= limit and whole.isprintable():
         return whole
