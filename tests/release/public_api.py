@@ -18,6 +18,7 @@ from tests.helpers import ROOT
 
 PINNED = ROOT / "tests/release/public_api.txt"
 NOT_MADE_BY_CALLERS = {"Archive", "Placeholder", "LazyArray", "Table"}
+IN_A_BATCH = keyed.KeyedTensor, keyed.JaggedTensor, keyed.KeyedJaggedTensor, reserves.Reserves
 FIRST_BASES = {"ArchiveError", "CorruptArchiveError", "SignatureError"}
 PROTOCOLS = {"__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
@@ -34,10 +35,10 @@ def signature(function):
 
 def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("archiver")]
-    names = {member for base in ours for member in vars(base)}
+    found = {member for base in ours for member in vars(base)}
     if dataclasses.is_dataclass(cls):
-        names |= {field.name for field in dataclasses.fields(cls)}
-    for member in sorted(n for n in names if not n.startswith("_") or n in PROTOCOLS):
+        found |= {field.name for field in dataclasses.fields(cls)}
+    for member in sorted(n for n in found if not n.startswith("_") or n in PROTOCOLS):
         value = getattr(cls, member, None)
         yield f"{name}.{member}{signature(value) if callable(value) else ''}"
 
@@ -68,6 +69,15 @@ def modules():
             yield importlib.import_module(name)
 
 
+def names():
+    """Yield each public name with its value, and then the classes that only calls return."""
+    for module in modules():
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", getattr(module, name)
+    for cls in (Outline, StoreSummary, *IN_A_BATCH):
+        yield f"{cls.__module__}.{cls.__name__}", cls
+
+
 def command_line(name, command):
     yield name
     places = itertools.count(1)
@@ -90,7 +100,7 @@ def lines():
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield from members("Archive.outline()", Outline)
     yield from members("Archive.stores[]", StoreSummary)
-    for cls in (keyed.KeyedTensor, keyed.JaggedTensor, keyed.KeyedJaggedTensor, reserves.Reserves):
+    for cls in IN_A_BATCH:
         yield from members(f"Batch's {cls.__name__}", cls)
     for made in (archiver.UntrustedError(""), DuplicatedKeysError(""), outline):
         yield from (f"{type(made).__name__}().{name}" for name in vars(made) if name[0] != "_")
