@@ -15,6 +15,7 @@ import dask.dataframe as dd
 import datasets
 import dateutil.relativedelta
 import dateutil.tz
+import ml_dtypes
 import numcodecs
 import numpy as np
 import pandas as pd
@@ -178,3 +179,22 @@ def lazy():
         "splits": datasets.DatasetDict(test=dataset.with_format("numpy", ["label"])),
         "column": dataset["label"],
     }
+
+
+def small():
+    """What `samples/1.1/small.zip` holds: values that share a store, and the types of ml_dtypes."""
+    columns = [{"a": [n, 2], "b": [0.5, n], "c": ["x", None]} for n in range(3)]
+    return {
+        "arrays": [np.arange(n, n + 4, dtype=dtype) for n in range(40) for dtype in ("f8", ">i2")],
+        "scalars": [np.float32(1.5), np.int64(-2), np.bool_(True), np.datetime64("2020-02-29")],
+        "pandas": [pd.DataFrame(each) for each in columns],
+        "polars": [pl.DataFrame(each) for each in columns],
+        "ml_dtypes": [np.arange(3).astype(ml_dtypes.bfloat16), ml_dtypes.float8_e4m3fn(0.5)],
+    }
+
+
+def bounded():
+    """What `samples/1.1/statistics.zip` holds, in partitions of 100 rows that have their bounds."""
+    days = [dt.date(2020, 1, 1) + dt.timedelta(n) for n in range(400)]
+    names = [f"é{n:03}" if n % 7 else None for n in range(400)]
+    return pa.table({"n": range(400), "half": np.arange(400) / 2, "day": days, "name": names})

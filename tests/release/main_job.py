@@ -1,7 +1,8 @@
-"""Use an installed archiver that has no extras, in the current folder, on any system.
+"""Use an installed archiver, in the current folder, on any system.
 
     python main_job.py [COMMAND]
 
+It expects no extras, or the one that ARCHIVER_TEST_EXTRA names, which it then uses too.
 With ARCHIVER_TEST_S3 set, it uses that bucket too.
 """
 
@@ -138,7 +139,79 @@ def missing_extras():
         archiver.training.BatchReader  # noqa: B018
 
 
-JOBS = saving_and_loading, checkpoints, tables_and_messages, shuffling, commands, missing_extras
-for job in JOBS:
-    job()
-print(f"ok: {Path(archiver.__file__).parent.parent}")
+def with_torch():
+    import torch
+
+    from archiver.training import BatchReader
+
+    saved, filled = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    archiver.dump(saved.state_dict(), "model")
+    archiver.load_into(filled, "model")
+    assert torch.equal(saved.weight, filled.weight)
+    (batch,) = BatchReader("imported", 1000, features={}, labels=["id"])
+    assert batch.to_dict()["id"].tolist() == list(range(1000))
+
+
+def with_jax():
+    import jax
+
+    archiver.dump(jax.numpy.arange(3, dtype="bfloat16"), "jax")
+    assert isinstance(loaded := archiver.load("jax"), jax.Array) and loaded.tolist() == [0, 1, 2]
+
+
+def with_hdfs():
+    archiver.dump(STATE, url := f"{os.environ['ARCHIVER_TEST_HDFS']}/{uuid.uuid4().hex}")
+    check(archiver.load(url))
+
+
+def with_signing():
+    command("keygen", "alice")
+    archiver.dump(STATE, "signed", sign_with="alice.key")
+    check(archiver.load("signed", signed_by="alice.pub"))
+
+
+def with_encryption():
+    command("keygen", "bob")
+    archiver.dump(STATE, "encrypted", encrypt_to="bob.pub")
+    check(archiver.load("encrypted", decrypt_with="bob.key"))
+
+
+def with_dask():
+    import dask.array
+    import distributed
+
+    with distributed.Client(n_workers=1, host="127.0.0.1", dashboard_address=None):
+        archiver.dump(dask.array.arange(100, chunks=10), "blocks")
+        assert archiver.load("blocks").sum().compute() == 4950
+
+
+def with_xds():
+    import xarray
+
+    from archiver.xds import xds_from_zarr, xds_to_zarr
+
+    dataset = xarray.Dataset({"DATA": ("row", np.arange(10.0))}).chunk(5)
+    for written in xds_to_zarr([dataset], "store.zarr"):
+        written.compute()
+    assert xds_from_zarr("store.zarr")[0]["DATA"].sum().compute() == 45
+
+
+def with_lightning():
+    import torch
+
+    from archiver.checkpoints.lightning import ArchiverIO
+
+    ArchiverIO().save_checkpoint({"state_dict": {"w": torch.ones(2)}}, "last.ckpt")
+    assert ArchiverIO().load_checkpoint("last.ckpt")["state_dict"]["w"].tolist() == [1, 1]
+
+
+def with_graphlab():
+    assert len(archiver.load(os.environ["ARCHIVER_TEST_GRAPHLAB"])) > 0
+
+
+if __name__ == "__main__":
+    for job in saving_and_loading, checkpoints, tables_and_messages, shuffling, commands:
+        job()
+    extra = os.environ.get("ARCHIVER_TEST_EXTRA")
+    globals()[f"with_{extra}" if extra else "missing_extras"]()
+    print(f"ok: {Path(archiver.__file__).parent.parent}")

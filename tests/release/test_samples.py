@@ -1,4 +1,4 @@
-"""What the first release wrote opens whole. The files in `samples/` are never regenerated."""
+"""What each release wrote opens whole. The files in `samples/` are never regenerated."""
 
 import datetime as dt
 import json
@@ -18,9 +18,13 @@ from archiver.foreign.graphlab import Graph, Image, SavedModel
 from archiver.tables import Session
 from tests.fidelity.corpus import same
 from tests.helpers import ROOT
+from tests.keys import ALICE_PUB, BOB, CAROL
 from tests.release import frozen
 
 SAMPLES = ROOT / "tests/release/samples/2.0"
+"""Written by 1.0.0, and named after the version of the format."""
+NEWER = ROOT / "tests/release/samples/1.1"
+"""What release 1.1.0 added."""
 KEY = SAMPLES / "signer.pub"
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore")]
@@ -135,7 +139,7 @@ def test_what_the_oldest_libraries_wrote():
 
 
 def test_lazy_frames_and_datasets():
-    loaded, original = archiver.load(SAMPLES.parent / "1.1/lazy.zip"), frozen.lazy()
+    loaded, original = archiver.load(NEWER / "lazy.zip"), frozen.lazy()
 
     for name in ("dask", "mixed", "bag"):
         same(*(dask.compute(each[name], scheduler="sync") for each in (original, loaded)))
@@ -148,12 +152,48 @@ def test_lazy_frames_and_datasets():
 
 
 def test_a_folder_of_files(tmp_path):
-    folder = archiver.load(SAMPLES.parent / "1.1/folder.zip")
+    folder = archiver.load(NEWER / "folder.zip")
     assert folder == {"a/link": b"#!", "a/é.txt": b"text", "run": b"#!"}
     folder.extract(tmp_path)
     assert (tmp_path / "empty").is_dir() and (tmp_path / "a/link").is_symlink()
     status = (tmp_path / "run").stat()
     assert status.st_mode & 0o100 and status.st_mtime == 1_700_000_000
+
+
+@pytest.mark.parametrize("trusted", [(), True])
+def test_small_values_that_share_stores(trusted):
+    same(frozen.small(), archiver.load(NEWER / "small.zip", trusted=trusted))
+
+
+def test_a_table_with_the_bounds_of_its_partitions():
+    table, day = frozen.bounded(), dt.date(2020, 1, 1) + dt.timedelta(299)
+    with archiver.open(NEWER / "statistics.zip") as archive:
+        assert archive.load().equals(table)
+        for column, value in {"n": 299, "half": 149.5, "day": day, "name": "é299"}.items():
+            assert archive.scan(filters=[(column, "==", value)]).read_all().equals(table[299:300])
+
+
+def test_a_step_with_a_value_for_each_rank():
+    steps = archiver.Checkpoints(NEWER / "ranks")
+    expected = {"weight": torch.arange(12.0).reshape(4, 3), "seed": {"archiver.PerRank": [10, 11]}}
+    same(expected, steps.load(1))
+    assert steps.restore()[1]["seed"].value is None
+    assert archiver.open(steps.path(1)).metadata == {"epoch": 3}
+
+
+def test_signed_and_encrypted_steps_of_which_one_was_shared():
+    steps = archiver.Checkpoints(NEWER / "encrypted-steps")
+    assert steps.best("loss") == 1
+    for step, key in (1, BOB), (2, BOB), (2, CAROL):
+        state = archiver.load(steps.path(step), signed_by=ALICE_PUB, decrypt_with=key)
+        assert state["weight"].tolist() == [step] * 1000
+
+
+def test_an_encrypted_message(tmp_path):
+    guest, host = Party("guest", 9999), Party("host", 10000)
+    folder = shutil.copytree(NEWER / "messages", tmp_path / "messages")
+    federation = Federation(folder, "job", host, peers={guest: ALICE_PUB}, decrypt_with=BOB)
+    assert federation.get("gradient", "epoch-1", [guest], timeout=0) == [[0.5, None]]
 
 
 def test_every_kind_has_a_sample():
