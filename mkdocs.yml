@@ -25,6 +25,8 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -44,7 +46,7 @@ plugins:
           options:
             allow_inspection: false  # The build reads the source, and imports none of it.
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "^__(getitem|contains|iter|len)__$"]
             inherited_members: true
             members_order: source
             merge_init_into_class: true
@@ -52,6 +54,7 @@ plugins:
             show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_source: false
 
