@@ -62,19 +62,28 @@ nav:
   - Home: index.md
   - Guides:
       - guides/migrating.md
-      - guides/huggingface.md
-      - guides/jax.md
+      - guides/untrusted-files.md
       - guides/shipping.md
+      - guides/larger-than-memory.md
+      - guides/training-loop.md
+      - guides/huggingface.md
+      - guides/lightning.md
+      - guides/many-ranks.md
+      - guides/jax.md
   - Reference:
       - usage.md
       - selecting.md
       - objects.md
+      - pickle.md
       - storage.md
       - profiles.md
       - lazy.md
       - arrays.md
       - folders.md
       - checkpoints.md
+      - ranks.md
+      - trainers.md
+      - jax.md
       - frames.md
       - tables.md
       - training.md

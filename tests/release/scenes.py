@@ -1,13 +1,12 @@
 """What each page of the manual takes for granted. A function is named after its page.
 
 It makes files in the current folder, and returns the names that the page's code finds defined.
+The guides have no scenes.
 """
 
 import datetime
-import fractions
 import math
 import os
-import pickle
 import random
 import shutil
 import sys
@@ -110,54 +109,12 @@ def storage():
     return {"archiver": archiver, "state": _state()}
 
 
-def migrating():
-    import joblib
-
-    package = _package("mypackage", Config=type("Config", (), {}))
-    model, data = _model(), {"weights": np.eye(3), "share": fractions.Fraction(1, 3)}
-    Path("old.pkl").write_bytes(pickle.dumps(data))
-    joblib.dump(data, "old.joblib")
-    torch.save(model.state_dict(), "old.pt")
-    return {"model": model, "data": data, "mypackage": package}
-
-
-def checkpoints():
-    import lightning
-
-    class MyModule(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(4, 1)
-
-        def training_step(self, batch):
-            return self.layer(batch).square().mean()
-
-        def train_dataloader(self):
-            return torch.utils.data.DataLoader(torch.ones(2, 4))
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
+def ranks():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    return {
-        "archiver": archiver,
-        "torch": torch,
-        "MyModule": MyModule,
-        "model": (model := MyModule()),
-        "optimizer": torch.optim.AdamW(model.parameters()),
-        "state": {"weights": torch.ones(3)},
-        "step": 1,
-        "loss": 0.5,
-        "rank": 0,
-    }
-
-
-def huggingface():
-    from tests.checkpoints.tiny_gpt import rows, tiny_gpt
-
-    return {"model": tiny_gpt(), "train_rows": rows(8), "test_rows": rows(2)}
+    model = torch.nn.Linear(4, 1)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
 
 def graphlab():
@@ -177,7 +134,7 @@ def _photos():
     return {}
 
 
-folders = shipping = _photos
+folders = _photos
 
 
 def cli():

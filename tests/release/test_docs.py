@@ -1,7 +1,8 @@
 """Every snippet in the docs runs, and every command that they show prints what they say.
 
 The blocks of a page run in order, in a new process and an empty folder. `scenes` supplies what a
-page takes for granted, such as `model`.
+page takes for granted, such as `model`. A block of Python whose first line is a comment such as
+`# train.py` is saved under that name, for a later command to run.
 """
 
 import os
@@ -33,6 +34,7 @@ VARYING = {
 }
 SHELL_ONLY = ("scripts/", "pip ", "git ", "WITH_HDFS_STOCK=", "ssh-keygen ", "openssl ")
 """Commands that are not the product's. CI itself runs the scripts and pip."""
+PROGRAMS = {"archiver": "archiver", "torchrun": "tests.release.torchrun"}
 
 
 def name_of(page):
@@ -49,7 +51,8 @@ def steps_of(text):
             for command, output in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", body, re.MULTILINE):
                 yield line, "shell", command, output
         elif language == "sh":
-            commands = (each for each in body.splitlines() if not each.startswith(SHELL_ONLY))
+            lines = body.replace("\\\n", "").splitlines()
+            commands = (each for each in lines if not each.startswith(SHELL_ONLY))
             yield from ((line, "shell", command, None) for command in commands if command)
         else:
             assert language in ("text", "json", "ini"), f"line {line}: say what the block holds"
@@ -63,9 +66,10 @@ def steady(output):
 
 def run_command(command, expected):
     """Return what is wrong with the command's result, or nothing."""
-    function = f'archiver() {{ {shlex.quote(sys.executable)} -m archiver "$@"; }}'
+    python = shlex.quote(sys.executable)
+    functions = [f'{name}() {{ {python} -m {module} "$@"; }}' for name, module in PROGRAMS.items()]
     done = subprocess.run(
-        ["bash", "-o", "pipefail", "-c", f"{function}\n{command}"],
+        ["bash", "-o", "pipefail", "-c", "\n".join([*functions, command])],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
@@ -83,9 +87,12 @@ def run_page(page, steps, folder, report):
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     failures = ""
     try:
-        vars(main).update(getattr(scenes, page.stem.lower(), dict)())
+        if page.parent.name != "guides":  # A reader must be able to paste a guide.
+            vars(main).update(getattr(scenes, page.stem.lower(), dict)())
         for line, kind, source, output in steps:
-            if kind == "python":
+            if kind == "python" and (name := re.match(r"# (\w+\.py)\n", source)):
+                (folder / name[1]).write_text(source, "utf-8")
+            elif kind == "python":
                 exec(compile("\n" * line + source, page, "exec"), vars(main))
             else:
                 failures += run_command(source, output)
