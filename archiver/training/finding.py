@@ -12,6 +12,7 @@ from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import ATOMS
 from archiver.tree import selection
 from archiver.tree.node import Node, dumps_of, first_dump
+from archiver.tree.scanning import has_rows
 
 _LONGEST_PLACE = 500
 
@@ -25,7 +26,7 @@ class Found(NamedTuple):
 def find_tables(contents: Contents, select: Any) -> list[Found]:
     """Return the selected table, or those in the selected dicts, lists and tuples, in order.
 
-    With nothing selected, that goes through every dump. There is at least one table.
+    With nothing selected, it searches every dump. It raises if it finds no table.
     """
     contents.require_reader("be scanned")
     chosen = selection.select(first_dump(contents), select)
@@ -36,8 +37,8 @@ def find_tables(contents: Contents, select: Any) -> list[Found]:
                 found.setdefault(node.view["store"], Found(node.view["store"], node.where))
     if not found:
         raise UsageError(
-            f"{chosen.where} is no table of pandas, Arrow or polars, nor a dict or list that has "
-            "one. Select one, or dump the rows as one first."
+            f"{chosen.where} is not a pandas, Arrow or polars table, nor a dict or list that holds "
+            "one. Select such a table, or convert the data to one and dump it first."
         )
     return list(found.values())
 
@@ -48,8 +49,8 @@ def _tables(start: Node) -> Iterator[Node]:
         node = waiting.pop()
         node.place = node.place[:_LONGEST_PLACE]  # Deep nesting must not take quadratic memory.
         if (store := node.store()) is not None and store.kind == KIND:
-            # A series or an array that lies beside the tables is not one of them.
-            if node is start or len(node.view["shape"]) == 2:
+            # A series or an array counts as a table only if it was selected. A dask bag never does.
+            if has_rows(node) and (node is start or len(node.view["shape"]) == 2):
                 yield node
         elif id(node.raw) not in seen:
             seen.add(id(node.raw))

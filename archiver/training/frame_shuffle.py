@@ -12,12 +12,10 @@ import pyarrow as pa
 from archiver.arguments import argument, whole_number
 from archiver.codecs.arrow.streams import Stream
 from archiver.codecs.frames import encoding
-from archiver.container.encryption.keys import (
-    DecryptWith,
-    EncryptTo,
-)
+from archiver.container.encryption.keys import DecryptWith, EncryptTo
 from archiver.container.files.opening import Format
 from archiver.container.signing.keys import SignedBy, SignWith
+from archiver.container.write.reuse import warn_of_plain_text
 from archiver.errors import (
     ArchiveError,
     DuplicatedKeysError,
@@ -38,7 +36,7 @@ from archiver.training.sorting import RepeatedHashError, Sorter
 from archiver.tree.scanning import Scan
 
 _TRANSFER_BYTES = 96 << 20
-"""Of the limit, for the partitions that are being read or written."""
+"""The part of the memory limit that is kept for partitions being read or written."""
 _PARTITION_BYTES = 8 << 20
 """Small, so that writing them takes little memory, and a reader's seed has more to shuffle."""
 _KEY_TYPES = (
@@ -89,7 +87,8 @@ def shuffle(
         signed_by: Public keys, as in `load`. One of them must have signed the source.
         decrypt_with: The private key for an encrypted source, as in `load`.
         sign_with: A private key to sign the target with, as in `dump`.
-        encrypt_to: The public keys to encrypt the target to, as in `dump`.
+        encrypt_to: The public keys to encrypt the target to, as in `dump`. Without it, the target
+            is not encrypted, and there is a warning if the source is.
         progress: Whether and how to report progress, as in `dump`.
         source_options: Credentials and settings for the source's back end.
         target_options: Credentials and settings for the target's back end.
@@ -137,6 +136,8 @@ def shuffle(
             storage_options=target_options,
         )
         with pickler, closing(sorter):
+            if encrypt_to is None and contents.manifest and contents.manifest.outer:
+                warn_of_plain_text("the shuffled archive", f"its source {contents.url}")
             try:
                 with closing(Meter(progress, "Reading")) as meter:
                     _fill(sorter, scan, rows, salt_hash, meter)

@@ -35,7 +35,7 @@ def scan(
 def find_table(root: Node, select: Any) -> Node:
     with _failures(root.contents):
         node = selection.select(root, select)
-    if not _has_rows(node):
+    if not has_rows(node):
         raise _not_a_frame(root, node)
     return node
 
@@ -58,7 +58,7 @@ def spelled(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if field.metadata == SPELLED]
 
 
-def _has_rows(node: Node) -> bool:
+def has_rows(node: Node) -> bool:
     store = node.store()
     is_not_rows = node.view.get("library") == "dask" and node.columns is None  # A bag or a scalar.
     return store is not None and store.kind in (KIND, *table.ROW_READERS) and not is_not_rows
@@ -69,7 +69,7 @@ def scan_node(
 ) -> pa.RecordBatchReader | None:
     """Return None if the node has no rows."""
     contents, where, store = node.contents, node.where, node.store()
-    if store is None or not _has_rows(node):
+    if store is None or not has_rows(node):
         return None
     if store.kind == KIND:
         frame = Scan(contents, node.view["store"], where, columns)

@@ -103,6 +103,9 @@ def test_shuffles_and_batches(tmp_path):
     reader = BatchReader(tmp_path / "b", 4, features=[], labels=[WORD], decrypt_with=CAROL)
     batches = torch.utils.data.DataLoader(reader, batch_size=None, num_workers=1)
     assert sorted(n for batch in batches for n in batch.to_dict()[WORD].tolist()) == [*range(9)]
+    with pytest.warns(UserWarning, match="not encrypted, although its source") as caught:
+        shuffle(tmp_path / "b", tmp_path / "b", key=WORD, salt="t", decrypt_with=CAROL)
+    assert caught[0].filename == __file__
 
 
 def test_each_message_is_for_its_own_recipient(tmp_path):

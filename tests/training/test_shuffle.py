@@ -2,6 +2,8 @@ import datetime
 import decimal
 import tempfile
 
+import dask.bag as db
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -111,6 +113,14 @@ def test_frames_of_pandas_and_polars_and_the_choice_among_them():
         shuffled(frame.assign(o=[{}] * 5))
 
 
+def test_a_dask_bag_or_scalar_is_not_a_table():
+    frame = dd.from_pandas(pd.DataFrame({"id": range(5)}), npartitions=2)
+    mixed = {"bag": db.from_sequence([1, 2]), "total": frame["id"].sum(), "frame": frame}
+    assert shuffled(mixed)["id"].to_pylist() == in_order("s", range(5))
+    with pytest.raises(UsageError, match=r"\['bag'\] is not a pandas"):
+        shuffled(mixed, select="bag")
+
+
 def test_any_back_end_and_onto_itself(place):
     place.dump(pa.table({"id": range(50)}), metadata={"licence": "MIT"})
     shuffle(place.url, place.url, key="id", salt="s", compression="zstd")
@@ -144,7 +154,7 @@ def test_a_repeated_key_names_both_rows_and_the_target_stays(limit):
         (pa.table({"id": [1.5]}), UsageError, "type double"),
         (pa.table({"ids": [1]}), SelectionError, "nearest: 'ids'"),
         (pa.table([[1], [2]], ["id", "id"]), UsageError, "2 columns named"),
-        ({"id": np.arange(3)}, UsageError, "is no table of pandas"),
+        ({"id": np.arange(3)}, UsageError, "is not a pandas, Arrow or polars table"),
     ],
 )
 def test_what_cannot_be_shuffled(obj, error, message, tmp_path):
