@@ -1,4 +1,4 @@
-"""SciPy's sparse arrays and matrices: their NumPy arrays, exactly as they are.
+"""Save and load SciPy's sparse arrays and matrices, as the NumPy arrays that they are made of.
 
 SciPy's constructors sort, merge and downcast their input, so a load sets the attributes directly.
 SciPy does not check indices when it computes, so an untrusted load checks them all.

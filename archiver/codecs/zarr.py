@@ -27,14 +27,20 @@ CODECS = frozenset(
 
 
 def build_numcodec(loader: Loader | None, config: Any) -> Any:
-    require(expect(config, dict)["id"] in NUMCODECS, f"{config['id']!r} is not a codec of data")
+    require(
+        expect(config, dict)["id"] in NUMCODECS,
+        f"{config['id']!r} is not one of the allowed codecs",
+    )
     return numcodecs.get_codec(dict(config))
 
 
 def _build_codec(loader: Loader | None, config: Any) -> Any:
     from zarr.registry import get_codec_class
 
-    require(expect(config, dict)["name"] in CODECS, f"{config['name']!r} is not a codec of data")
+    require(
+        expect(config, dict)["name"] in CODECS,
+        f"{config['name']!r} is not one of the allowed codecs",
+    )
     return get_codec_class(config["name"]).from_dict(config)
 
 

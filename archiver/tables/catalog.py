@@ -47,8 +47,8 @@ class Catalog:
             return shared_rows.SharedRows if numbers else None
         if not self.engine.on_disk and not roots.is_local_disk(folder):
             raise TableError(
-                f"{location(folder).url}: the table is kept in LMDB, which is not safe on a "
-                "network. Copy its folder to a root on a local disk, and dump it from there."
+                f"{location(folder).url}: the table is stored in LMDB, which is not safe on a "
+                "network file system. Copy its folder to a root on a local disk, and open it there."
             )
         return lmdb_rows.LmdbRows
 

@@ -161,7 +161,7 @@ class Session:
             TableError: The table exists and `error_if_exist` is true, or the session has stopped.
             UsageError: A name is empty or too long, or `partitions` is not from 1 to 65,536.
         """
-        count = checked_partitions(partitions)
+        count = checked_partitions(partitions, "partitions")
         rows = self._catalog.create(name, namespace, count, need_cleanup, error_if_exist)
         return Table(self._catalog, rows)
 
@@ -231,13 +231,13 @@ class Session:
 
 def _start(session_id: Any, max_workers: Any, root: Any, client: Any) -> Catalog:
     session_id = uuid.uuid4().hex if session_id is None else session_id
-    roots.escape(session_id, "namespace, and so session_id,")
+    roots.escape(session_id, "session_id")
     if max_workers is not None:
         max_workers = whole_number("max_workers", max_workers, 1)
     workers = LocalWorkers(max_workers) if client is None else ClusterWorkers(client)
     if client is not None and root is None and not os.environ.get("ARCHIVER_HOME"):
         raise UsageError(
-            "client= needs a root that all workers reach. Pass an S3 or HDFS URL, or a shared "
+            "client= needs a root that all workers can reach. Pass an S3 or HDFS URL, or a shared "
             "folder, as root=."
         )
     engine = Engine(roots.resolve(roots.default_root() if root is None else root), workers)

@@ -27,15 +27,17 @@ Pair = tuple[Any, Any]
 Pairs = Iterator[Pair]
 
 
-def checked_partitions(value: Any) -> int:
-    if (count := whole_number("the number of partitions", value, 1)) > MAX_PARTITIONS:
-        raise UsageError(f"a table has {MAX_PARTITIONS} partitions at most, not {shown(count)}.")
+def checked_partitions(value: Any, name: str = "partition") -> int:
+    if (count := whole_number(f"{name}=, the number of partitions,", value, 1)) > MAX_PARTITIONS:
+        raise UsageError(
+            f"{name}={shown(count)} is too many. A table has at most {MAX_PARTITIONS:,} partitions."
+        )
     return count
 
 
-def _function(func: Any) -> Any:
+def _function(func: Any, name: str = "func") -> Any:
     if not callable(func):
-        raise ArgumentTypeError(f"expected a function, not {shown(func)}.")
+        raise ArgumentTypeError(f"{name} must be a function, not {shown(func)}.")
     return func
 
 
@@ -205,11 +207,11 @@ class Table:
         sources = [self._rows.snapshot()]
         if other is not ABSENT:
             if not isinstance(other, Table):
-                raise ArgumentTypeError(f"expected another Table, not {shown(other)}.")
+                raise ArgumentTypeError(f"other must be a Table, not {shown(other)}.")
             if self._engine.is_cluster and other._engine.root != self._engine.root:
                 raise UsageError(
-                    "the other table is not under this session's root, where the workers look. "
-                    "Bring it over with session.parallelize(other, include_key=True)."
+                    "the other table is not under this session's root, so the workers cannot read "
+                    "it. Copy it with session.parallelize(other, include_key=True)."
                 )
             sources.append(sources[0] if other._rows is self._rows else other._rows.snapshot())
         return self._temporary_table(self._engine.each(task, sources, *shared))
@@ -377,7 +379,7 @@ class Table:
             UnpicklableError: A function, or a value that it returns, cannot be pickled.
             TableError: A worker died, the table has been destroyed, or its session has stopped.
         """
-        spill = tasks.map_and_reduce, _function(mapper), _function(reducer)
+        spill = tasks.map_and_reduce, _function(mapper, "mapper"), _function(reducer, "reducer")
         return self._shuffled(spill, (tasks.merge_reducing, reducer))
 
     def reduce(self, func: Callable[[Any, Any], Any]) -> Any:
@@ -392,7 +394,7 @@ class Table:
 
         Raises:
             ArgumentTypeError: `func` is not callable.
-            UnpicklableError: `func`, or a value that it returns, cannot be pickled.
+            UnpicklableError: `func` cannot be pickled.
             TableError: A worker died, the table has been destroyed, or its session has stopped.
         """
         folded = self._engine.fold(self._rows.snapshot(), _function(func))
@@ -543,8 +545,8 @@ class Table:
 
     def __reduce__(self) -> Any:
         raise TypeError(
-            "a Table cannot be pickled, be a value, or be used in a worker. Save it with "
-            "archiver.dump, and combine two with join"
+            "a Table cannot be pickled, so it cannot be a row's value or be used in an operator's "
+            "function. Use archiver.dump to save a table, and join to combine two"
         )
 
     def __repr__(self) -> str:

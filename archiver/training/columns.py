@@ -55,7 +55,7 @@ def check_movable(field: pa.Field, where: str) -> None:
     except pa.ArrowException as error:
         raise UsageError(
             f"{where}: Arrow cannot reorder the column {shown(field.name)}, of the type "
-            f"{printable(field.type)}. Save it with a plainer type."
+            f"{printable(field.type)}. Cast it to a simpler type."
         ) from error
 
 

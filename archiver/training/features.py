@@ -61,7 +61,7 @@ class Feature:
             if self._is_inferred:
                 found = self._infer(nothing)
                 if self.kind not in (None, found):
-                    raise ValueError(f"it is {printable(kind)}, unlike in the first table")
+                    raise ValueError(f"its type {printable(kind)} differs from the first table's")
                 self.kind = found
             self._has_vectors = self._is_dense and self._fills_depth(nothing)
             if self._has_vectors and (width := _fixed_width(kind)):
@@ -154,7 +154,7 @@ class Feature:
         if not self._is_dense:
             return parsing.without(nested, valid)
         if self._filler is None or len(self._filler.values) != 1:
-            raise ValueError("a vector has a null in it, which needs one number as the default")
+            raise ValueError("a vector contains a null, so it needs one number as the default")
         return nested._replace(values=np.where(valid, values, self._filler.values))
 
     def _parse_default(self) -> Nested:
@@ -183,7 +183,7 @@ class Feature:
 
     def _set_width(self, width: int) -> None:
         if self._width not in (None, width):
-            raise ValueError(f"it has vectors of {self._width} numbers and of {width}")
+            raise ValueError(f"it has vectors of two widths, {self._width} and {width}")
         self._width = width
 
     def _as_vectors(self, nested: Nested) -> Nested:
@@ -207,7 +207,8 @@ class Feature:
         except (ValueError, pa.ArrowNotImplementedError) as error:
             raise UsageError(
                 f"{where}: the column {shown(self.column)} cannot be the feature "
-                f"{shown(self.name)}: {printable(error)}. Describe it in features=, or omit it."
+                f"{shown(self.name)}: {printable(error)}. Change its settings in features=, or "
+                "leave it out."
             ) from None
 
     def _wrong(self, cause: str) -> UsageError:

@@ -99,7 +99,7 @@ def with_negatives(
 
 def _array(name: str, values: Any, delimiter: Any) -> pa.Array:
     if delimiter is not None and not (isinstance(delimiter, str) and delimiter):
-        raise UsageError(f"delimiter={shown(delimiter)} cannot split text. Use one such as ';'.")
+        raise UsageError(f"delimiter must be a non-empty str such as ';', not {shown(delimiter)}.")
     try:
         return one_array(
             values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)

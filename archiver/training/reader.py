@@ -16,10 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from archiver.arguments import whole_number
-from archiver.container.encryption.keys import (
-    DecryptWith,
-    identities,
-)
+from archiver.container.encryption.keys import DecryptWith, identities
 from archiver.container.format.chunk_codec import DIGESTS, FAST
 from archiver.container.signing.keys import SignedBy, public_keys
 from archiver.errors import ArchiveChangedError, UsageError, shown
@@ -146,8 +143,9 @@ class BatchReader(IterableDataset):
         """
         if self._shared[_IN_WORKERS] and get_worker_info() is None:
             raise UsageError(
-                "this BatchReader is being read by a loader's workers, and only they know how far. "
-                "Use torchdata's StatefulDataLoader, and save the loader's state_dict()."
+                "this BatchReader is being read by a loader's workers, so this process does not "
+                "know its position. Use torchdata's StatefulDataLoader, and save the loader's "
+                "state_dict()."
             )
         position = self._position or _Position(self._epoch(), self._place()[1])
         return {**self._identity(), **vars(position)}
@@ -199,8 +197,8 @@ class BatchReader(IterableDataset):
             if saved.batches and saved.workers != workers:
                 raise UsageError(
                     f"the state was saved with {saved.workers} workers over all ranks, and there "
-                    f"are {workers} now. Use as many ranks and loader workers as then, with "
-                    "torchdata's StatefulDataLoader, or begin the epoch again."
+                    f"are {workers} now. Use torchdata's StatefulDataLoader with the same number "
+                    "of ranks and loader workers as before, or begin the epoch again."
                 )
             if saved.workers != workers:
                 position.epoch = saved.epoch

@@ -72,7 +72,7 @@ class Recipe:
     def bind(self, schema: pa.Schema, where: str) -> None:
         """Check a table's schema, which has just the wanted columns."""
         if not len(schema):
-            raise UsageError(f"{where}: no column is to be read. Name some in features=.")
+            raise UsageError(f"{where}: there are no columns to read. Name some in features=.")
         for name in self.columns:
             if schema.get_field_index(name) < 0:
                 raise UsageError(f"{where} has several columns named {shown(name)}. Rename them.")
@@ -97,8 +97,8 @@ class Recipe:
             )
         except pa.ArrowException as error:
             raise UsageError(
-                f"{where}: a reserved column has another type than in the tables before it "
-                f"({printable(error)}). Read the tables apart, or leave it out."
+                f"{where}: a reserved column has a different type than in the earlier tables "
+                f"({printable(error)}). Read the tables separately, or remove it from reserves=."
             ) from None
 
     def parse(self, rows: pa.RecordBatch, where: str) -> Parsed:
@@ -159,8 +159,9 @@ def _as_reserved(array: pa.Array, field: pa.Field, where: str) -> pa.Array:
         return array if array.type == field.type else array.cast(field.type)
     except pa.ArrowException as error:
         raise UsageError(
-            f"{where}: the reserved column {shown(field.name)} cannot take the type that it has in "
-            f"the other tables ({printable(error)}). Read the tables apart, or leave it out."
+            f"{where}: the reserved column {shown(field.name)} cannot be cast to its type in the "
+            f"other tables ({printable(error)}). Read the tables separately, or remove it from "
+            "reserves=."
         ) from None
 
 

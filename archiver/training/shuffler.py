@@ -175,7 +175,10 @@ class Shuffler:
 def _local_folder(path: str | os.PathLike[str]) -> str:
     location = locate(path)
     if not isinstance(location.storage, LocalStorage):
-        raise UsageError(f"{location.url}: a Shuffler spills to a disk. Name a local folder.")
+        raise UsageError(
+            f"{location.url}: a Shuffler keeps its temporary files on a local disk. Pass a local "
+            "folder as dirpath."
+        )
     with storage_errors(location.url, "make the folder"):
         os.makedirs(location.path, exist_ok=True)
     return location.path

@@ -36,7 +36,7 @@ def slice_rows(
     worker, workers = whole_number("worker", worker), whole_number("workers", workers, 1)
     batch_size = whole_number("batch_size", batch_size, 1)
     if worker >= workers:
-        raise UsageError(f"worker={worker} is not one of {workers} workers. They count from 0.")
+        raise UsageError(f"worker={worker} must be less than workers={workers}. The first is 0.")
     total = sum(counts)
     share, spare = divmod(total, workers)
     if even and share % batch_size == 0:  # One more row would begin one more batch.

@@ -1,4 +1,4 @@
-"""The tables behind a reader: described once, and opened again by each process that reads them.
+"""Describe a reader's tables once, and open them again in each process that reads them.
 
 Invariant: rows come only from an archive whose content is the one that was first opened.
 """
@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from archiver.container.encryption.keys import (
-    DecryptWith,
-)
+from archiver.container.encryption.keys import DecryptWith
 from archiver.container.format.chunk_codec import DIGESTS, FAST
 from archiver.container.signing.keys import SignedBy
 from archiver.errors import (
@@ -67,7 +65,7 @@ class Table(NamedTuple):
     row_starts: list[int]
     """Each partition's first row, and then the number of rows."""
     digest: str
-    """Of its data, which a copy or a second dump of the same table keeps."""
+    """A digest of its data. A copy, or a second dump of the same table, has the same one."""
 
 
 def _content_digest(contents: Contents) -> str:

@@ -144,8 +144,8 @@ class Column:
         values = checked_block(values, self.dtype, self.folder.url)
         if values.shape != (shape := tuple(span.stop - span.start for span in region)):
             raise UsageError(
-                f"{self.folder.url}: a block has the shape {values.shape}, and its chunks say "
-                f"{shape}. Mend its chunks."
+                f"{self.folder.url}: a block has the shape {values.shape}, but the dask "
+                f"array's chunks say {shape}. Give the array the correct chunks=."
             )
         if not values.size:
             return
@@ -201,8 +201,8 @@ class Column:
             return api.loads(data)
         except UntrustedError as error:
             raise UntrustedError(
-                f"{self.folder.url}: the chunk {key} is a pickle of more than data "
-                f"({printable(', '.join(error.names))}). Leave the column out with columns=.",
+                f"{self.folder.url}: the chunk {key} is a pickle that could run code: it names "
+                f"{printable(', '.join(error.names))}. Leave the column out with columns=.",
                 error.names,
             ) from None
         except ArchiveError as error:
@@ -231,7 +231,7 @@ def checked_block(values: Any, dtype: Any, url: str) -> Any:
     if np.ma.is_masked(values):
         cause = "has masked values, which zarr cannot hold. Fill them"
     elif not np.can_cast((values := np.asarray(values)).dtype, dtype):
-        cause = f"is of {values.dtype}, and its array says {dtype}. Mend its dtype"
+        cause = f"has the dtype {values.dtype}, but its dask array says {dtype}. Correct its dtype="
     else:
         return values.astype(dtype, copy=False)
     raise UsageError(f"{url}: a block {cause}.")
@@ -248,5 +248,5 @@ def check_text(values: Any, url: str) -> None:
 
 def check_unmarked(folder: Folder, is_marked: bool) -> None:
     if is_marked:
-        remedy = f" To take the chunks as they are, delete its file {UNFINISHED}."
-        raise unfinished(folder, "it failed, is under way, or was never begun", remedy)
+        remedy = f" To read the chunks as they are, delete its file {UNFINISHED}."
+        raise unfinished(folder, "it failed, is still running, or was never computed", remedy)

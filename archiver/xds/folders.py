@@ -41,7 +41,7 @@ _MAX_FILE_BYTES = 1 << 40
 
 def at(store: Any, options: StorageOptions) -> Folder:
     if not isinstance(store, str | os.PathLike):
-        raise UsageError(f"expected the path or URL of a zarr store, not {type(store).__name__}.")
+        raise UsageError(f"store must be a path or a URL, not {type(store).__name__}.")
     return Folder(locate_folder(store, options))
 
 
@@ -184,7 +184,7 @@ def _check_codec(codec: Any, url: str) -> None:
 
 def unfinished(folder: Folder, cause: str, remedy: str = "") -> CorruptArchiveError:
     return CorruptArchiveError(
-        f"{folder.url}: a write of this column was not computed to its end: {cause}. Write the "
+        f"{folder.url}: a write of this column did not finish: {cause}. Write the "
         f"column again, or leave it out with columns=.{remedy}"
     )
 

@@ -24,8 +24,8 @@ NUMPY, DASK = "numpy.ndarray", "dask.array.core.Array"
 def check_name(name: Any, what: str, url: str) -> None:
     if not (isinstance(name, str) and re.fullmatch(r"(?!\.|zarr\.json$)[^/\\\0-\x1f]+", name)):
         raise UsageError(
-            f"{url}: {shown(name)} cannot name a {what} in zarr. Use a string with no "
-            "slash, and no dot in front."
+            f"{url}: {shown(name)} cannot name a {what} in zarr. Use a string that has no "
+            "slash and does not start with a dot."
         )
 
 

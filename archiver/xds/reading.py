@@ -41,7 +41,7 @@ def read(root: Folder, columns: Any, chunks: Any, table: str) -> list[Any]:
     wanted = [chunks or {}] if chunks is None or isinstance(chunks, Mapping) else chunks
     if not isinstance(wanted, list | tuple) or not all(isinstance(c, Mapping) for c in wanted):
         raise UsageError(
-            f"{root.url}: chunks must be None, a dict by dimension, or a list of such."
+            f"{root.url}: chunks must be None, a dict by dimension, or a list of such dicts."
         )
     groups = layout.partitions(root, table)
     if not groups and not root.child(table).has(GROUP):

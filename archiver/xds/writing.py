@@ -139,7 +139,7 @@ class _Group:
         except (KeyError, TypeError, ValueError):
             raise UsageError(
                 f"{url}: {layout.PARTITION} must be (name, dtype) pairs, and each name one of the "
-                "Dataset's attrs. Mend or delete it."
+                "Dataset's attrs. Correct it, or delete it."
             ) from None
         for key in keys:
             if self._attributes.get(key, attrs[key]) != attrs[key]:
@@ -186,7 +186,7 @@ class _Group:
         reserved = attrs.keys() & layout.RESERVED
         if 0 < len(reserved) < len(layout.RESERVED):  # Arrays read by dask-ms have them all.
             raise UsageError(
-                f"{folder.url}: dask-ms takes the attribute {min(reserved)}. Rename it."
+                f"{folder.url}: dask-ms reserves the attribute {min(reserved)!r}. Rename it."
             )
         own = {
             **(old.attrs if old else {}),
@@ -224,7 +224,7 @@ class _Group:
             for dim, size in zip(other.dims, other.shape):
                 if variable.sizes.get(dim, size) != size:
                     raise UsageError(
-                        f"{url}: the column has another shape than the store's Dataset: "
+                        f"{url}: the column does not fit the shape of the store's Dataset: "
                         f"{printable(dim)} is {variable.sizes[dim]} long, not {size}. {remedy}"
                     )
 

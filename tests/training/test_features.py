@@ -147,7 +147,7 @@ def test_frames_of_pandas_and_polars(saved):
         ([1.0, None], {}, "no default"),
         (pa.array([None], pa.float32()), {}, "no default"),
         ([[1.0, None]], {"kind": "dense"}, "one number as the default"),
-        ([[1.0], [2.0, 3.0, 4.0], [5.0, 6.0]], {"kind": "dense"}, "vectors of 3 numbers and of 1"),
+        ([[1.0], [2.0, 3.0, 4.0], [5.0, 6.0]], {"kind": "dense"}, "two widths, 3 and 1"),
         (pa.array([[1, 2]], VECTOR), {"default": [1, 2, 3]}, r"default \[1, 2, 3\] does not fit"),
         ([1], {"default": "none"}, "does not fit"),
         ([1], {"kind": "bag"}, "not one of dense, sparse"),
@@ -168,5 +168,5 @@ def test_wrong_labels_and_columns(batch_of):
             batch_of({"y": column}, labels=["y"])
     with pytest.raises(SelectionError, match="nearest: 'click'"):
         batch_of({"click": [1]}, labels=["clicks"])
-    with pytest.raises(UsageError, match="no column is to be read"):
+    with pytest.raises(UsageError, match="no columns to read"):
         batch_of({"x": [1]}, features=[])

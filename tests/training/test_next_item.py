@@ -62,7 +62,7 @@ def test_negatives_follow_each_target():
     [
         (next_item_pairs, (["1;2"],), "its delimiter"),
         (next_item_pairs, ([1, 2],), "Pass lists"),
-        (next_item_pairs, (["1"], ""), "cannot split"),
+        (next_item_pairs, (["1"], ""), "delimiter must be"),
         (next_item_pairs, (5,), "not a column"),
         (with_negatives, ([1, 2], [3], 2), "need 4 negatives"),
         (with_negatives, ([1], ["x"], 1), "one type"),

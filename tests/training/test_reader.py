@@ -343,9 +343,9 @@ def test_what_cannot_be_read_is_refused_at_once(saved, chain):
     for paths, options, message in [
         ([], {}, "paths is empty"),
         (b"bytes", {}, "Pass a path"),
-        (saved({"x": 1}), {}, "is no table of pandas"),
-        ([ints, floats], {}, "unlike in the first table"),
-        ([ints, text], {"reserves": ["x"]}, "another type"),
+        (saved({"x": 1}), {}, "is not a pandas, Arrow or polars table"),
+        ([ints, floats], {}, "differs from the first table's"),
+        ([ints, text], {"reserves": ["x"]}, "a different type"),
         (saved(pa.table([[1], [2]], ["x", "x"])), {}, "several columns named 'x'"),
         (ints, {"batch_size": 0}, "batch_size must be"),
         (ints, {"seed": 0.5}, "seed must be"),

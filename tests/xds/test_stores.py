@@ -215,7 +215,7 @@ def fail_at_the_end(block):
 
 def test_an_unfinished_write_is_reported(store):
     xds_to_zarr(partition().assign(NEW=lambda d: d.FLAG), store)  # Never computed.
-    with pytest.raises(archiver.CorruptArchiveError, match=r"NEW: .* not computed to its end"):
+    with pytest.raises(archiver.CorruptArchiveError, match=r"NEW: .* did not finish"):
         xds_from_zarr(store)
     same(xds_from_zarr(store, ["DATA", "FLAG", "ANTENNA"])[0], partition())
 
@@ -225,7 +225,7 @@ def test_an_unfinished_write_is_reported(store):
     compute_first_chunks(write)
     with pytest.raises(ZeroDivisionError):
         write.compute(scheduler="sync")
-    with pytest.raises(archiver.CorruptArchiveError, match=r"FLAG: .* not computed to its end"):
+    with pytest.raises(archiver.CorruptArchiveError, match=r"FLAG: .* did not finish"):
         xds_from_zarr(store, "FLAG")
 
     dask.compute(xds_to_zarr(partition().assign(NEW=lambda d: d.FLAG), store))
@@ -243,7 +243,7 @@ def test_a_half_done_write_spares_what_it_does_not_change_and_is_not_built_upon(
     compute_first_chunks(write)
     same(xds_from_zarr(store, ["DATA", "ANTENNA"])[0], partition()[["DATA", "ANTENNA"]])
 
-    with pytest.raises(archiver.CorruptArchiveError, match=r"FLAG: .* not computed to its end"):
+    with pytest.raises(archiver.CorruptArchiveError, match=r"FLAG: .* did not finish"):
         write.compute(scheduler="sync")  # It would flip the first chunk back.
     with pytest.raises(archiver.CorruptArchiveError, match="FLAG: "):
         xds_from_zarr(store)
@@ -258,7 +258,7 @@ def test_a_change_that_compares_equal_is_written(tmp_path):
 @pytest.mark.parametrize("inner", ["MAIN", "MAIN/MAIN_0", "MAIN/MAIN_0/DATA"])
 def test_a_part_of_an_unfinished_store_is_not_imported(inner, tmp_path):
     xds_to_zarr(partition(), tmp_path)
-    with pytest.raises(archiver.CorruptArchiveError, match="not computed to its end"):
+    with pytest.raises(archiver.CorruptArchiveError, match="did not finish"):
         archiver.foreign.read(tmp_path / inner)
 
 

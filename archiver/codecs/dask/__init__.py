@@ -1,1 +1,1 @@
-"""dask arrays: their values, block by block, and never their graphs."""
+"""Codecs for dask's arrays, frames and bags. They save the computed values, not the graphs."""

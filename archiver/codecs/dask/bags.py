@@ -1,4 +1,4 @@
-"""dask's Bag: its items are saved, and never its graph."""
+"""The codec for dask's Bag. It saves the computed items, not the graph."""
 
 from __future__ import annotations
 

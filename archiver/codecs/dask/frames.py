@@ -1,4 +1,4 @@
-"""dask's DataFrame, Series, Index and Scalar: their results are saved, and never their graphs."""
+"""The codec for dask's DataFrame, Series, Index and Scalar. It saves results, not graphs."""
 
 from __future__ import annotations
 

@@ -11,8 +11,8 @@ import io
 import json
 import uuid
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -24,17 +24,20 @@ from archiver.codecs.core import handles
 from archiver.codecs.core.registry import Reducer
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.dask import threaded
-from archiver.codecs.dask.saving import _run_on_cluster
+from archiver.codecs.dask.computing import client_of, failures, run_on_cluster
 from archiver.codecs.frames.sections import SectionWriter, Written
 from archiver.codecs.frames.tiling import Rows
 from archiver.codecs.frames.writing import KIND, measurers_of
 from archiver.container.format.records import Chunk, View
 from archiver.container.write.unordered import UnorderedPlan, UnorderedWriter
-from archiver.errors import ArchiveError, UnpicklableError, printable
 
 
 class Source:
-    """One collection to compute. As it is here, each partition goes whole in its section's rest."""
+    """One collection to compute.
+
+    Each partition becomes a section of a frame store, which has rows and a "rest": a nested archive
+    of whatever is not rows. This base class puts the whole partition in the rest.
+    """
 
     def __init__(self, collection: Any, view: View, saver: Saver) -> None:
         self.collection, self.view = collection, view
@@ -99,7 +102,7 @@ class Source:
 
 
 def _digest(nested: bytes) -> bytes:
-    """Hash what a nested archive holds. Its bytes will not do, as they include the time."""
+    """Hash what a nested archive holds. Its bytes would differ, as they include the time."""
     with zipfile.ZipFile(io.BytesIO(nested)) as archive:
         content = json.loads(archive.read("manifest.json"))["content"]
     held = json.dumps([content["stream"], content["stores"], content["views"]])
@@ -117,22 +120,8 @@ class _Sources:
         """Write the partitions of all sources, if that has not been done."""
         sources, self.waiting = self.waiting, []
         if sources:
-            with _failures(writer.url, sources):
+            with failures(writer.url, [each.label for each in sources], "dask collections"):
                 _compute(sources, writer)
-
-
-@contextmanager
-def _failures(url: str, sources: list[Source]) -> Iterator[None]:
-    try:
-        yield
-    except (ArchiveError, MemoryError):
-        raise
-    except Exception as error:
-        what = sources[0].label if len(sources) == 1 else f"one of {len(sources)} dask collections"
-        raise UnpicklableError(
-            f"{url}: cannot save {what}, because computing it failed: "
-            f"{printable(repr(error), 400)}. Mend its graph, and dump it again."
-        ) from error
 
 
 def _compute(sources: list[Source], writer: UnorderedWriter) -> None:
@@ -150,9 +139,9 @@ def _compute(sources: list[Source], writer: UnorderedWriter) -> None:
             function(value)
 
     get = dask.base.get_scheduler()
-    if hasattr(client := getattr(get, "__self__", None), "gather"):
+    if (client := client_of(get)) is not None:
         keys = list(writes)
-        with closing(_run_on_cluster(client, graph, keys)) as done:
+        with closing(run_on_cluster(client, graph, keys)) as done:
             for number, value in done:
                 write(keys[number], value)
         return
@@ -162,7 +151,7 @@ def _compute(sources: list[Source], writer: UnorderedWriter) -> None:
 
 
 def unless_nested(reduce: Reducer) -> Reducer:
-    """Partitions are archives in a store, so they cannot be in an archive that is in one itself."""
+    """Keep a reference inside a nested archive, which cannot hold further nested archives."""
 
     def reducer(collection: Any, saver: Saver) -> Any:
         if not saver.is_nested:

@@ -22,7 +22,7 @@ Build = Callable[[Section, Any, ChunkReader, bool], Any]
 
 
 def read_frame(fetch: Fetch, view: View) -> list[Section]:
-    """Request no cell: the tasks read them."""
+    """Return the store's sections, and read no rows yet. The tasks read them later."""
     return list(sections_of(fetch.frame))
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -23,12 +23,13 @@ from archiver.codecs.arrays import blocks
 from archiver.codecs.arrays.blocks import Block, Grid
 from archiver.codecs.core.saver import DumpNested, Saver
 from archiver.codecs.dask import threaded
+from archiver.codecs.dask.computing import Results, client_of, failures, run_on_cluster
 from archiver.codecs.numpy import arrays, dtypes
 from archiver.container.format.records import Chunk, View
 from archiver.container.write.plans import StorePlan, cut
 from archiver.container.write.remote import RemoteParts, RemotePartWriter
 from archiver.container.write.unordered import UnorderedPlan, UnorderedWriter
-from archiver.errors import ArchiveError, UnpicklableError, printable
+from archiver.errors import UnpicklableError, printable
 from archiver.storage.base import Buffer
 
 
@@ -59,10 +60,6 @@ class _Written(NamedTuple):
     """Whether the block was a scalar, such as the result of a sum, and not a 0-d array."""
 
 
-_Results = Generator[tuple[int, Any], None, None]
-"""The index of each key of a graph, with its result."""
-
-
 def _as_block(spec: _BlockSpec, value: Any) -> tuple[Any, bool]:
     """Return a task's result as an array, with no cast, and whether the result was a scalar."""
     is_array = hasattr(value, "shape") and not isinstance(value, np.generic)
@@ -84,8 +81,8 @@ def _plan(spec: _BlockSpec, value: Any) -> tuple[StorePlan, _Written]:
     if len(shape) != len(spec.shape) or any(differs):
         raise UnpicklableError(
             f"{spec.url}: cannot save {spec.label}: its block {spec.position} has the "
-            f"shape {shape}, and its chunks say {spec.shape}. Give map_blocks the chunks= that "
-            "its function returns."
+            f"shape {shape}, but its chunks say {spec.shape}. If map_blocks made the array, pass "
+            "the shapes that its function returns as chunks=."
         )
     dtype, names = spec.dtype, list[str]()
     data: Buffer
@@ -137,7 +134,7 @@ class _Source:
                 if known.setdefault(index, size) != size:
                     raise UnpicklableError(
                         f"{self._url}: cannot save {self.label}: its block {block.position} does "
-                        "not line up with its neighbours. Mend the function that makes them."
+                        "not line up with the blocks next to it. Fix the function that makes them."
                     )
         grid = Grid(tuple(tuple(known.values()) for known in sizes), found)
         self.meta.update(grid.meta())
@@ -165,26 +162,12 @@ class _Arrays:
     def _write(self, source: _Source, writer: UnorderedWriter) -> list[Chunk]:
         if not source.written:
             sources = list(self.sources.values())
-            with _failures(writer.url, sources):
+            with failures(writer.url, [each.label for each in sources], "dask arrays"):
                 written = iter(_compute(sources, writer))
             writer.flush()
             for each in sources:
                 each.written = [next(written) for _ in range(each.array.npartitions)]
         return source.complete()
-
-
-@contextmanager
-def _failures(url: str, sources: list[_Source]) -> Iterator[None]:
-    try:
-        yield
-    except (ArchiveError, MemoryError):
-        raise
-    except Exception as error:
-        what = sources[0].label if len(sources) == 1 else f"one of {len(sources)} dask arrays"
-        raise UnpicklableError(
-            f"{url}: cannot save {what}, for computing it failed: {printable(repr(error), 400)}. "
-            "Mend its graph, and dump it again."
-        ) from error
 
 
 def _compute(sources: list[_Source], writer: UnorderedWriter) -> Sequence[_Written]:
@@ -193,18 +176,14 @@ def _compute(sources: list[_Source], writer: UnorderedWriter) -> Sequence[_Writt
     specs = [spec for source in sources for spec in source.specs()]
     writer.preallocate(sum(spec.nbytes for spec in specs))
     get = dask.base.get_scheduler(collections=collections)
-    client = getattr(get, "__self__", None)
-    client = client if hasattr(client, "gather") else None
-    remote = writer.remote
+    client, remote = client_of(get), writer.remote
 
     if get in (dask.threaded.get, dask.local.get_sync) or not (remote or client):
         get = get if get is dask.local.get_sync else threaded.get
         return get(*_graph(collections, specs, partial(_write_here, writer)))
     graph, keys = _graph(collections, specs, partial(_write_remotely, remote) if remote else None)
     written: dict[int, _Written] = {}
-    with closing(
-        _run_on_cluster(client, graph, keys) if client else _run(get, graph, keys)
-    ) as done:
+    with closing(run_on_cluster(client, graph, keys) if client else _run(get, graph, keys)) as done:
         for number, result in done:
             if remote:
                 writer.adopt(result.remote, specs[number].nbytes)
@@ -230,34 +209,16 @@ def _identity(value: Any) -> Any:
     return value
 
 
-def _run(get: Any, graph: Any, keys: list[Any]) -> _Results:
+def _run(get: Any, graph: Any, keys: list[Any]) -> Results:
     yield from enumerate(get(graph, keys))
-
-
-def _run_on_cluster(client: Any, graph: Any, keys: list[Any]) -> _Results:
-    """Yield results one at a time as they finish, and release each on the cluster."""
-    from distributed import as_completed, rejoin, secede
-
-    pending = dict(enumerate(client.get(graph, keys, sync=False)))
-    numbers = {future.key: number for number, future in pending.items()}
-    with ExitStack() as stack:
-        # If this dump runs as a task, it must leave the worker's thread pool, or the tasks of its
-        # blocks might never get a thread.
-        with suppress(ValueError, KeyError, AttributeError):  # Not a task, or already seceded.
-            secede()
-            stack.callback(rejoin)
-        try:
-            for future in as_completed(list(pending.values()), loop=client.loop):
-                yield numbers[future.key], future.result()
-                pending.pop(numbers[future.key]).release()
-        finally:
-            if pending:
-                client.cancel(list(pending.values()))
 
 
 def _reduce(array: Any, saver: Saver) -> Any:
     if type(array) is not da.Array:
-        raise TypeError("only a plain dask array can be saved by its values")
+        raise TypeError(
+            "it is a subclass of dask.array.Array, and only that class itself can be saved. "
+            "Convert it to a plain dask array"
+        )
     sources = saver.collector(_Arrays).sources
     if array.name not in sources:
         sources[array.name] = _Source(array, saver)

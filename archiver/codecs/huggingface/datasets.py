@@ -1,4 +1,4 @@
-"""`Dataset`, `DatasetDict` and `Column`: their rows are saved, and never the cache's file names."""
+"""The codec for `Dataset`, `DatasetDict` and `Column`. It saves rows, not the cache's paths."""
 
 from __future__ import annotations
 
@@ -102,8 +102,9 @@ def _build_dataset(
     for name, feature in features.items() if loader.restricted else ():
         if any(rows.names_a_file(chunk, feature) for chunk in table[name].chunks):
             raise UntrustedError(
-                f"{loader.url}: a dataset names a file or a URL and lacks its bytes, so reading it "
-                "would open that. If you trust the writer, pass trusted=True."
+                f"{loader.url}: a dataset names a file or a URL whose bytes are not in the "
+                "archive, so reading its rows would open that path. If you trust the writer, pass "
+                "trusted=True."
             )
     validate_fingerprint(expect(fingerprint, str))
     info = _build_info(info, features)

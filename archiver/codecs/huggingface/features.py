@@ -1,4 +1,4 @@
-"""The features of `datasets`, and its names of splits, as a class's name and its arguments.
+"""Save the features and split names of `datasets`, each as a class name and its arguments.
 
 The library's own JSON form is never parsed from an archive: `Features.from_dict` looks up any name
 in its module, and a `Value` calls whichever function of pyarrow its dtype names.

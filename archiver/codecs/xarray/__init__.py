@@ -1,1 +1,1 @@
-"""xarray: variables, indexes and attributes, around arrays that other codecs save."""
+"""Codecs for xarray's variables, indexes and attributes. Other codecs save the arrays inside."""

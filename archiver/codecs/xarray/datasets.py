@@ -1,4 +1,4 @@
-"""Datasets, DataArrays and DataTrees: each begins empty, and is filled from its state."""
+"""Save and load Datasets, DataArrays and DataTrees. A load makes each empty, and then fills it."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""xarray's variables and indexes.
+"""Save and load xarray's variables and indexes.
 
-Its public constructors copy, convert and align. To keep what was there, this module reads and
-fills the objects' slots; the stream names none of them.
+xarray's public constructors copy, convert and align their input. So that a load is exact, this
+module reads and sets private attributes instead. The names of those attributes are not stored.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Read a table store where it lies, for `scan`, `show` and `diff`. No session is started."""
+"""Read a table store directly, without a session, for `scan`, `show` and `diff`."""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ class Rows(ABC):
 def missing_error(engine: Engine, name: str, namespace: str) -> TableError:
     return MissingTableError(
         f"{blocks.location(f'{engine.root}/tables').url}: there is no table {shown(name)} in the "
-        f"namespace {shown(namespace)}. It was never made, or has been destroyed."
+        f"namespace {shown(namespace)}. It was never created, or has been destroyed."
     )
 
 

@@ -192,9 +192,9 @@ def read_bytes(run: Sequence[Block]) -> Iterator[tuple[Block, memoryview, memory
                     data = memoryview(source.read(start, size_of([group])))
             except (FileNotFoundError, EOFError):
                 raise MissingRowsError(
-                    f"{url}: a file of the table is missing or cut short. Either its session has "
-                    "stopped, or another process has changed the table, and you can try again, "
-                    "or this worker does not reach the same root."
+                    f"{url}: a file of the table is missing or cut short. If another process has "
+                    "changed the table, try again. Otherwise, check that the table's session is "
+                    "still running, and that all workers can reach the same root."
                 ) from None
         for block in group:
             middle = block.offset - start + block.key_size

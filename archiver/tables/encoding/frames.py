@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
@@ -23,8 +24,10 @@ _Columns = list[list[Any]]
 def pairs_of(frame: Any, key: Any) -> Iterator[tuple[Any, dict[Any, Any]]]:
     wanted = key if isinstance(key, list) else [key]
     names, batches = _columns_of(frame, wanted)
-    if not wanted or len(set(names)) < len(names):
-        raise UsageError("from_frame needs a key, and columns whose names all differ.")
+    if not wanted:
+        raise UsageError("key=[] names no column. Pass a column's name, or a list of names.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UsageError(f"the frame has several columns named {shown(repeated[0])}. Rename them.")
     for name in wanted:
         if name not in names:
             remedy = nearest(str(name), list(map(str, names)))
@@ -46,7 +49,7 @@ def _columns_of(frame: Any, wanted: list[Any]) -> tuple[list[Any], Iterator[_Col
         return list(frame.columns), ([c.tolist() for _, c in part.items()] for part in parts)
     if not hasattr(frame, "__arrow_c_stream__"):
         raise ArgumentTypeError(
-            f"from_frame takes a table of pandas or Arrow, not a {type(frame).__name__}."
+            f"frame must be a pandas DataFrame or an Arrow table, not {type(frame).__name__}."
         )
     import pyarrow as pa
 

@@ -1,4 +1,4 @@
-"""Encode keys as `docs/tables.md` specifies. This is a stored format, and must never change.
+"""Encode keys as `docs/table-storage.md` specifies. This is a stored format, and must never change.
 
 Invariants: equal keys have equal bytes. The bytes sort in the same order as the keys, wherever
 Python can compare the keys. The decoder accepts only what the encoder writes, and raises
@@ -87,7 +87,7 @@ def _canonical(key: Any, depth: int) -> Any:
         return UUID(int=key.int)
     if isinstance(key, date | np.datetime64):
         return _canonical_time(key)
-    raise _NotAKey(f"it is or holds an object of type {type(key).__name__}")
+    raise _NotAKey(f"the type {type(key).__name__} is not supported")
 
 
 def _simplest(numerator: int, denominator: int) -> Any:

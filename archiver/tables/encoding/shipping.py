@@ -1,7 +1,8 @@
 """cloudpickle, for workers that never import the caller's script, and for named tables' values.
 
 A pickle that defines a class or a function ends, after its STOP, with a line feed, and then with
-the writer's version of Python if it holds bytecode. That is format: see `docs/tables.md`.
+the writer's version of Python if it holds bytecode. That is part of the format: see
+`docs/table-storage.md`.
 """
 
 from __future__ import annotations

@@ -81,7 +81,7 @@ def dumps(key: Any, value: Any) -> bytes:
     except Exception as error:
         raise UnpicklableError(
             f"the value for the key {shown(key)} cannot be pickled: "
-            f"{printable(error, 400).rstrip('.')}. A value is anything that cloudpickle takes."
+            f"{printable(error, 400).rstrip('.')}. Store only values that cloudpickle can pickle."
         ) from error
 
 

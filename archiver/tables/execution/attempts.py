@@ -42,7 +42,7 @@ def pack(arguments: tuple[Any, ...]) -> bytes:
     except Exception as error:
         raise UnpicklableError(
             f"the function cannot be sent to the workers: {printable(error, 400).rstrip('.')}. "
-            "It may refer only to what cloudpickle takes."
+            "It may use only objects that cloudpickle can pickle."
         ) from error
 
 

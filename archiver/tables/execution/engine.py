@@ -43,15 +43,17 @@ class Engine:
     def check_open(self) -> None:
         if self.stopped and threading.get_ident() not in self._jobs:
             raise TableError(
-                "the table's session has stopped. Keep a table with save_as, and load it in a "
-                "new session."
+                "the table's session has stopped. To keep a table, call save_as before the session "
+                "stops, and then load the table in a new session."
             )
 
     @contextmanager
     def job(self) -> Iterator[str]:
         """Yield the path prefix for a job's files. `stop` waits for the job to end."""
         if os.getpid() != self.process:
-            raise TableError("a session cannot work in a forked process. Start a new one there.")
+            raise TableError(
+                "a Session cannot be used in a forked process. Start a new Session in that process."
+            )
         with self._changed:
             self.check_open()
             self._jobs.append(threading.get_ident())
@@ -151,7 +153,7 @@ class Engine:
         try:
             rows = iter(data.items() if has_keys and isinstance(data, Mapping) else data)
         except TypeError:
-            raise ArgumentTypeError(f"expected rows to iterate over, not {shown(data)}.") from None
+            raise ArgumentTypeError(f"the rows must be an iterable, not {shown(data)}.") from None
         batches = iter(lambda: list(islice(rows, BATCH_ROWS)), []) if in_memory else None
         numbers = count()
         with self.job() as target:

@@ -207,7 +207,7 @@ def map_rows(task: Task, run: Run, partitions: int, func: Func) -> Spills:
 
 def flat_map_rows(task: Task, run: Run, partitions: int, func: Func) -> Spills:
     def batches() -> Iterator[Batch]:
-        results = ((key, pair) for key, value in task.pairs(run) for pair in func(key, value))
+        results = ((k, pair) for k, v in task.pairs(run) for pair in _iterate(func(k, v)))
         for traced in Batcher().batches(results):
             new_keys, new_values = unzip([pair for _, pair in traced])
             yield new_keys, list(zip([origin for origin, _ in traced], new_values))
@@ -215,14 +215,19 @@ def flat_map_rows(task: Task, run: Run, partitions: int, func: Func) -> Spills:
     return task.spill(batches(), partitions)
 
 
-def _batches_of(pairs: Any) -> Iterator[Batch]:
+def _iterate(pairs: Any, remedy: str = "To drop a row, return an empty list.") -> Iterator[Any]:
     try:
-        rows = iter(pairs.items() if isinstance(pairs, dict) else pairs)
+        return iter(pairs)
     except TypeError:
         raise ArgumentTypeError(
-            f"the function must return or yield (key, value) pairs, and returned {shown(pairs)}. "
-            "For one value a partition, use apply_partitions."
+            f"the function must return or yield (key, value) pairs, but returned {shown(pairs)}. "
+            f"{remedy}"
         ) from None
+
+
+def _batches_of(pairs: Any) -> Iterator[Batch]:
+    remedy = "To compute one value from each partition, use apply_partitions."
+    rows = _iterate(pairs.items() if isinstance(pairs, dict) else pairs, remedy)
     return map(unzip, Batcher().batches(rows))
 
 

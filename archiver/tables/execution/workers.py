@@ -71,8 +71,8 @@ class LocalWorkers:
                 raise TableError("the session was killed while this operator ran.") from None
             raise TableError(
                 "a worker process died, so the operator made no table. It may have crashed, or "
-                "run out of memory: use more partitions or fewer workers. The session goes on "
-                "with new workers."
+                "run out of memory: use more partitions or fewer workers. The session will start "
+                "new workers."
             ) from broke.__cause__
         except BaseException:
             self._abandon(pool or self._pool, futures)

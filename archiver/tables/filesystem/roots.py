@@ -60,7 +60,7 @@ def is_local_disk(root: str) -> bool:
 def escape(name: Any, what: str) -> str:
     """Return a name as a folder name. No two names collide, even where case is ignored."""
     if not isinstance(name, str) or not name:
-        raise UsageError(f"a table's {what} must be a str that is not empty, not {shown(name)}.")
+        raise UsageError(f"{what} must be a non-empty str, not {shown(name)}.")
     escaped = _ESCAPED.sub(
         lambda match: "".join(f"%{byte:02x}" for byte in match[0].encode("utf-8", "surrogatepass")),
         name,

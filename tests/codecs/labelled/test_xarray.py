@@ -115,7 +115,7 @@ def test_a_codec_that_unpickles_is_not_data():
         def __reduce__(self):
             return archiver.kinds.zarr_numcodec, ({"id": "pickle"},)
 
-    with pytest.raises(archiver.CorruptArchiveError, match="not a codec of data"):
+    with pytest.raises(archiver.CorruptArchiveError, match="not one of the allowed codecs"):
         round_trip(Forged())
 
 
