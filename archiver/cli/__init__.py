@@ -1,4 +1,4 @@
-"""The `archiver` command. It prints, and decides nothing."""
+"""The `archiver` command. It parses arguments and prints results."""
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from typer import Option
 
 from archiver.arguments import spelled_by
 from archiver.cli.failures import reported
-from archiver.cli.options import as_flag
+from archiver.cli.values import as_flag
 from archiver.version import VERSION
 
 app = typer.Typer(
@@ -39,7 +39,7 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(epilog="\b\nExample:\n  archiver ls checkpoint.zip")
+@app.callback(epilog="\b\nExamples:\n  archiver ls checkpoint.zip\n  archiver export --help")
 def _main(
     version: Annotated[
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -47,6 +47,8 @@ def _main(
 ) -> None:
     """Look inside archives, and check, compare, move and convert them.
 
-    Nothing from a file is imported or run without --trust, --trust-profile or --trust-all. The exit
-    status is 0 for success, 1 when verify finds a fault or diff a difference, and 2 for any error.
+    No code from a file is imported or run unless you pass --trust, --trust-profile or --trust-all.
+
+    The exit code is 0 for success and 2 for an error. It is 1 if verify finds damage or refuses the
+    signature, or if diff finds a difference.
     """

@@ -1,4 +1,4 @@
-"""Turn a command's exception or signal into one line on stderr and an exit status."""
+"""Turn a command's exception or signal into one line on stderr and an exit code."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "there is not enough memory. Name the key of a smaller part."
     if isinstance(error, OSError) and not isinstance(error, ArchiveError):
-        return f"{error.filename or 'cannot go on'}: {error.strerror or error}."
+        return f"{error.filename or 'the command failed'}: {error.strerror or error}."
     if not isinstance(error, ArchiveError):
         cause = printable(f"{type(error).__name__}: {error}", 400)
-        return f"{cause}. To see where, run it again with ARCHIVER_TRACEBACK=1."
+        return f"{cause}. To see a traceback, run the command again with ARCHIVER_TRACEBACK=1."
     return str(error)
 
 
@@ -39,14 +39,14 @@ def _explain_trust(error: UntrustedError) -> str:
     if any(map(is_by_value, error.names)):
         return (
             f"{start}: this holds code that was pickled by value, and reading it runs that code. "
-            "`archiver info` describes it. If you trust its writer, pass --trust-all."
+            "`archiver info` describes the code. If you trust its author, pass --trust-all."
         )
     names = [printable(name, 120) for name in error.names[:_MAX_NAMES_SHOWN]]
     more = len(error.names) - len(names)
     return (
         f"{start}: reading this would import and call {', '.join(names)}"
-        f"{f' and {more} more, which `archiver info` lists' if more else ''}. If you know what "
-        f"each can do with any arguments, pass --trust NAME for it.{error._advice}"
+        f"{f' and {more} more, which `archiver info` lists' if more else ''}. If you know that "
+        f"a name is safe with any arguments, allow it with --trust NAME.{error._advice}"
     )
 
 

@@ -1,184 +1,140 @@
-"""The options that several commands share, and the functions that parse their values."""
+"""The arguments and options that several commands share, with their help texts."""
 
-import json
-import re
-import sys
-from typing import IO, Annotated, Any, TextIO
+from typing import Annotated
 
 from typer import Argument, Option
 
-from archiver.errors import UsageError
-from archiver.pickling.load.trust import Trust
 from archiver.pickling.profiles.catalog import PROFILES
-from archiver.storage import StorageOptions
-
-STANDARD_STREAM = "-"
 
 Path = Annotated[
-    str, Argument(metavar="PATH", help="An archive, or a pickle: a path, a URL, or - for stdin.")
+    str,
+    Argument(
+        metavar="PATH",
+        help="An archive, or a pickle, joblib, torch.save or safetensors file. It may be a URL, "
+        "or - for stdin.",
+    ),
 ]
 ArchivePath = Annotated[str, Argument(metavar="PATH", help="An archive: a path or a URL.")]
 Source = Annotated[
-    str, Argument(metavar="SOURCE", help="An archive: a path, a URL, or - for stdin.")
+    str, Argument(metavar="SOURCE", help="The archive to read: a path, a URL, or - for stdin.")
 ]
 Keys = Annotated[
     list[str] | None,
-    Argument(metavar="KEY", help="Keys, indices or attributes that lead to a part."),
+    Argument(
+        metavar="KEY",
+        help="The keys, indices or attributes that lead to a part of the saved object. By "
+        "default, the whole object.",
+    ),
 ]
 Target = Annotated[
     str, Argument(metavar="TARGET", help="The new archive: a path, a URL, or - for stdout.")
 ]
-Dump = Annotated[int, Option(min=0, metavar="N", help="Which of several dumps, from 0.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Dump = Annotated[
+    int,
+    Option(min=0, metavar="N", help="Which object to use, from 0, if the archive holds several."),
+]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Force = Annotated[bool, Option("--force", help="Replace the target if it exists.")]
 Format = Annotated[
     str | None,
-    Option("--format", metavar="directory|zip", help="By default, a zip if the name ends in .zip."),
+    Option(
+        "--format",
+        metavar="directory|zip",
+        help="The form of the new archive. By default it is a zip if its name ends in .zip.",
+    ),
 ]
-Compression = Annotated[str, Option(metavar="none|zstd|zstd:LEVEL")]
+Compression = Annotated[
+    str, Option(metavar="none|zstd|zstd:LEVEL", help="How to compress the new archive.")
+]
+Base = Annotated[
+    str | None,
+    Option(
+        metavar="PATH",
+        help="An earlier version of the archive, on the same disk or server as the target. "
+        "Unchanged data is taken from it instead of being sent again.",
+    ),
+]
 Trusted = Annotated[
     list[str] | None,
-    Option("--trust", metavar="NAME", help="Allow a class or function, such as package.Class."),
+    Option(
+        "--trust",
+        metavar="NAME",
+        help="Let the file call this class or function, such as package.Class. Can be repeated.",
+    ),
 ]
 TrustProfiles = Annotated[
     list[str] | None,
     Option(
         "--trust-profile",
         metavar="|".join(PROFILES),
-        help="Allow a library's reviewed classes, with checks of their state.",
+        help="Let the file use this library's reviewed classes, whose state is checked first.",
     ),
 ]
 TrustAll = Annotated[
-    bool, Option("--trust-all", help="Allow any code that the file names or holds.")
+    bool, Option("--trust-all", help="Let the file run any code. Use it only for your own files.")
 ]
 Metadata = Annotated[
     list[str] | None,
-    Option("--metadata", metavar="KEY=VALUE", help="Add text to the archive's metadata."),
+    Option(
+        "--metadata",
+        metavar="KEY=VALUE",
+        help="Add a text entry to the new archive's metadata. Can be repeated.",
+    ),
 ]
 SignWith = Annotated[
     str | None,
-    Option("--sign-with", metavar="KEY", help="Sign the archive with this private key's file."),
+    Option("--sign-with", metavar="KEY", help="Sign the new archive with this private key file."),
 ]
 SignedBy = Annotated[
     list[str] | None,
     Option(
         "--signed-by",
         metavar="KEY",
-        help="Demand this public key's signature. Of several, any one.",
+        help="Refuse the archive unless this public key signed it. Repeat the flag to accept any "
+        "of several keys.",
     ),
 ]
-"""Pass it on as `signed_by or None`: the library refuses an empty list. So too the next two."""
+"""Pass it on as `signed_by or None`, because the library refuses an empty list.
+
+The same holds for `EncryptTo` and `DecryptWith`.
+"""
 EncryptTo = Annotated[
     list[str] | None,
-    Option("--encrypt-to", metavar="KEY", help="A recipient's public key. Repeat it for each."),
+    Option(
+        "--encrypt-to",
+        metavar="KEY",
+        help="Encrypt the archive to this public key. Repeat the flag for each recipient.",
+    ),
 ]
 DecryptWith = Annotated[
     list[str] | None,
-    Option("--decrypt-with", metavar="KEY", help="A private key's file, for an encrypted archive."),
+    Option(
+        "--decrypt-with",
+        metavar="KEY",
+        help="Open an encrypted archive with this private key file. Can be repeated.",
+    ),
 ]
 StorageSettings = Annotated[
     list[str] | None,
-    Option("--storage-option", metavar="KEY=VALUE", help="For a URL, such as anon=true."),
+    Option(
+        "--storage-option",
+        metavar="KEY=VALUE",
+        help="A setting for the server of a URL, such as anon=true. Can be repeated.",
+    ),
 ]
 SourceSettings = Annotated[
     list[str] | None,
-    Option("--source-option", metavar="KEY=VALUE", help="For a URL to read, such as anon=true."),
+    Option(
+        "--source-option",
+        metavar="KEY=VALUE",
+        help="A setting for the server that is read from, such as anon=true. Can be repeated.",
+    ),
 ]
 TargetSettings = Annotated[
     list[str] | None,
-    Option("--target-option", metavar="KEY=VALUE", help="For a URL to write, such as profile=ci."),
+    Option(
+        "--target-option",
+        metavar="KEY=VALUE",
+        help="A setting for the server that is written to, such as profile=ci. Can be repeated.",
+    ),
 ]
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_RENAMED_FLAGS = {"text_format": "--from", "trusted": "--trust", "select": "name the key of"}
-"""The arguments that have no flag of the same name. Messages use `select=` as a verb."""
-
-
-def as_flag(name: str, value: object) -> str:
-    """Spell one of the library's arguments as a flag: `header=0` as `--header 0`."""
-    if name == "storage_options" and isinstance(value, dict):
-        settings = " and ".join(f"{key}={json.dumps(each)}" for key, each in value.items())
-        return f"{settings} to --storage-option or --source-option"
-    if name == "trusted" and isinstance(value, list):
-        return " ".join(f"--trust-profile {profile.name}" for profile in value)
-    flag = _RENAMED_FLAGS.get(name, f"--{name.replace('_', '-')}")
-    return flag if value is None or value is True else f"{flag} {value!r}"
-
-
-def storage_options_of(settings: list[str] | None) -> StorageOptions:
-    """Parse KEY=VALUE settings. A value that is not valid JSON stays a string.
-
-    Errors never quote a value, because it may be a secret.
-    """
-    options = {}
-    for key, equals, text in (setting.partition("=") for setting in settings or ()):
-        if not key or not equals:
-            raise UsageError("a storage option is not KEY=VALUE. Write it as in anon=true.")
-        try:
-            options[key] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            options[key] = text
-    return options
-
-
-def metadata_of(settings: list[str] | None) -> dict[str, str]:
-    """Parse KEY=VALUE settings. Every value stays text, so that `1.10` does not become `1.1`."""
-    metadata: dict[str, str] = {}
-    for setting in settings or ():
-        key, equals, text = setting.partition("=")
-        if not key or not equals:
-            raise UsageError(
-                f"--metadata {setting!r} is not KEY=VALUE. Write it as in license=CC-BY-4.0."
-            )
-        if metadata.setdefault(key, text) != text:
-            raise UsageError(f"--metadata has two values for {key!r}. Leave one out.")
-    return metadata
-
-
-def source_of(path: str) -> str | IO[bytes]:
-    """Return the path to read, or stdin for `-`. Stdin can be opened only once."""
-    if path != STANDARD_STREAM:
-        return path
-    return _redirected(sys.stdin, "stdin", "Pipe a file in")
-
-
-def target_of(path: str, force: bool, options: StorageOptions = None) -> str | IO[bytes]:
-    """Return the path of a new archive, or stdout for `-`. Only `force` allows a path in use."""
-    from archiver.foreign.output import unused
-
-    if path == STANDARD_STREAM:
-        return _redirected(sys.stdout, "stdout", "Redirect it to a file or a pipe")
-    return path if force else unused(path, options)
-
-
-def _redirected(stream: TextIO | None, name: str, remedy: str) -> IO[bytes]:
-    if stream is None or stream.isatty():
-        state = "closed" if stream is None else "a terminal"
-        raise UsageError(f"- means {name}, which is {state}. {remedy}, or name a path.")
-    return stream.buffer
-
-
-def trusted_of(names: list[str] | None, profiles: list[str] | None, everything: bool) -> Any:
-    Trust(names or ())  # A malformed name is an error even if the file needs none.
-    for name in profiles or ():
-        if name not in PROFILES:
-            raise UsageError(f"--trust-profile {name!r} is unknown. Use {' or '.join(PROFILES)}.")
-    return everything or [*(names or ()), *(PROFILES[name] for name in profiles or ())]
-
-
-def compression_of(text: str) -> str | None:
-    return None if text == "none" else text
-
-
-def seconds_of(text: str, flag: str) -> float:
-    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])|0", text)):
-        raise UsageError(f"{flag} {text!r} is not an age. Use one such as 12h or 7d.")
-    return float(age[1]) * _SECONDS[age[2]] if age[1] else 0
-
-
-def size_of(text: str, flag: str, *, decimal: bool = False) -> int:
-    """With `decimal`, 1KB is 1,000 bytes. 1K and 1KiB are always 1,024."""
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?B)?)?", text, re.I)):
-        raise UsageError(f"{flag} {text!r} is not a size. Use one such as 256M.")
-    base = 1000 if decimal and size[3] in ("B", "b") else 1024
-    return int(float(size[1]) * base ** " KMGT".index((size[2] or " ").upper()))

@@ -1,4 +1,4 @@
-"""Each command's report, as lines for a person. `--json` prints the same reports as they are."""
+"""Format each command's report as lines of text. With `--json`, a report is printed as it is."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _place(place: str) -> str:
 
 
 def _what(entry: Report) -> list[Span]:
-    """Describe a value in a few words, but for its size."""
+    """Describe a value in a few words, without its size."""
     text, kind = entry.get("text"), printable(entry["type"])
     if text is not None and not entry.get("length", 1) and entry["type"] not in ("str", "bytes"):
         return [(kind, "cyan"), " (empty)"]
@@ -157,7 +157,7 @@ def facts(report: Report) -> list[Line]:
         add("dumps", str(report["dumps"]))
     add("shards", *_shards(report), style="red")
     if report["needs_full_trust"]:
-        add("trust", "everything: it holds code, which a load runs", style="red")
+        add("trust", "everything: it holds code, and loading it runs that code", style="red")
         add("names", *report["untrusted"], style="yellow")
     elif report["untrusted"]:
         add("trust", *report["untrusted"], style="yellow")
@@ -262,7 +262,7 @@ def damage(report: Report) -> Iterator[Line]:
         checked = f"{counted(report['chunks'], 'chunk')}, {format_size(report['nbytes'])}"
         if "files" in report:
             checked = f"{counted(report['files'], 'file')}, {checked}"
-        yield [("ok", "green"), f"  {report['path']}: every digest holds ({checked})"]
+        yield [("ok", "green"), f"  {report['path']}: no damage found ({checked})"]
         if "signer" in report:
             yield [f"    signed by {report['signer']}"]
         return
@@ -275,9 +275,11 @@ def damage(report: Report) -> Iterator[Line]:
         yield ["It is encrypted. To see which values are lost, pass --decrypt-with."]
         return
     yield from _some("Lost:", "bold red", [_place(place) for place in report["damaged"]], None)
-    yield from _some("Whole, and can be selected:", "bold green", [*map(_place, report["intact"])])
+    yield from _some(
+        "Intact, and can still be loaded:", "bold green", [*map(_place, report["intact"])]
+    )
     if not report["intact"]:
-        yield ["No part of it can be selected."]
+        yield ["No part of it can be loaded."]
 
 
 _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "yellow")}
@@ -332,7 +334,7 @@ def _age(seconds: float) -> str:
 
 def garbage(report: Report) -> Iterator[Line]:
     verb = "would remove" if report["dry_run"] else "removed"
-    reasons = {"recent": "kept: too recent", "locked": "kept: its writer is alive"}
+    reasons = {"recent": "kept: too recent", "locked": "kept: still being written"}
     rows: list[list[Line]] = []
     for each in report["leftovers"]:
         action = (reasons[each["kept_because"]], "dim") if each["kept_because"] else (verb, "red")

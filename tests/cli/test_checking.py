@@ -45,7 +45,7 @@ def test_verify_fails_on_a_damaged_stream_or_a_cut_zip(cli):
     (cli.folder / "cut.zip").write_bytes(archiver.dumps(np.ones(100))[:-40])
 
     for name in ("a", "cut.zip"):
-        assert "No part of it can be selected" in cli("verify", name, status=1).stdout
+        assert "No part of it can be loaded" in cli("verify", name, status=1).stdout
     assert "no such archive" in cli.error("verify", "missing")
 
 
@@ -161,7 +161,7 @@ def test_gc_removes_only_old_leftovers(cli, backend):
 def test_gc_spares_a_live_writer_and_sweeps_a_dead_one(cli, name):
     with archiver.Pickler(name) as pickler:
         pickler.dump(np.ones(MIB))
-        assert "its writer is alive" in cli("gc", name, "--older-than", "0s").stdout
+        assert "still being written" in cli("gc", name, "--older-than", "0s").stdout
         (live,) = cli.folder.glob("*/w-*")
         shutil.copytree(live, live.with_name(OLD_WRITE))
 

@@ -7,5 +7,5 @@ from archiver.cli.application import app
 __all__ = ["app"]
 
 # A module adds its commands as it is imported, and --help lists them in that order.
-for _module in ("looking", "checking", "signing", "packing", "converting", "cleaning"):
+for _module in ("looking", "checking", "signing", "packing", "copying", "converting", "cleaning"):
     importlib.import_module(f"{__name__}.{_module}")

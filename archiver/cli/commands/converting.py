@@ -1,16 +1,13 @@
-"""cp, import, export and shuffle: each reads one place and writes another."""
+"""import and export: convert between archives and the files of other programs."""
 
 import os
-from contextlib import closing
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from archiver import api
 from archiver.cli import terminal
 from archiver.cli.application import command
 from archiver.cli.options import (
-    STANDARD_STREAM,
     Compression,
     DecryptWith,
     Dump,
@@ -22,77 +19,27 @@ from archiver.cli.options import (
     Path,
     SignedBy,
     SignWith,
-    Source,
     SourceSettings,
     Target,
     TargetSettings,
     TrustAll,
     Trusted,
     TrustProfiles,
+)
+from archiver.cli.values import (
+    STANDARD_STREAM,
     compression_of,
     metadata_of,
+    opened,
     size_of,
     source_of,
     storage_options_of,
     target_of,
     trusted_of,
 )
-from archiver.container.encryption.keys import identities, recipients
+from archiver.container.encryption.keys import recipients
 from archiver.container.signing.keys import private_key
 from archiver.errors import UsageError
-from archiver.pickling.load.contents import Contents
-from archiver.tree.node import first_dump
-from archiver.tree.selection import typed_child
-
-
-@command(
-    "cp",
-    "run/ s3://bucket/run.zip",
-    "run/ small.zip --compression zstd",
-    "march/ s3://bucket/march --base s3://bucket/february",
-)
-def _cp(
-    source: Source,
-    target: Target,
-    compression: Annotated[
-        str | None, Option(metavar="none|zstd|zstd:LEVEL", help="By default, as it is.")
-    ] = None,
-    container: Format = None,
-    base: Annotated[
-        str | None,
-        Option(
-            metavar="EARLIER",
-            help="An archive on the target's side. What it already holds is not transferred.",
-        ),
-    ] = None,
-    metadata: Metadata = None,
-    sign_with: SignWith = None,
-    encrypt_to: EncryptTo = None,
-    signed_by: SignedBy = None,
-    decrypt_with: DecryptWith = None,
-    force: Force = False,
-    source_settings: SourceSettings = None,
-    target_settings: TargetSettings = None,
-) -> None:
-    """Copy an archive: verified, and all or nothing. A copy that was killed resumes."""
-    for_target = storage_options_of(target_settings)
-    options: dict[str, Any] = {"format": container}
-    if compression is not None:
-        options["compression"] = compression_of(compression)
-    api.copy(
-        source_of(source),
-        target_of(target, force, for_target),
-        base=base,
-        metadata=metadata_of(metadata),
-        sign_with=sign_with,
-        signed_by=signed_by or None,
-        encrypt_to=encrypt_to or None,
-        decrypt_with=decrypt_with or None,
-        source_options=storage_options_of(source_settings),
-        target_options=for_target,
-        progress=terminal.shows_progress(),
-        **options,
-    )
 
 
 @command(
@@ -103,7 +50,10 @@ def _cp(
     "model.joblib model.zip --trust-profile sklearn",
 )
 def _import(
-    files: Annotated[list[str], Argument(metavar="FILE", help="Paths, URLs, or - for stdin.")],
+    files: Annotated[
+        list[str],
+        Argument(metavar="FILE", help="The files to import: paths, URLs, or - for stdin."),
+    ],
     target: Target,
     metadata: Metadata = None,
     sign_with: SignWith = None,
@@ -117,33 +67,51 @@ def _import(
     profiles: TrustProfiles = None,
     trust_all: TrustAll = False,
     as_numpy: Annotated[
-        bool, Option("--numpy", help="Store safetensors as NumPy arrays, not torch tensors.")
+        bool, Option("--numpy", help="safetensors: store NumPy arrays instead of torch tensors.")
     ] = False,
     text_format: Annotated[
-        str | None, Option("--from", metavar="csv|tsv|jsonl", help="For text with another suffix.")
+        str | None,
+        Option(
+            "--from",
+            metavar="csv|tsv|jsonl",
+            help="The format of a text file whose suffix does not tell it.",
+        ),
     ] = None,
-    encoding: Annotated[str | None, Option(metavar="NAME", help="Of a text file.")] = None,
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The encoding of a text file. By default it is detected."),
+    ] = None,
     delimiter: Annotated[
-        str | None, Option(metavar="CHAR", help="CSV: a character, or tab.")
+        str | None,
+        Option(
+            metavar="CHAR", help="CSV: one character, or the word tab. By default it is detected."
+        ),
     ] = None,
-    decimal: Annotated[str | None, Option(metavar=".|,", help="CSV: the decimal mark.")] = None,
+    decimal: Annotated[
+        str | None, Option(metavar=".|,", help="CSV: the decimal mark. By default it is detected.")
+    ] = None,
     header: Annotated[
-        int | None, Option(metavar="LINE", help="CSV: the header's line, or 0 for none.")
+        int | None,
+        Option(metavar="LINE", help="CSV: the header's line number, or 0 if there is no header."),
     ] = None,
     text: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="CSV, JSON: keep this column as text.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="CSV, JSON: keep this column as text. Can be repeated."),
     ] = None,
     pad: Annotated[bool, Option("--pad", help="CSV: fill short rows with missing values.")] = False,
     bare_quotes: Annotated[
-        bool, Option("--bare-quotes", help="CSV: a quote is text, and encloses nothing.")
+        bool, Option("--bare-quotes", help="CSV: treat the double quote as an ordinary character.")
     ] = False,
 ) -> None:
-    """Make an archive of other programs' files.
+    """Convert the files of other programs to an archive.
 
     It reads safetensors (sharded too), torch.save, joblib, pickle, npy, npz, Parquet, Feather, CSV,
     TSV, JSON Lines, zarr, and the archives of GraphLab and Turi Create. A folder of Parquet files
-    is one table. One file becomes the object. Several become a dict by file stem, in which a file
-    of no known format is kept as bytes, under its whole name.
+    is read as one table.
+
+    One file becomes the saved object. Several files become a dict, whose keys are their names
+    without the suffix. Among several, a file of an unknown format is kept as bytes, under its full
+    name.
     """
     from archiver.foreign.importing import import_files
     from archiver.foreign.text.text_files import TextOptions
@@ -197,17 +165,29 @@ def _is_same_file(path: str, other: str) -> bool:
 def _export(
     path: Path,
     output: Annotated[
-        str, Option("--output", "-o", metavar="FILE", help="A path, a URL, or - for stdout.")
+        str,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The file to write: a path, a URL, or - for stdout.",
+        ),
     ],
     keys: Keys = None,
     format: Annotated[
         str | None,
         Option(
-            "--to", metavar="FORMAT", help="Such as parquet. By default the suffix, or csv for -."
+            "--to",
+            metavar="FORMAT",
+            help="The format, such as parquet. By default the suffix of --output decides, and "
+            "stdout gets csv.",
         ),
     ] = None,
     max_shard_size: Annotated[
-        str | None, Option(metavar="SIZE", help="safetensors: split into shards, such as of 5GB.")
+        str | None,
+        Option(
+            metavar="SIZE", help="safetensors: split into files of at most this size, such as 5GB."
+        ),
     ] = None,
     dump: Dump = 0,
     force: Force = False,
@@ -216,7 +196,8 @@ def _export(
     source_settings: SourceSettings = None,
     target_settings: TargetSettings = None,
     raw: Annotated[
-        bool, Option("--raw", help="CSV: leave cells that a spreadsheet would run as they are.")
+        bool,
+        Option("--raw", help="CSV: do not escape text that a spreadsheet would run as a formula."),
     ] = False,
     trust: Trusted = None,
     profiles: TrustProfiles = None,
@@ -224,7 +205,8 @@ def _export(
 ) -> None:
     """Write arrays or a table in another program's format.
 
-    The suffix chooses it: .safetensors, .pt, .npz, .npy, .parquet, .feather, .csv, .tsv or .zarr.
+    The suffix of --output chooses the format: .safetensors, .pt, .npz, .npy, .parquet, .feather,
+    .csv, .tsv or .zarr.
     """
     from archiver.foreign import exporting
 
@@ -233,9 +215,7 @@ def _export(
     if output == STANDARD_STREAM and format is None:
         format = "csv"
     target = target_of(output, force, for_target)
-    with closing(
-        Contents(source_of(path), for_source, signed_by or None, decrypt_with or None)
-    ) as contents:
+    with opened(path, for_source, signed_by, decrypt_with) as contents:
         exporting.write(
             exporting.value_at(contents, keys or (), dump, trusted_of(trust, profiles, trust_all)),
             target,
@@ -244,61 +224,4 @@ def _export(
             max_shard_size=limit,
             progress=terminal.shows_progress(),
             storage_options=for_target,
-        )
-
-
-@command(
-    "shuffle",
-    "clicks/ shuffled/ --key id --salt train",
-    "s3://bucket/data train.zip sales --key order --salt 1 --memory-limit 256M",
-)
-def _shuffle(
-    source: Source,
-    target: Target,
-    key: Annotated[str, Option(metavar="COLUMN", help="Integers, text or bytes, none twice.")],
-    salt: Annotated[str, Option(metavar="TEXT", help="Another salt gives another order.")],
-    keys: Keys = None,
-    memory_limit: Annotated[
-        str, Option(metavar="SIZE", help="Such as 256M or 4G. The rest waits in TMPDIR.")
-    ] = "1G",
-    compression: Compression = "none",
-    container: Format = None,
-    force: Force = False,
-    metadata: Metadata = None,
-    sign_with: SignWith = None,
-    encrypt_to: EncryptTo = None,
-    signed_by: SignedBy = None,
-    decrypt_with: DecryptWith = None,
-    source_settings: SourceSettings = None,
-    target_settings: TargetSettings = None,
-) -> None:
-    """Write a table of any size as a new archive, in the order of a column's salted hashes."""
-    from archiver.training import shuffle
-
-    limit = size_of(memory_limit, "--memory-limit")
-    for_source, for_target = map(storage_options_of, (source_settings, target_settings))
-    options: dict[str, Any] = {"format": container, "progress": terminal.shows_progress()}
-    new, added = target_of(target, force, for_target), metadata_of(metadata)
-    own = identities(decrypt_with or None)  # Ask for a passphrase only once.
-    with closing(Contents(source_of(source), for_source, signed_by or None, own)) as contents:
-        select, node = [], first_dump(contents)
-        for text in keys or ():
-            step, node = typed_child(node, text)
-            select.append(step)
-        opened: Any = contents.reader.container if contents.reader else contents.plain
-        shuffle(
-            opened,  # Stdin can be opened only once.
-            new,
-            key=key,
-            salt=salt,
-            select=select or None,
-            memory_limit=limit,
-            metadata=added,
-            compression=compression_of(compression),
-            signed_by=contents.signed_by,
-            decrypt_with=own,
-            sign_with=sign_with,
-            encrypt_to=encrypt_to or None,
-            target_options=for_target,
-            **options,
         )

@@ -1,6 +1,6 @@
-"""ls, info and show: what an archive holds."""
+"""ls, info and show: print what an archive holds."""
 
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Option
@@ -18,10 +18,8 @@ from archiver.cli.options import (
     TrustAll,
     Trusted,
     TrustProfiles,
-    source_of,
-    storage_options_of,
-    trusted_of,
 )
+from archiver.cli.values import opened, storage_options_of, trusted_of
 from archiver.container.encryption.keys import identities
 from archiver.errors import ArchiveError, ArchiveNotFoundError
 from archiver.inspection.finding import find
@@ -36,19 +34,29 @@ def _ls(
     path: Path,
     keys: Keys = None,
     depth: Annotated[int, Option(min=0, metavar="N", help="How many levels to show.")] = 4,
-    everything: Annotated[bool, Option("--all", "-a", help="Fold and hide nothing.")] = False,
-    dump: Annotated[int | None, Option(min=0, metavar="N", help="Only this dump, from 0.")] = None,
+    everything: Annotated[
+        bool, Option("--all", "-a", help="Do not shorten long lists, or hide a module's settings.")
+    ] = False,
+    dump: Annotated[
+        int | None,
+        Option(
+            min=0, metavar="N", help="List only this object, from 0, if the archive holds several."
+        ),
+    ] = None,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
-    """Show the object's tree, with types, shapes, sizes and files; or a folder's checkpoints."""
+    """List what an archive holds, with types, shapes and sizes.
+
+    For a folder of checkpoints, it lists the steps.
+    """
     from archiver.inspection.tree import tree_of
 
     options, own = storage_options_of(storage), identities(decrypt_with or None)
     try:
-        opened = closing(Contents(source_of(path), options, signed_by or None, own))
+        archive = opened(path, options, signed_by, own)
     except ArchiveNotFoundError:
         from archiver.checkpoints.steps import describe_steps
 
@@ -57,18 +65,14 @@ def _ls(
         if signed_by:
             _check_signers(path, steps, options, signed_by)
         shards = _shards_of_latest(path, steps, options, own)
-        terminal.report({"steps": steps, **_if_any(shards)}, as_json, reports.checkpoints)
+        terminal.report({"steps": steps, "shards": shards}, as_json, reports.checkpoints)
         return
-    with opened as contents:
+    with archive as contents:
         is_one = keys or dump is not None
         roots = [find(contents, keys or (), dump or 0)] if is_one else [*dumps_of(contents)]
         trees = [tree_of(root, depth, fold=not (everything or as_json)) for root in roots]
         shards = shards_under([root for root in roots if isinstance(root, Node)])
-    terminal.report({"dumps": trees, **_if_any(shards)}, as_json, reports.listing)
-
-
-def _if_any(shards: list[Any]) -> dict[str, Any]:
-    return {"shards": shards} if shards else {}
+    terminal.report({"dumps": trees, "shards": shards}, as_json, reports.listing)
 
 
 def _check_signers(path: str, steps: list[Any], options: StorageOptions, keys: list[str]) -> None:
@@ -85,7 +89,7 @@ def _shards_of_latest(path: str, steps: list[Any], options: StorageOptions, keys
 
     for number in (step["step"] for step in steps if step["latest"]):
         step = Checkpoints(path, storage_options=options).path(number)
-        with suppress(ArchiveError), closing(Contents(step, options, None, keys)) as contents:
+        with suppress(ArchiveError), opened(step, options, None, keys) as contents:
             return shards_under([*dumps_of(contents)]) if may_hold_shards(contents) else []
     return []
 
@@ -94,21 +98,17 @@ def _shards_of_latest(path: str, steps: list[Any], options: StorageOptions, keys
 def _info(
     path: Path,
     requirements: Annotated[
-        bool, Option("--requirements", help="Print only the pins that a recipient needs.")
+        bool, Option("--requirements", help="Print only the packages that loading needs, for pip.")
     ] = False,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
-    """Say what an archive is, and what loading it would have to trust."""
+    """Show who wrote an archive, and what you must trust to load it."""
     from archiver.inspection.facts import facts_of
 
-    with closing(
-        Contents(
-            source_of(path), storage_options_of(storage), signed_by or None, decrypt_with or None
-        )
-    ) as contents:
+    with opened(path, storage_options_of(storage), signed_by, decrypt_with) as contents:
         if requirements:
             contents.check_unlocked()
         facts = facts_of(contents)
@@ -123,7 +123,7 @@ def _show(
     path: Path,
     keys: Keys = None,
     rows: Annotated[
-        int, Option("--rows", "-n", min=0, metavar="N", help="Rows of a table, or lines of a file.")
+        int, Option("--rows", "-n", min=0, metavar="N", help="How many rows or lines to show.")
     ] = 10,
     dump: Dump = 0,
     trust: Trusted = None,
@@ -134,14 +134,13 @@ def _show(
     storage: StorageSettings = None,
     as_json: Json = False,
 ) -> None:
-    """Show a table's first rows, an array's statistics, the start of a file, or a value."""
+    """Print a value, a table's first rows, or an array's statistics.
+
+    For a file in a saved folder, it prints the first lines.
+    """
     from archiver.inspection.summary import summary_of
 
-    with closing(
-        Contents(
-            source_of(path), storage_options_of(storage), signed_by or None, decrypt_with or None
-        )
-    ) as contents:
+    with opened(path, storage_options_of(storage), signed_by, decrypt_with) as contents:
         value = find(contents, keys or (), dump, trusted_of(trust, profiles, trust_all))
         found = summary_of(value, rows, terminal.shows_progress())
     terminal.report(found, as_json, reports.summary)

@@ -1,7 +1,6 @@
-"""pack and extract: a folder of files into an archive, and back."""
+"""pack and extract: save a folder of files as an archive, and write the files back."""
 
 import os
-from contextlib import closing
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -10,7 +9,7 @@ from archiver import api
 from archiver.cli import terminal
 from archiver.cli.application import command
 from archiver.cli.options import (
-    STANDARD_STREAM,
+    Base,
     Compression,
     DecryptWith,
     Dump,
@@ -25,16 +24,18 @@ from archiver.cli.options import (
     SourceSettings,
     Target,
     TargetSettings,
+)
+from archiver.cli.values import (
+    STANDARD_STREAM,
     compression_of,
     metadata_of,
-    source_of,
+    opened,
     storage_options_of,
     target_of,
 )
 from archiver.container.encryption.keys import identities
 from archiver.container.signing.keys import private_key
 from archiver.errors import UsageError
-from archiver.pickling.load.contents import Contents
 from archiver.storage import locate
 
 
@@ -44,33 +45,44 @@ from archiver.storage import locate
     "photos/ s3://bucket/photos --metadata license=CC0 --sign-with alice.key",
 )
 def _pack(
-    folder: Annotated[str, Argument(metavar="FOLDER", help="A folder on a disk.")],
+    folder: Annotated[str, Argument(metavar="FOLDER", help="The folder to save, on a local disk.")],
     target: Target,
     exclude: Annotated[
         list[str] | None,
-        Option(metavar="PATTERN", help="Leave out what matches, such as '*.tmp' or raw/."),
+        Option(
+            metavar="PATTERN",
+            help="Leave out the files and folders that match, such as '*.tmp' or raw/. Can be "
+            "repeated.",
+        ),
     ] = None,
     follow_links: Annotated[
-        bool, Option("--follow-links", help="Save what links point to outside the folder.")
+        bool,
+        Option(
+            "--follow-links", help="If a link points outside the folder, save what it points to."
+        ),
     ] = False,
     metadata: Metadata = None,
     sign_with: SignWith = None,
     encrypt_to: EncryptTo = None,
-    decrypt_with: DecryptWith = None,
-    base: Annotated[
-        str | None, Option(metavar="PATH", help="Take unchanged parts from this earlier archive.")
+    base: Base = None,
+    decrypt_with: Annotated[
+        list[str] | None,
+        Option(metavar="KEY", help="Open an encrypted --base with this private key file."),
     ] = None,
     compression: Compression = "none",
     container: Format = None,
     force: Force = False,
     target_settings: TargetSettings = None,
 ) -> None:
-    """Make an archive of a folder, with its links, times and executable bits."""
+    """Save a folder of files as an archive.
+
+    Links, empty folders, modification times and executable bits are kept.
+    """
     from archiver.codecs.folders import disk
     from archiver.codecs.folders.folder import folder_of, local_path
 
     if folder == STANDARD_STREAM:
-        raise UsageError("a stream cannot hold a folder. Name a folder on a disk.")
+        raise UsageError("a folder cannot be read from stdin. Name a folder on a disk.")
     for_target, root = storage_options_of(target_settings), local_path(folder)
     output = target_of(target, force, for_target)
     options: dict[str, Any] = {"metadata": metadata_of(metadata), "format": container}
@@ -110,17 +122,22 @@ def _extract(
             "--output",
             "-o",
             metavar="FOLDER",
-            help="A folder on a disk, or - for stdout: a file's bytes, or a folder as a tar.",
+            help="The folder to write to. With -, a file's bytes go to stdout, and a folder goes "
+            "there as a tar.",
         ),
     ],
     keys: Keys = None,
     dump: Dump = 0,
-    force: Annotated[bool, Option("--force", help="Replace files that are in the way.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace files that exist already.")] = False,
     signed_by: SignedBy = None,
     decrypt_with: DecryptWith = None,
     source_settings: SourceSettings = None,
 ) -> None:
-    """Write the files of an archive's folder, or one folder or file of it: all or nothing."""
+    """Write the files of a saved folder to a disk.
+
+    With keys, it writes only the folder or the file that they lead to. After an error, nothing on
+    the disk has changed.
+    """
     from archiver.codecs.folders.extracting import extract
     from archiver.codecs.folders.folder import local_path
     from archiver.inspection import extraction
@@ -128,9 +145,7 @@ def _extract(
 
     target, options = target_of(output, force=True), storage_options_of(source_settings)
     target = local_path(target) if isinstance(target, str) else target
-    with closing(
-        Contents(source_of(source), options, signed_by or None, decrypt_with or None)
-    ) as contents:
+    with opened(source, options, signed_by, decrypt_with) as contents:
         found = find(contents, keys or (), dump)
         files, is_one = extraction.files_of(found, keys[-1] if keys else None)
         if isinstance(target, str):

@@ -13,6 +13,8 @@ from archiver.cli.options import (
     EncryptTo,
     SignedBy,
     StorageSettings,
+)
+from archiver.cli.values import (
     storage_options_of,
 )
 from archiver.pickling.load.contents import Contents
@@ -20,11 +22,13 @@ from archiver.pickling.load.contents import Contents
 
 @command("keygen", "alice")
 def _keygen(
-    name: Annotated[str, Argument(metavar="NAME", help="The files' path, without a suffix.")],
+    name: Annotated[
+        str, Argument(metavar="NAME", help="The path of the two files, without a suffix.")
+    ],
 ) -> None:
-    """Make a key for signing and decrypting, NAME.key, and its public key, NAME.pub.
+    """Make a key pair for signing and encryption.
 
-    No file is ever replaced.
+    The private key goes to NAME.key, and the public key to NAME.pub. No file is ever replaced.
     """
     from archiver.container.signing.keys import generate
 
@@ -36,13 +40,16 @@ def _keygen(
 @command("sign", "model.zip --key alice.key")
 def _sign(
     path: ArchivePath,
-    key: Annotated[str, Option("--key", metavar="KEY", help="An Ed25519 private key's file.")],
+    key: Annotated[
+        str, Option("--key", metavar="KEY", help="The Ed25519 private key file to sign with.")
+    ],
     signed_by: SignedBy = None,
     storage: StorageSettings = None,
 ) -> None:
-    """Verify an archive, and add a signer to it.
+    """Verify an archive, and add your signature to it.
 
-    A key's passphrase comes from $ARCHIVER_PASSPHRASE, or is asked for on a terminal.
+    If the key has a passphrase, it is taken from $ARCHIVER_PASSPHRASE, or else you are asked for
+    it.
     """
     from archiver.container.in_place import sign_archive
     from archiver.container.signing.keys import private_key
@@ -64,7 +71,10 @@ def _share(
     signed_by: SignedBy = None,
     storage: StorageSettings = None,
 ) -> None:
-    """Add recipients to an encrypted archive. Its data and its signatures stay as they are."""
+    """Add recipients to an encrypted archive.
+
+    You need the private key of one of its recipients. Its data and its signatures do not change.
+    """
     from archiver.container.encryption.keys import identities, recipients
     from archiver.container.in_place import share_archive
 
