@@ -63,7 +63,7 @@ def test_the_refusals_of_pack_name_a_flag_that_helps(cli, data):
     assert "Pass --follow-links to" in error and not os.path.exists("b")
     cli("pack", "data", "b", "--follow-links")
     assert archiver.load("b")["model"] == b"1"
-    for source, cause in {"gone": "no such folder", "blob": "not a folder", "-": "stream"}.items():
+    for source, cause in {"gone": "no such folder", "blob": "not a folder", "-": "stdin"}.items():
         assert cause in cli.error("pack", source, "c")
 
 
