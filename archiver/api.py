@@ -184,8 +184,8 @@ def load(
         signed_by: One or more public keys, as paths or key objects. One of them must have signed
             the archive. A signature does not replace `trusted`.
         decrypt_with: One or more private keys, as paths or key objects, for an encrypted archive.
-        max_objects: The limit on the number of Python objects that a small compressed file may
-            expand to. By default, `$ARCHIVER_MAX_OBJECTS`, or else 10,000,000.
+        max_objects: The most Python objects that the load may make, unless `trusted` is True. By
+            default, `$ARCHIVER_MAX_OBJECTS`, or else a limit that grows with the size of the file.
         progress: True shows a progress bar. A function is called with `(done, total)` in bytes.
         storage_options: Credentials and settings for the URL's back end.
 

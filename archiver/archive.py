@@ -161,6 +161,7 @@ class Archive:
         )
         if options.select is None:
             return load_first(self._contents, options)
+        self._contents.is_trusted |= trusted is True
         return load_part(self._root(), options)
 
     def lazy(self, select: Any = None) -> Any:

@@ -38,7 +38,8 @@ DEPTH = Limit(
 OBJECTS = Limit(
     10_000_000,
     "the pickle stream would make more than {} objects",
-    "If you expect that many, raise it with max_objects= or $ARCHIVER_MAX_OBJECTS.",
+    "If you expect that many, set $ARCHIVER_MAX_OBJECTS to a higher number. In Python, you can "
+    "also pass max_objects=, or trusted=True if you trust the writer.",
 )
 HASHED_ITEMS = Limit(
     1 << 27,

@@ -279,11 +279,13 @@ def _read(contents: Contents, reads: Sequence[Read]) -> None:
 
 def dumps_of(contents: Contents, trusted: Trusted = ()) -> Iterator[Node]:
     """Yield the root of each dump. From the second on, places begin with the dump's number."""
+    contents.is_trusted |= trusted is True
     for number, dump in enumerate(contents.dumps()):
         yield Node(dump.root, contents, trusted, f"dump {number}: " if number else "")
 
 
 def first_dump(contents: Contents, trusted: Trusted = ()) -> Node:
+    contents.is_trusted |= trusted is True
     if (dump := contents.first_dump()) is None:
         raise contents.no_more_dumps(0)
     return Node(dump.root, contents, trusted)

@@ -144,10 +144,18 @@ def holding(item):
         (lambda inner: [chain(300, lambda below: (below or inner,))], 70),
         (lambda inner: holding(((inner,),)), 1000),
         (lambda inner: slice(inner), 10_000),
+        (lambda inner: SimpleNamespace(before=holding(inner)), 2100),
     ],
 )
 def test_what_the_first_release_loaded_still_loads(link, count):
     assert len(round_trip(chain(count, link))) == count
+
+
+def test_a_caller_who_trusts_the_writer_has_no_limit_on_depth():
+    data = archiver.dumps({"chain": chain(2100, holding)})
+    with pytest.raises(archiver.RefusedError, match="trusted=True"):
+        archiver.loads(data, select="chain")
+    assert len(archiver.loads(data, select="chain", trusted=True)) == 2100
 
 
 def test_tuples_around_dtypes_at_both_limits_of_the_first_release(tmp_path):

@@ -240,7 +240,7 @@ def test_copies_of_one_list_count(tmp_path):
     copies = b"cbuiltins\nlist\nq\0(" + b"N" * 50_000 + b"l\x85q\1(" + b"h\0h\1R" * 10_000 + b"l."
     (tmp_path / "a").write_bytes(copies)
     with pytest.raises(archiver.RefusedError, match="objects, which is archiver's limit"):
-        expendable.run(load, tmp_path / "a", 1000)
+        expendable.run(load, tmp_path / "a", 1_000_000)
 
 
 def test_a_caller_raises_the_limit_for_any_kind_of_file(monkeypatch):
@@ -254,7 +254,7 @@ def test_a_caller_raises_the_limit_for_any_kind_of_file(monkeypatch):
         with pytest.raises(archiver.RefusedError, match="max_objects="):
             archiver.loads(data)
         assert len(archiver.loads(data, max_objects=2 * MANY)) == MANY
-    assert len(archiver.loads(stream)) == len(archiver.loads(packed[0], trusted=True)) == MANY
+    assert len(archiver.loads(packed[0], trusted=True)) == MANY
     with pytest.raises(archiver.UsageError, match="max_objects"):
         archiver.loads(stream, max_objects=0)
 

@@ -108,11 +108,12 @@ class ArchiveWriter:
         with self.aborting():
             self._stores += self._write(list(plans), last=False)
 
-    def commit(self, plans: Iterable[Plan], stream: StorePlan, content: Content) -> None:
-        """Add the last stores and the stream, and commit."""
+    def commit(self, plans: Iterable[Plan], stream: StorePlan, content: Content) -> Store:
+        """Add the last stores and the stream, and commit. Return the stream as it is stored."""
         with self.aborting():
             *stores, written = self._write([*plans, stream], last=True)
             self.commit_written(self._stores + stores, written, content)
+        return written
 
     def commit_written(
         self, stores: list[Store], stream: Store, content: Content | manifest.Manifest

@@ -26,6 +26,8 @@ class PickleFile:
     format = "plain pickle"
     has_one_memo = False
     """Whether several pickles in it are known to be the dumps of one pickler, as in an archive."""
+    has_only_pickles = True
+    """Whether its stream is all opcodes, apart from the arrays that joblib announces."""
     folder: str | None = None
     """The real path of the local folder that it is in, if there is one."""
 

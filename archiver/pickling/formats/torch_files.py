@@ -82,6 +82,8 @@ class _ZipFile(_TorchFile):
 
 
 class LegacyFile(_TorchFile):
+    has_only_pickles = False
+
     def parser(self, stream: IO[bytes]) -> Parser:
         return _LegacyParser(stream, self.url, self.file)
 

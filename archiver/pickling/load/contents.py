@@ -5,14 +5,12 @@ from __future__ import annotations
 import io
 import sys
 import threading
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, suppress
-from functools import cached_property, partial
+from contextlib import closing
+from functools import cached_property
 from typing import IO, Any, NamedTuple
 
 from archiver import limits
-from archiver.arguments import whole_number
 from archiver.checks import RESTORE, malformed, require
 from archiver.container.encryption import envelope
 from archiver.container.encryption.keys import (
@@ -39,10 +37,10 @@ from archiver.errors import (
     storage_errors,
 )
 from archiver.pickling.formats.pickle_files import PickleFile
+from archiver.pickling.parse import object_limit
 from archiver.pickling.parse.nesting import TooDeepError
 from archiver.pickling.parse.parser import Parser
-from archiver.pickling.parse.screening import screened
-from archiver.pickling.parse.tally import most_objects, tally_of
+from archiver.pickling.parse.tally import is_too_short, tally_of
 from archiver.runtime.gc_pause import gc_paused
 from archiver.storage import StorageOptions
 from archiver.storage.base import Buffer, Location
@@ -67,9 +65,9 @@ class Contents:
         decrypt_with: DecryptWith = None,
         max_objects: int | None = None,
     ) -> None:
-        if max_objects is not None:
-            max_objects = whole_number("max_objects", max_objects, 1)
-        self._max_objects = max_objects
+        self.max_objects = object_limit.chosen_limit(max_objects)
+        self.is_trusted = False
+        """Whether the caller has trusted everything in it. Its objects are then not counted."""
         keys = identities(decrypt_with)
         self.signed_by = public_keys(signed_by)
         """Whoever opens the archive again passes these on. They can be pickled."""
@@ -111,9 +109,8 @@ class Contents:
     def __getstate__(self) -> dict[str, object]:
         """A copy is closed, and only describes the archive. That is all that an outline needs."""
         absent = dict.fromkeys(("plain", "reader", "signed_by", "_first"))
-        kept = {
-            name: vars(self)[name] for name in ("url", "is_nested", "_metadata", "_max_objects")
-        }
+        names = ("url", "is_nested", "is_trusted", "max_objects", "_metadata")
+        kept = {name: vars(self)[name] for name in names}
         kept |= {"stored_size": self.stored_size, "stream_size": self.stream_size}
         kept["_manifest"] = self._manifest and envelope.without_keys(self._manifest)
         return {**absent, **kept, "files": {}, "_closed": True}
@@ -189,9 +186,26 @@ class Contents:
     def stream(self) -> IO[bytes]:
         """Return the verified stream, at its start, with a position of its own."""
         self.check_open()
-        stream = self.plain.stream() if self.plain else io.BytesIO(self._stream_bytes)
-        tally_of(stream).start(self.url, self.most_objects, self.stream_size)
+        stream = self._uncounted_stream()
+        if not self.is_trusted:
+            to_count = 0 if self._is_within_limit else self.stream_size
+            tally_of(stream).start(self.url, self._most_objects, to_count)
         return stream
+
+    def _uncounted_stream(self) -> IO[bytes]:
+        return self.plain.stream() if self.plain else io.BytesIO(self._stream_bytes)
+
+    @cached_property
+    def _is_within_limit(self) -> bool:
+        """Whether the stream is known to make few enough objects. Raises if it makes too many."""
+        if is_too_short(self.stream_size, self._most_objects):
+            return True
+        if self.plain and not self.plain.has_only_pickles:
+            return False
+        with storage_errors(self.url, "read the archive"):
+            return object_limit.check_ahead(
+                self._uncounted_stream(), self.url, self._most_objects, is_plain=bool(self.plain)
+            )
 
     @cached_property
     def stream_size(self) -> int:
@@ -208,14 +222,14 @@ class Contents:
         return self._file_size if self._file_size < sys.maxsize else self.stream_size
 
     @property
-    def most_objects(self) -> int:
-        return most_objects(self._max_objects, self.stored_size)
+    def _most_objects(self) -> int:
+        return self.max_objects or object_limit.default_limit(self.stored_size)
 
     @property
     def most_copies(self) -> int:
         """The limit on the objects that rules make by copying parts of the stream."""
-        in_line = min(2 * self.stream_size, 64 * self.stored_size + self.stream_size // 32)
-        return most_objects(self._max_objects, 0) + in_line
+        in_proportion = limits.OBJECTS.most + 4 * self.stream_size
+        return self.max_objects or min(self._most_objects, in_proportion)
 
     def parser(self, stream: IO[bytes]) -> Parser:
         with storage_errors(self.url, "read the archive"):
@@ -225,12 +239,7 @@ class Contents:
     def has_separate_memos(self) -> bool:
         """Whether the dumps come from separate calls of `pickle.dump`."""
         with storage_errors(self.url, "read the archive"):
-            if self.plain is None:
-                return False
-            if (tally := tally_of(stream := self.stream())).share:
-                with suppress(ValueError):  # Count them first, since the search below is slow.
-                    deque(iter(partial(screened(stream, tally).read1, 1 << 16), b""), 0)  # type: ignore[attr-defined]
-            return self.plain.has_separate_memos()
+            return self.plain is not None and self.plain.has_separate_memos()
 
     def is_ordinary_pickle(self) -> bool:
         return self.plain is not None and self.plain.is_ordinary()

@@ -26,6 +26,8 @@ _VALUE_LEVELS = 10
 _LEVELS = {slice: 1, deque: _VALUE_LEVELS, defaultdict: _VALUE_LEVELS}
 _SHORT_RUN = _VALUE_LEVELS if sys.version_info[:2] == (3, 13) else 200
 """Python 3.13 has up to 10,000 lists on the stack while it frees them, and other versions 50."""
+_FREE_PER_INSTANCE = min(50, _SHORT_RUN)
+"""No rule takes values out of an instance, so a few levels under each one need not be counted."""
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque, slice)
 
 
@@ -188,6 +190,8 @@ class Depth:
                     return depth
                 if on_path.pop(key) and depth > _SHORT_RUN:
                     self._late += depth
+                if not isinstance(self.held[key], _CONTAINERS):
+                    depth = max(depth - _FREE_PER_INSTANCE, 0)
                 found = depths[key] = depth
                 key, items, depth = path.pop()
                 depth = max(depth, found)

@@ -109,7 +109,9 @@ class Building:
             self.loader.load_nested = partial(_load_nested, self._url, options.for_nested())
         self._tally = Tally()
         if self.loader.restricted:
-            self._tally.start(self._url, contents.most_copies, 0)
+            self._tally.start(self._url, contents.most_copies)
+        else:
+            contents.is_trusted = True
         self.begin_memo()
 
     def begin_memo(self) -> None:

@@ -5,18 +5,15 @@ An object is some 64 bytes of memory. A reference counts for less than one, and 
 
 from __future__ import annotations
 
-import os
 import pickle
 import pickletools
 from typing import IO
 
 from archiver import limits
-from archiver.errors import RefusedError, UsageError
+from archiver.errors import RefusedError
 
-VARIABLE = "ARCHIVER_MAX_OBJECTS"
 OBJECT_BYTES = 64
-CLASS_BYTES = 2048
-_PER_STORED_BYTE = 64
+CLASS_BYTES = 4096
 _UNIT_BYTES = 8
 _MOST_PER_BYTE = 384
 """About the most memory that one byte of a stream can make. A short stream is not counted."""
@@ -37,18 +34,14 @@ _UNITS = {
 _TABLE = bytes(_UNITS.get(code, 0) for code in range(256))
 
 
-def most_objects(given: int | None, stored_size: int) -> int:
-    """Return the limit for a stream that takes `stored_size` bytes in its file."""
-    if given is None and (text := os.environ.get(VARIABLE)):
-        if not text.isdecimal():
-            raise UsageError(f"${VARIABLE} must be a whole number, such as 100000000.")
-        given = int(text)
-    return (limits.OBJECTS.most if given is None else given) + _PER_STORED_BYTE * stored_size
-
-
 def bytes_for(opcodes: bytes) -> int:
     """Return the memory for some opcodes. If their arguments are left in, it is an upper bound."""
     return _UNIT_BYTES * sum(opcodes.translate(_TABLE))
+
+
+def is_too_short(stream_size: int, most: int) -> bool:
+    """Whether a stream of this size makes at most `most` objects, whatever its opcodes are."""
+    return stream_size * _MOST_PER_BYTE <= most * OBJECT_BYTES
 
 
 class Tally:
@@ -59,14 +52,11 @@ class Tally:
         self.share = 0
         """The memory that each byte of the stream may take. 0 if the stream need not be counted."""
 
-    def start(self, url: str, most: int, stream_size: int) -> None:
+    def start(self, url: str, most: int, stream_size: int = 0) -> None:
+        """Set the limit. Opcodes are counted only if `stream_size` bytes of them could pass it."""
         self._url, self._most = url, most
-        share = most * OBJECT_BYTES // max(stream_size, 1)
-        self.share = max(share, 1) if share < _MOST_PER_BYTE else 0
-
-    def allows(self, stream: bytes) -> bool:
-        """A quick test of a whole stream, which may say no to one that is within the limit."""
-        return not self.share or bytes_for(stream) <= self._most * OBJECT_BYTES
+        is_short = is_too_short(stream_size, most)
+        self.share = 0 if is_short else max(most * OBJECT_BYTES // stream_size, 1)
 
     def add(self, size: int) -> None:
         self._bytes += size

@@ -97,7 +97,7 @@ class Planner:
             views=saver.views,
         )
         stream = StorePlan("stream", {}, len(data), cut(data, is_private=True), True)
-        return Snapshot(stores, stream, content)
+        return Snapshot(stores, stream, content, data)
 
     def close(self) -> None:
         """Drop every reference to the objects now, without waiting for the garbage collector."""

@@ -10,6 +10,7 @@ from archiver.container.format.records import Content
 from archiver.container.write.plans import StorePlan
 from archiver.container.write.unordered import Plan
 from archiver.container.write.writer import ArchiveWriter
+from archiver.pickling.parse.object_limit import warn_if_refused
 from archiver.pickling.save.host_copy import HostCopy
 from archiver.runtime.gc_pause import transferring
 
@@ -22,6 +23,8 @@ class Snapshot:
     """These refer to the object's own memory, unless the snapshot is detached."""
     stream: StorePlan
     content: Content
+    opcodes: bytearray
+    """The bytes of `stream`."""
 
     def detach(self, memory: HostCopy) -> Snapshot:
         """Copy the bulk data aside, so that the object may change while it is being written."""
@@ -32,4 +35,6 @@ class Snapshot:
         """Write and commit, or else abort. `fields` are optional ones of `Content`."""
         time = f"{created or datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%S.%fZ}"
         with transferring([plan.size for plan in self.stores]):
-            writer.commit(self.stores, self.stream, replace(self.content, created=time, **fields))
+            content = replace(self.content, created=time, **fields)
+            stream = writer.commit(self.stores, self.stream, content)
+        warn_if_refused(self.opcodes, stream.stored_nbytes, writer.url)
