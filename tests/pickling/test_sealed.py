@@ -167,6 +167,16 @@ def test_no_rule_of_a_value_takes_a_tuple():
                 assert not on_both_paths(forged(stream.replace(raw, b")"), like=value))[1]
 
 
+BESIDE_ATOMS = [
+    b"K\1\x86\x94",
+    b"K\1MK\1\x87\x94",
+    b"C\2K\1\x94\x86\x94",
+    b"C\0\x94K\1\x87\x94",
+    b"K\1K\1\x86\x94\x86\x94",
+]
+"""Each puts the top of the stack in a tuple. A tuple of atoms alone is not measured."""
+
+
 def too_deep():
     record = script_class()(1)
     definition, skipped = opcodes(record), named("a.b")
@@ -180,6 +190,7 @@ def too_deep():
     streams = [
         forged(b"})" + b"\x85\x94" * 200_000 + b"Ns"),
         forged(b"})" + b"\x85" * 200_000 + b"Ns"),
+        *(forged(b"})" + each * 11_000 + b"Ns") for each in BESIDE_ATOMS),
         forged(definition + b"0)\x940" + in_calls + b"}" + get(first + 11_000) + b"Ns", record),
         forged(default_dict + b"h\0)RN" * 5_000 + b"N" + b"s" * 5_000),
     ]
@@ -187,7 +198,7 @@ def too_deep():
 
 
 def test_the_limits_on_depth_hold():
-    assert expendable.run(too_deep) == ["RefusedError"] * 4
+    assert expendable.run(too_deep) == ["RefusedError"] * (4 + len(BESIDE_ATOMS))
 
 
 def test_a_key_that_repeats_its_parts_is_not_hashed():

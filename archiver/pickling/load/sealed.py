@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import copyreg
 import io
-import itertools
 import pickle
 import sys
 import uuid
@@ -42,7 +41,6 @@ VALUES = frozenset(
 """Their rules take no container, and make a value that no opcode but BUILD can change."""
 _HOLDERS = frozenset({"argparse.Namespace", "collections.OrderedDict", "types.SimpleNamespace"})
 _FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (dict, float, int, list, set, str)}
-_TUPLES = itertools.repeat(tuple)
 _DATA = IMMUTABLE | CONTAINERS
 _MOST_DEFAULT_DICTS = 16
 """CPython frees these by recursion, so a long chain of them must not even be made."""
@@ -198,16 +196,7 @@ class _Attempt:
             return stand_in
         if not stand_ins.is_plain_class(cls):
             return None
-        blanks: list[Any] = []
-        keep, new = blanks.append, object.__new__
-
-        def new_blank(stand_in: type) -> Any:
-            blank: Any = new(stand_in)
-            keep(blank)
-            return blank
-
-        hashing: dict[str, Any] = {} if stand_ins.hashes_by_identity(cls) else {"__hash__": None}
-        stand_in = self._stand_ins.add(new=new_blank, **hashing)
+        stand_in, blanks = self._stand_ins.add_with_blanks(stand_ins.hashes_by_identity(cls))
         self._blanks[id(stand_in)] = cls, blanks
         return stand_in
 
@@ -242,8 +231,11 @@ class _Attempt:
             if fields != cls._fields:
                 raise Irregular
             self._fields[cls] = fields
-        if len(items) != len(fields) or True in map(isinstance, items, _TUPLES):
+        if len(items) != len(fields):
             raise Irregular
+        for item in items:
+            if isinstance(item, tuple):
+                raise Irregular
         return tuple.__new__(cls, items)
 
     def _default_dict(self, *factory: Any) -> Any:
@@ -284,20 +276,20 @@ class _Attempt:
         if (nothing := self._nothing) is not None:
             states = [state for obj, state in zip(objects, states) if obj is not nothing]
             objects = [obj for obj in objects if obj is not nothing]
-        are_dicts = {dict}.issuperset(map(type, states)) and stand_ins.are_unshared(states)
-        if not are_dicts or len(set(map(id, objects))) < len(objects):
+        if not ({dict}.issuperset(map(type, states)) and stand_ins.are_unshared(states)):
             raise Irregular
-        blanks, intern, others = self._blanks, sys.intern, []
+        blanks, intern, others = self._blanks, sys.intern, {}
         for obj, state in zip(objects, states):
             if id(type(obj)) in blanks:
-                attributes = obj.__dict__
+                if attributes := obj.__dict__:
+                    raise Irregular
                 for name in state:
                     attributes[intern(name)] = state[name]
-            elif type(obj) in self._setters:
-                others.append((obj, state))
+            elif type(obj) in self._setters and id(obj) not in others:
+                others[id(obj)] = obj, state
             else:
                 raise Irregular
-        return others
+        return [*others.values()]
 
     # The definitions of a script's classes, which are skipped where the classes are known
 

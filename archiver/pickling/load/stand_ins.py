@@ -5,7 +5,10 @@ from __future__ import annotations
 import enum
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from archiver.pickling.load.classes import built_in_base
@@ -14,6 +17,7 @@ from archiver.pickling.parse.recording import irregular
 set_class: Callable[[Any, type], None] = vars(object)["__class__"].__set__
 """Like assigning to `__class__`, but no `__setattr__` sees it."""
 
+_BATCH = 256
 _INSTANCE_HOOKS = ("__setstate__", "__getattr__", "__del__")
 _MEMBER_HOOKS = frozenset(
     {"__hash__", "__eq__", "__bool__", "__call__", "__getattr__", "__getattribute__"}
@@ -40,6 +44,23 @@ class StandIns:
         members |= {"__new__": staticmethod(new), "__setattr__": irregular}
         self._made.append(type("StandIn", (type,), of_class)("StandIn", (), members))
         return self._made[-1]
+
+    def add_with_blanks(self, is_hashable: bool) -> tuple[type, list[Any]]:
+        """Return a class for NEWOBJ, and a list that will hold all of its instances.
+
+        The instances are made in batches, so that NEWOBJ is only a call of `next(supply, cls)`.
+        """
+        blanks: list[Any] = []
+
+        def batch() -> list[Any]:
+            more = [*map(object.__new__, [cls()] * min(len(blanks) + 1, _BATCH))]
+            blanks.extend(more)
+            return more
+
+        supply = chain.from_iterable(iter(batch, None))
+        members: dict[str, Any] = {} if is_hashable else {"__hash__": None}
+        cls: Any = weakref.ref(self.add(new=partial(next, supply), **members))
+        return cls(), blanks
 
     def are_unused(self) -> bool:
         """Whether nothing else refers to a stand-in. Each instance refers to its class."""

@@ -1,8 +1,9 @@
 """Rewrite a dump's opcodes for the sealed load, with no Python call for each opcode.
 
 Invariant: the C unpickler gets only opcodes that our own pickler writes, and never BUILD. In place
-of a BUILD, it passes None, the state and the object to `persistent_load`, which only notes them. It
-does the same with each tuple, unless that is the arguments of a call.
+of a BUILD, it passes `(object, state)` to `persistent_load`, which only notes them. Each new tuple
+is passed as `(tuple,)` to be measured, unless it is the arguments of a call, or the opcodes just
+before it show that it holds no tuple. `persistent_load` returns the first item.
 """
 
 from __future__ import annotations
@@ -28,12 +29,19 @@ _BARE = b"".join(
         EMPTY_SET APPEND APPENDS SETITEM SETITEMS ADDITEMS FROZENSET MEMOIZE STACK_GLOBAL REDUCE
         NEWOBJ""".split()  # noqa: SIM905
 )
-_ANY_NUMBER = b"*+" if sys.version_info >= (3, 11, 5) else b"*"
+_NUMBERS = (
+    pickle.BININT1 + b".",
+    pickle.BININT2 + b"..",
+    pickle.BINFLOAT + b"........",
+    pickle.BININT + b"....",
+)
+_SHORT_TUPLES = pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_REPEATED = b"*+" if sys.version_info >= (3, 11, 5) else b"*"
 """The first is faster, since it keeps nothing to backtrack to. Earlier versions get it wrong."""
-_NOTE_TOP = pickle.DUP + pickle.BINPERSID + pickle.POP
+_NOTE_TOP = pickle.TUPLE1 + pickle.BINPERSID
 _REWRITTEN = {
     b"": b"",
-    pickle.BUILD: pickle.NONE + 2 * (pickle.BINPERSID + pickle.POP) + _NOTE_TOP,
+    pickle.BUILD: pickle.TUPLE2 + pickle.BINPERSID,
     **{(made := bytes([code]) + pickle.MEMOIZE): made + _NOTE_TOP for code in TUPLE_OPCODES},
 }
 
@@ -57,17 +65,26 @@ def _splitter() -> Callable[[bytes], list[bytes]]:
     def any_of(*codes: bytes) -> bytes:
         return b"[%s]" % re.escape(b"".join(codes))
 
-    sizes = b"|".join(rb"\x%02x.{%d}" % (size, size) for size in range(128))
+    def either(*patterns: bytes) -> bytes:
+        return b"(?:%s)" % b"|".join(patterns)
+
+    def after_atoms(count: int) -> bytes:
+        """Match any more numbers, up to three atoms in all, and a tuple of nothing but those."""
+        more = (number + after_atoms(count + 1) for number in _NUMBERS if count < 3)
+        return either(any_of(_SHORT_TUPLES[:count]) + pickle.MEMOIZE, *more, b"")
+
+    string = any_of(pickle.SHORT_BINUNICODE, pickle.SHORT_BINBYTES, pickle.LONG1)
+    string += either(*(rb"\x%02x.{%d}" % (size, size) for size in range(128)))
+    call = any_of(TUPLE_OPCODES) + pickle.MEMOIZE + b"?" + pickle.REDUCE
     with_argument = [
-        any_of(pickle.BINGET, pickle.BININT1) + b".",
-        any_of(pickle.SHORT_BINUNICODE, pickle.SHORT_BINBYTES, pickle.LONG1) + b"(?:%s)" % sizes,
-        pickle.BININT2 + b"..",
-        pickle.BINFLOAT + b"........",
-        any_of(pickle.BININT, pickle.LONG_BINGET) + b"....",
-        any_of(TUPLE_OPCODES) + pickle.MEMOIZE + b"?" + pickle.REDUCE,
+        pickle.BINGET + b".",
+        string + either(pickle.MEMOIZE + call, pickle.MEMOIZE + after_atoms(1), b""),
+        call,
+        *(number + after_atoms(1) for number in _NUMBERS),
+        pickle.LONG_BINGET + b"....",
     ]
-    bare = any_of(_BARE) + _ANY_NUMBER
-    run = b"%s(?:%s)%s" % (bare, b"|".join(each + bare for each in with_argument), _ANY_NUMBER)
+    bare = any_of(_BARE) + _REPEATED
+    run = b"%s(?:%s)%s" % (bare, b"|".join(each + bare for each in with_argument), _REPEATED)
     end = b"%s|%s%s|.*" % (pickle.BUILD, any_of(TUPLE_OPCODES), pickle.MEMOIZE)
     return re.compile(b"(%s)(%s)" % (run, end), re.DOTALL).split
 
@@ -82,23 +99,24 @@ class Notes:
     """Keeps each object that is to get a state, and measures each tuple before it can be hashed."""
 
     def __init__(self) -> None:
-        self._objects: list[Any] = []
-        self._states: list[Any] = []
+        self._builds: list[Any] = []
+        """Each object that is to get a state, followed by that state."""
         self._nesting = Nesting(_MOST_LEVELS, on_slow=irregular)
         self._most_hidden = 1
         """The most items that a tuple which was not noted can hold, at any depth."""
 
-    def taker(self) -> Callable[[Any], None]:
+    def taker(self) -> Callable[[Any], Any]:
         """Return the unpickler's `persistent_load`. A generator is quicker than a function."""
         next(taking := self._take())
         return taking.send
 
-    def _take(self) -> Generator[None, Any, None]:
-        states, objects, nesting = self._states, self._objects, self._nesting
+    def _take(self) -> Generator[Any, Any, None]:
+        builds, nesting, value = self._builds, self._nesting, None
         while True:
-            if (value := (yield)) is None:
-                states.append((yield))
-                objects.append((yield))
+            noted = yield value
+            value = noted[0]
+            if len(noted) == 2:
+                builds += noted
                 continue
             for item in value:
                 if type(item) is tuple:
@@ -120,9 +138,8 @@ class Notes:
 
     def finish(self) -> tuple[list[Any], list[Any]]:
         """Return the objects that are to get a state, and their states. Forget all else."""
-        found = self._objects, self._states
-        self._objects, self._states, self._nesting = [], [], Nesting()
-        return found
+        builds, self._builds, self._nesting = self._builds, [], Nesting()
+        return builds[::2], builds[1::2]
 
 
 class Recording(io.RawIOBase):
