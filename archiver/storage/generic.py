@@ -121,13 +121,23 @@ class GenericStorage(RenamingStorage):
     """The name of the fsspec class that a subclass is written for."""
 
     def __init__(self, system: Any, url: str, path: str, secrets: Sequence[str]) -> None:
-        self._system, self._secrets = system, secrets
+        self._systems, self._secrets = {os.getpid(): system}, secrets
+        """By process. A child keeps its parent's, since freeing it could close the connection."""
         self._url, self._path = shown_url(url).rstrip("/"), path
         self._retries = Retries()
         self._scheme = url.partition("://")[0]
         self._is_object_store = self._scheme in _OBJECT_STORES
         self.shared = self._scheme != "memory"
         self._moves = self._is_object_store or type(system).mv is not fsspec.AbstractFileSystem.mv
+
+    @property
+    def _system(self) -> Any:
+        """The file system of this process. Connections and event loops do not survive a fork."""
+        if (process := os.getpid()) not in self._systems:
+            assert self.reopen is not None
+            reopened: Any = self.reopen()
+            self._systems.setdefault(process, reopened._system)
+        return self._systems[process]
 
     def url(self, path: str) -> str:
         if path.startswith(self._path):
@@ -210,8 +220,8 @@ class GenericStorage(RenamingStorage):
         )
 
     def read_range(self, path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        end = offset + sum(map(len, buffers))
-        scatter(self._range(path, offset, end), buffers)
+        data = self._range(path, offset, offset + sum(map(len, buffers)))
+        scatter(data, offset, buffers, lambda: self.open(path).size())
 
     def _range(self, path: str, start: int, end: int) -> bytes:
         return self._call("cat_file", path, start=start, end=end)
@@ -304,11 +314,18 @@ class GenericStorage(RenamingStorage):
         self._call("rmdir", path)
 
 
-def scatter(data: bytes, buffers: Sequence[memoryview]) -> None:
-    """Copy the reply to a range request into its buffers."""
-    rest = memoryview(data)
-    if len(rest) != sum(map(len, buffers)):
-        raise EOFError
+def scatter(
+    data: bytes, offset: int, buffers: Sequence[memoryview], file_size: Callable[[], int]
+) -> None:
+    """Copy the reply to a range request into its buffers.
+
+    EOFError means that an archive is damaged, so it is raised only if the file really is too short.
+    """
+    rest, size = memoryview(data), sum(map(len, buffers))
+    if len(rest) != size:
+        if file_size() < offset + size:
+            raise EOFError
+        raise OSError(f"the server, or a gateway, sent {len(rest):,} bytes in place of {size:,}")
     for buffer in buffers:
         buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
 

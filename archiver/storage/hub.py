@@ -8,6 +8,7 @@ or a missing file, so that a caller who polls sees new commits.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from archiver.storage import generic
@@ -31,10 +32,23 @@ class HubStorage(generic.GenericStorage):
             return super().open(path)
         return _PinnedSource(self, self._retry(lambda: self._pinned(path)))
 
+    def _resolved(self, path: str) -> Any:
+        """Return a path's repository and revision. If they are missing, that is an error.
+
+        The library calls them missing after any 401 too, and caches that answer.
+        """
+        with suppress(FileNotFoundError):
+            return self._system.resolve_path(path)
+        self._system.invalidate_cache()
+        try:
+            return self._system.resolve_path(path)
+        except FileNotFoundError:
+            raise self._no_such("repository or revision at", self._path) from None
+
     def _pinned(self, path: str) -> str:
         from huggingface_hub import HfApi
 
-        found = self._system.resolve_path(path)
+        found = self._resolved(path)
         if (commit := self._commit) is None:
             api = HfApi(endpoint=self._system.endpoint, token=self._system.token)
             about = api.repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision)
@@ -44,8 +58,13 @@ class HubStorage(generic.GenericStorage):
 
     def cached(self, method: str, pinned: str, **options: Any) -> Any:
         """Call the library without clearing its caches: nothing changes within a commit."""
+
+        def call() -> Any:
+            self._resolved(pinned)
+            return getattr(self._system, method)(pinned, **options)
+
         try:
-            return self._retry(lambda: getattr(self._system, method)(pinned, **options))
+            return self._retry(call)
         except FileNotFoundError:
             self._commit = None
             raise
@@ -53,15 +72,17 @@ class HubStorage(generic.GenericStorage):
     def _range(self, path: str, start: int, end: int) -> bytes:
         return self._call("cat_file", path, start=start, end=end, **_NO_READ_AHEAD)
 
+    def _attempt(self, method: str, path: str, **options: Any) -> Any:
+        with self._calling():
+            self._system.invalidate_cache()
+            self._resolved(path)
+            return getattr(self._system, method)(path, **options)
+
     def entries(self, folder: str) -> dict[str, int | None]:
         self._commit = None
         return super().entries(folder)
 
     def _is_absent(self, folder: str) -> bool:
-        try:
-            self._call("resolve_path", folder)
-        except FileNotFoundError:
-            raise self._no_such("repository or revision at", self._path) from None
         return True
 
     def once(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -90,4 +111,5 @@ class _PinnedSource(Source):
     def read_into(self, offset: int, buffers: Sequence[memoryview]) -> None:
         if (end := offset + sum(map(len, buffers))) > offset:
             span = {"start": offset, "end": end, **_NO_READ_AHEAD}
-            generic.scatter(self._storage.cached("cat_file", self._pinned, **span), buffers)
+            data = self._storage.cached("cat_file", self._pinned, **span)
+            generic.scatter(data, offset, buffers, self.size)

@@ -85,3 +85,17 @@ def test_the_folder_of_a_pruned_step_is_removed(azure):
         azure.client.upload_blob(azure.prefix + folder, b"", metadata={"hdi_isfolder": "true"})
     checkpoints.save(2, 2)
     assert {name.split("/")[1] for name in azure.files()} == {"step-00000002"}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_goes_on_with_its_parents_checkpoints(azure):
+    def restore():
+        assert checkpoints.restore() == (1, "state")
+
+    (checkpoints := archiver.Checkpoints(azure.url("run"))).save(1, "state")
+    child = backends.Backend.processes.Process(target=restore, daemon=True)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    restore()

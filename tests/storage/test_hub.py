@@ -41,6 +41,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.calls += path.startswith("/api/")
+        if fault := hub.fault(path):
+            return self.reply(*fault)
         found = re.fullmatch(r"(?:/api/models)?/me/model(?:/(\w+)/(\w+)/?(.*))?", path)
         if not found:
             return self.reply(404, code="RepoNotFound")
@@ -73,7 +75,8 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    from huggingface_hub import constants
+    """The client can reach nothing but the stand-in: not by a proxy, nor by an open connection."""
+    from huggingface_hub import close_session, constants
 
     def only_loopback(host, *arguments, real=socket.getaddrinfo, **options):
         assert host == "127.0.0.1", f"the client was about to leave for {host}"
@@ -81,6 +84,8 @@ def hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # It has sockets of its own.
+    close_session()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -89,11 +94,12 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         server.commits, server.calls, server.sent = [tmp_path / "0"], 0, 0
-        server.after_read = lambda: None
+        server.after_read, server.fault = lambda: None, lambda path: None
         server.options = {"storage_options": {"endpoint": endpoint, "token": False}}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+        close_session()
 
 
 def test_a_read_is_of_one_commit_and_takes_few_calls(hub, tmp_path):
@@ -126,3 +132,19 @@ def test_a_reader_of_checkpoints_sees_a_push(hub, tmp_path):
     assert archiver.Checkpoints("hf://me/model/other", **hub.options).restore() is None
     with pytest.raises(StorageError, match="no repository"):
         archiver.Checkpoints("hf://me/misspelt/run", **hub.options).restore()
+
+
+def test_a_failure_is_not_taken_for_a_missing_or_damaged_step(hub, tmp_path):
+    def restored(word, reply, times):
+        replies = [reply] * times
+        hub.fault = lambda path: replies.pop() if replies and re.search(word, path) else None
+        return archiver.Checkpoints("hf://me/model/run", **hub.options).restore()
+
+    for number in (1, 2):
+        archiver.Checkpoints(tmp_path / "0/run", durable=False).save(number, number)
+    for word in ("2/manifest.json", "2/w-"):
+        with pytest.raises(StorageError, match="a gateway"):
+            restored(f"resolve.*{word}", (200, b"<html>Wait</html>"), 99)
+    with pytest.raises(StorageError, match="no repository"):
+        restored("revision/0", (401, b"{}", "RepoNotFound"), 99)
+    assert restored("revision/0", (401, b"{}", "RepoNotFound"), 1) == (2, 2)

@@ -1,17 +1,22 @@
 """`sftp://`, against paramiko's own server on loopback."""
 
+import itertools
 import os
 import socket
 import threading
 from contextlib import suppress
 from types import SimpleNamespace
 
+import numpy as np
 import paramiko
 import pytest
 from fsspec.implementations.sftp import SFTPFileSystem
 
 import archiver
 from archiver.errors import StorageError
+from archiver.storage import locate, retries
+from tests import backends
+from tests.helpers import MIB
 
 LOGIN = {"username": "me", "password": "secret", "look_for_keys": False, "allow_agent": False}
 OPTIONS = {"storage_options": LOGIN}
@@ -36,19 +41,22 @@ class Login(paramiko.ServerInterface):
     def check_auth_password(self, username, password):
         return paramiko.AUTH_SUCCESSFUL
 
+    check_auth_publickey = check_auth_password
+
     def check_channel_request(self, kind, number):
         return paramiko.OPEN_SUCCEEDED
 
 
 @pytest.fixture
 def server(tmp_path):
-    """`before(operation, path)` is called ahead of each listing and each write."""
+    """`before(operation, path)` is called ahead of each listing and write. True fails a write."""
     state = SimpleNamespace(transports=[], before=lambda operation, path: None)
     state.hang_up = lambda: state.transports[-1].close()
 
     class Handle(paramiko.SFTPHandle):
         def write(self, offset, data):
-            state.before("write", self.path)
+            if state.before("write", self.path):
+                return paramiko.SFTP_FAILURE
             return super().write(offset, data) if state.transports[-1].active else 4
 
     def open_file(path, flags, attributes):
@@ -115,3 +123,68 @@ def test_a_connection_that_is_lost_in_a_write_commits_nothing(server):
     with pytest.raises(StorageError):
         archiver.dump("new", url, **OPTIONS)
     assert archiver.load(url, **OPTIONS) == "old"
+
+
+def test_a_write_that_the_server_refuses_commits_nothing(server):
+    """As on a disk that is full for a moment. Later writes give the file its full length."""
+    archiver.dump("old", url := f"{server.url}/a.zip", **OPTIONS)
+    writes = itertools.count()
+    server.before = lambda operation, path: operation == "write" and next(writes) == 4
+    with pytest.raises(StorageError):
+        archiver.dump(np.ones(MIB, "u1"), url, **OPTIONS)
+    assert archiver.load(url, **OPTIONS) == "old"
+
+
+@pytest.mark.timeout(60)
+def test_files_that_are_written_in_turns_do_not_wait_for_each_others_replies(server, tmp_path):
+    storage, root = locate(server.url, LOGIN)
+    first, second = (storage.create(f"{root}/{name}", None) for name in "ab")
+    for sink in (first, second, first):
+        sink.write(bytes(3 * MIB))
+        assert storage.kind(root) == "folder"
+    for sink in (first, second):
+        sink.finish()
+    assert storage.entries(root) == {"a": 6 * MIB, "b": 3 * MIB}
+
+
+@pytest.mark.timeout(60)
+def test_a_server_that_falls_silent_gets_a_new_connection(server, monkeypatch):
+    def stall(operation, path):
+        server.before = lambda *_: None
+        done.wait()
+
+    checkpoints, done = archiver.Checkpoints(f"{server.url}/run", **OPTIONS), threading.Event()
+    checkpoints.save(1, "state")
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 1)
+    server.before = stall
+    try:
+        assert checkpoints.restore() == (1, "state") and len(server.transports) > 1
+    finally:
+        done.set()
+
+
+def test_a_key_file_that_has_gone_is_not_a_fresh_start(server, tmp_path):
+    paramiko.ECDSAKey.generate().write_private_key_file(key := str(tmp_path / "key"))
+    login = {**LOGIN, "password": None, "key_filename": key}
+    checkpoints = archiver.Checkpoints(f"{server.url}/run", storage_options=login)
+    checkpoints.save(1, "state")
+    os.remove(key)
+    server.hang_up()
+    with pytest.raises(StorageError, match="cannot connect again"):
+        checkpoints.restore()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_has_its_own_connection(server):
+    def read():
+        assert storage.read(path, 10).data == b"text"
+
+    storage, path = locate(f"{server.url}/file", LOGIN)
+    storage.create(path, 4).write_whole(b"text")
+    child = backends.Backend.processes.Process(target=read, daemon=True)
+    child.start()
+    child.join(15)
+    child.kill()
+    assert child.exitcode == 0
+    read()
+    assert len(server.transports) == 2
