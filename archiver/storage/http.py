@@ -23,6 +23,7 @@ from archiver.storage.base import (
     check_option_names,
     shown_url,
 )
+from archiver.storage.pacing import pace_pools
 from archiver.storage.ranges import Body, RangedSource
 from archiver.storage.retries import Retries, TransientError, no_answer
 
@@ -57,11 +58,13 @@ def _login(url: str, header: str) -> dict[str, str]:
 
 @lru_cache(8)
 def _pool(proxy: str | None, process: int) -> urllib3.PoolManager:
-    if not proxy:
-        return urllib3.PoolManager(maxsize=HttpStorage.threads)
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    login = _login(proxy, "proxy_basic_auth")
-    return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=HttpStorage.threads)
+    manager = urllib3.PoolManager(maxsize=HttpStorage.threads)
+    if proxy:
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        login = _login(proxy, "proxy_basic_auth")
+        manager = urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=HttpStorage.threads)
+    pace_pools(manager)
+    return manager
 
 
 class HttpStorage(Storage):
@@ -91,8 +94,8 @@ class HttpStorage(Storage):
 
     def _read_only(self, *arguments: Any, **options: Any) -> NoReturn:
         raise UsageError(
-            f"{self._url}: an HTTP URL can only be read. Write to the store's own URL, such as "
-            "s3://bucket/key."
+            f"{self._url}: an HTTP URL can only be read, not written or listed. Use the store's "
+            "own URL, such as s3://bucket/key."
         )
 
     kind = create = replace = delete = _read_only

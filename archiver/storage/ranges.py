@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import http.client
 import re
-import socket
-import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +12,8 @@ from typing import Any, TypeVar
 import urllib3
 
 from archiver.errors import StorageError
-from archiver.storage import retries
 from archiver.storage.base import Source, WholeFile, replaced_error
+from archiver.storage.pacing import pace
 from archiver.storage.retries import TransientError, no_answer
 
 T = TypeVar("T")
@@ -35,10 +33,7 @@ class Body:
         # urllib3's own `readinto` reads into a new buffer, then copies.
         inner = getattr(response, "_fp", None)
         self._file = inner if isinstance(inner, http.client.HTTPResponse) else response
-        # A read returns only when its buffer is full, so the pace is checked below it.
-        self._socket = getattr(getattr(inner, "fp", None), "raw", None)
-        if isinstance(self._socket, socket.SocketIO):
-            vars(self._socket)["readinto"] = _paced(self._socket.readinto)
+        pace(inner)
 
     def fill(self, buffers: Sequence[memoryview]) -> None:
         size = sum(map(len, buffers))
@@ -76,27 +71,9 @@ class Body:
         return bytes(data)
 
     def close(self) -> None:
-        if isinstance(self._socket, socket.SocketIO):
-            vars(self._socket).pop("readinto", None)
         if not self._file.isclosed():  # With bytes unread, the connection cannot be used again.
             self._response.close()
         self._response.release_conn()
-
-
-def _paced(read_into: Callable[[Any], int | None]) -> Callable[[Any], int | None]:
-    waited, received = 0.0, 0
-
-    def read(buffer: Any) -> int | None:
-        nonlocal waited, received
-        if waited > retries.SILENCE_SECONDS:
-            raise TransientError("its reply came too slowly")
-        start, count = time.monotonic(), read_into(buffer)
-        waited, received = waited + time.monotonic() - start, received + (count or 0)
-        if received >= retries.LEAST_BYTES:
-            waited, received = 0.0, 0
-        return count
-
-    return read
 
 
 @contextmanager
@@ -145,7 +122,8 @@ class RangedSource(Source):
         """Return where the reply starts in the file, and the file's length."""
         if match := _CONTENT_RANGE.fullmatch(body.headers.get("Content-Range", "")):
             return int(match[1]), int(match[2])
-        if (length := body.headers.get("Content-Length", "")).isdecimal():
+        length = body.headers.get("Content-Length", "")
+        if length.isdecimal() and "Content-Range" not in body.headers:
             return 0, int(length)
         raise self._no_ranges()
 
@@ -186,6 +164,8 @@ class RangedSource(Source):
 
         def consume(body: Body) -> None:
             start, length = self._extent(body)
+            if self._size not in (None, length):
+                raise replaced_error(self.url)
             if length < end:
                 raise EOFError
             if start != offset:  # The server ignored the range, and sends the whole file.

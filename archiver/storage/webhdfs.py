@@ -21,6 +21,7 @@ from archiver.storage import retries
 from archiver.storage.base import Access, Buffer, Location, Sink, check_option_names, shown_url
 from archiver.storage.buffers import Backlog, BuffersFile
 from archiver.storage.hadoop import java_error, split_url
+from archiver.storage.pacing import pace_pools
 from archiver.storage.ranges import Body
 from archiver.storage.renaming import RenamingStorage, Status, no_overwrite_error
 from archiver.storage.retries import Retries, TransientError, no_answer
@@ -83,6 +84,8 @@ class WebHdfsStorage(RenamingStorage):
         self._server, self._client = server, client
         self._retries = Retries()
         self._process = os.getpid()
+        for adapter in client.session.adapters.values():
+            pace_pools(adapter.poolmanager)
 
     def url(self, path: str) -> str:
         return printable(self._server + path, 2000)
@@ -228,6 +231,8 @@ class WebHdfsStorage(RenamingStorage):
                     raise
 
         self.retry(attempt, target)
+        if self.status(source):  # Success is an empty reply, which a gateway may send too.
+            raise OSError("the server, or a gateway, did not move a file when asked to")
 
     def delete(self, path: str) -> None:
         self._ask("boolean", "DELETE", "DELETE", path, recursive="false")

@@ -11,11 +11,11 @@ import pytest
 
 import archiver
 from archiver.errors import AccessError, MissingLibraryError, StorageError, UsageError
-from archiver.storage import retries, webhdfs
+from archiver.storage import locate, retries, webhdfs
 from tests import backends
 from tests.container.generations import generation, number_of
 from tests.helpers import MIB, python
-from tests.storage.proxy import CUT, HOLD, LOSE, Answer, Proxy, Refuse
+from tests.storage.proxy import CUT, HOLD, LOSE, TRICKLE, Answer, Proxy, Refuse
 
 both_clients = pytest.mark.parametrize("backend", ["hdfs", "webhdfs"], indirect=True)
 
@@ -181,11 +181,20 @@ def test_a_gateways_page_is_not_a_fresh_start(gateway, operation, monkeypatch):
             archiver.Checkpoints(url, storage_options=gateway.options).restore()
 
 
-def test_a_gateways_page_is_not_a_commit(gateway):
+@pytest.mark.parametrize("page", [PAGES[0], Answer("")], ids=["page", "empty"])
+def test_a_gateways_page_is_not_a_commit(gateway, page):
     place = backends.Place(backends.WebHdfs(), "zip")
-    gateway.reset(lambda request: PAGES[0] if "op=RENAME" in request.query else None)
+    gateway.reset(lambda request: page if "op=RENAME" in request.query else None)
     with pytest.raises(StorageError, match="gateway"):
         archiver.dump(1, place.url, storage_options=gateway.options)
+
+
+def test_a_listing_that_trickles_is_fetched_again(gateway, monkeypatch):
+    archiver.Checkpoints(url := backends.WebHdfs().url("run")).save(1, "state")
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 1)
+    gateway.once(TRICKLE, lambda request: "op=LISTSTATUS" in request.query)
+    storage, path = locate(url, gateway.options)
+    assert list(storage.entries(path)) == ["step-00000001"] and len(gateway.requests) > 1
 
 
 def test_late_webhdfs_requests_undo_nothing(gateway, monkeypatch):

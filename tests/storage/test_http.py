@@ -1,14 +1,16 @@
 """Reading from a web server."""
 
 import functools
+import os
 import threading
+import time
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import archiver
 from archiver.errors import StorageError, UsageError
-from archiver.storage import ranges
+from archiver.storage import locate, ranges, retries
 from tests.backends import NAMES
 from tests.container.generations import generation, number_of
 from tests.storage.proxy import CUT, RESET, Proxy, Refuse
@@ -23,6 +25,15 @@ class Files(SimpleHTTPRequestHandler):
         pass
 
     def send_head(self):
+        if self.path.startswith("/slow/"):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Endless: ")
+            while True:
+                self.wfile.write(b".")
+                time.sleep(0.01)
+        if self.path.startswith("/partial/") and "Range" in self.headers:
+            self.wfile.write(b"HTTP/1.1 206 OK\r\nContent-Range: bytes 7-7/*\r\n")
+            self.wfile.write(b"Content-Length: 1\r\n\r\n.")
+            return None
         if not self.path.startswith("/moved/"):
             return super().send_head()
         self.send_response(302)
@@ -80,6 +91,28 @@ def test_what_cannot_be_done(site):
         archiver.load(f"{site.url}/absent?token=hush")
     with pytest.raises(UsageError, match="can only be read"):
         archiver.dump(1, f"{site.url}/run")
+    with pytest.raises(UsageError, match="not written or listed"):
+        archiver.Checkpoints(f"{site.url}/run").restore()
+    with pytest.raises(StorageError, match="byte ranges"):
+        archiver.load(f"{site.url}/partial/a.zip")
+
+
+def test_headers_that_trickle_time_out(site, monkeypatch):
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(retries, "ATTEMPTS", 2)
+    with pytest.raises(StorageError, match="timed out"):
+        archiver.load(f"http://{site.upstream}/slow/a.zip")
+
+
+def test_a_file_that_changes_its_length_within_a_second_is_not_mixed(site, tmp_path):
+    (file := tmp_path / "file").write_bytes(b"old")
+    storage, path = locate(f"{site.url}/file")
+    source, before = storage.open(path), file.stat()
+    assert source.size() == 3
+    file.write_bytes(b"newer")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(archiver.ArchiveChangedError):
+        source.read(0, 3)
 
 
 def test_a_server_that_does_not_answer(dead_address):

@@ -10,7 +10,7 @@ import archiver
 from archiver.checkpoints import Every, Latest
 from archiver.errors import AccessError, StorageError
 from archiver.federation import Federation, Party
-from archiver.storage import retries
+from archiver.storage import locate, retries
 from tests.container.generations import generation, number_of
 from tests.storage.proxy import CUT, HIDE, HOLD, TRICKLE, Answer, Refuse
 
@@ -201,6 +201,14 @@ def test_a_body_that_trickles_is_fetched_again(proxy, proxied, monkeypatch):
     monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.2)
     unused = proxy.once(TRICKLE, lambda request: "range" in request.headers)
     assert np.array_equal(proxied.load(), array) and not unused
+
+
+def test_a_listing_that_trickles_is_fetched_again(proxy, s3, monkeypatch):
+    s3.write("folder/file", b"text")
+    storage, path = locate(s3.url("folder"), {"endpoint_url": proxy.url})
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.2)
+    proxy.once(TRICKLE, lambda request: True)
+    assert storage.entries(path) == {"file": 4} and len(proxy.requests) > 1
 
 
 def test_a_server_that_throttles_from_the_start_gets_every_retry(proxy, proxied, monkeypatch):

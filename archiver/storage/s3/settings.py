@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import boto3
@@ -15,6 +16,7 @@ from archiver.errors import UsageError
 from archiver.runtime import reentry
 from archiver.storage import retries
 from archiver.storage.base import check_option_names
+from archiver.storage.pacing import pace_pools
 
 _TEXTS = ("key", "secret", "token", "profile", "endpoint_url")
 _TABLES = ("client_kwargs", "config_kwargs", "s3_additional_kwargs")
@@ -111,6 +113,8 @@ class Connection:
             merged = merged.merge(theirs)
         session = boto3.Session(profile_name=options.get("profile"))
         self.client = session.client("s3", config=merged, **arguments)
+        with suppress(AttributeError):  # botocore has no public way to its connections.
+            pace_pools(self.client._endpoint.http_session._manager)
 
 
 def connect(options: Mapping[str, Any], stale: Connection | None = None) -> Connection:
