@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 import pyrage
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 import archiver
 from archiver import CorruptArchiveError, DecryptionError, SignatureError, UsageError
@@ -308,3 +309,33 @@ def test_a_stream_is_a_valid_zip():
     archiver.dump(secret(), file := io.BytesIO(), encrypt_to=BOB_PUB)
     assert_hidden({"": file.getvalue()})
     assert zipfile.ZipFile(file).testzip() is None
+
+
+def age_key(raw):
+    """Encode a public key in Bech32, as age does."""
+    number, check = int.from_bytes(raw, "big") << 4, 1
+    digits = [number >> shift & 31 for shift in range(255, -1, -5)]
+    for digit in [3, 3, 3, 0, 1, 7, 5, *digits, *[0] * 6]:  # The first seven stand for "age".
+        top, check = check >> 25, (check & 0x1FFFFFF) << 5 ^ digit
+        for bit, term in enumerate((0x3B6A57B2, 0x26508E6D, 0x1EA119FA, 0x3D4233DD, 0x2A1462B3)):
+            check ^= term * (top >> bit & 1)
+    digits += [(check ^ 1) >> shift & 31 for shift in range(25, -1, -5)]
+    return "age1" + "".join("qpzry9x8gf2tvdw0s3jn54khce6mua7l"[digit] for digit in digits)
+
+
+def test_a_key_of_small_order_is_refused(tmp_path):
+    prime, path = 2**255 - 19, tmp_path / "a"
+    eighth = 325606250916557431795983626356110631294008115727848805560023387167927233504
+    small = [0, 1, prime - 1, prime, prime + 1, 2**255]
+    for u in (*small, eighth, pow(eighth, -1, prime)):
+        with pytest.raises(UsageError, match="not a safe public key"):
+            archiver.dump(1, path, encrypt_to=[BOB_PUB, age_key(u.to_bytes(32, "little"))])
+    y = (eighth - 1) * pow(eighth + 1, -1, prime) % prime
+    for number in (*small, y, prime - y, y + 2**255):
+        key = Ed25519PublicKey.from_public_bytes(number.to_bytes(32, "little"))
+        with pytest.raises(UsageError, match="not a safe public key"):
+            archiver.dump(1, path, encrypt_to=key)
+        with pytest.raises(UsageError, match="not a safe public key"):
+            archiver.load(path, signed_by=key)
+    assert not path.exists()
+    archiver.dump(1, path, encrypt_to=age_key((9).to_bytes(32, "little")))

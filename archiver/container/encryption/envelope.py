@@ -30,7 +30,7 @@ from archiver.container.encryption.keys import (
 )
 from archiver.container.format import manifest
 from archiver.container.format.chunk_codec import ChunkCodec
-from archiver.container.format.cipher import KEY_BYTES, TAG_BYTES
+from archiver.container.format.cipher import KEY_BYTES, NONCE, TAG_BYTES
 from archiver.container.format.manifest import Manifest
 from archiver.container.format.records import (
     Chunk,
@@ -45,7 +45,6 @@ from archiver.runtime.gc_pause import gc_paused
 
 VERSION = 1
 
-_NONCE = bytes(12)
 _MOST_SHOWN = 8
 _REMEMBERED_KEYS = 64
 
@@ -160,9 +159,7 @@ def hide(
         dumps=[DumpEnd(outer_stream.nbytes, 0)] if outer_stream.nbytes else [],
         views=[],
         metrics=content.metrics if to.public_metrics else None,
-        encrypted=Encrypted(
-            VERSION, key.commitment, _text(key.cipher.encrypt(_NONCE, inner, None))
-        ),
+        encrypted=Encrypted(VERSION, key.commitment, _text(key.cipher.encrypt(NONCE, inner, None))),
     )
     return Outer(
         outer,
@@ -216,7 +213,7 @@ def revealed(outer: Manifest, key: ArchiveKey, url: str) -> Manifest:
     assert outer.content.encrypted is not None
     with malformed(url, f"the encrypted part of {manifest.NAME}"):
         try:
-            data = key.cipher.decrypt(_NONCE, b64decode(outer.content.encrypted.data), None)
+            data = key.cipher.decrypt(NONCE, b64decode(outer.content.encrypted.data), None)
         except InvalidTag:
             raise ValueError("it fails its authentication tag") from None
         manifest.check_limits(data, url)

@@ -6,6 +6,7 @@ them can be sent to another process.
 
 from __future__ import annotations
 
+import base64
 import os
 import re
 from collections.abc import Iterable
@@ -24,6 +25,9 @@ DecryptWith: TypeAlias = Any
 _AGE_PUBLIC = re.compile(r"age1[0-9a-z]{58}")
 _PUBLIC_TEXT = re.compile(r"age1[0-9a-z]{40,}$|ssh-ed25519 ")
 _AGE_PRIVATE = re.compile(r"AGE-SECRET-KEY-1[0-9A-Z]{58}")
+_BECH32_TO_BASE32 = str.maketrans(
+    "qpzry9x8gf2tvdw0s3jn54khce6mua7l", "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567"
+)
 
 
 def _pyrage() -> ModuleType:
@@ -80,7 +84,16 @@ def recipients(given: EncryptTo) -> tuple[Recipient, ...]:
             raise UsageError(
                 f"{key.fingerprint} is not a valid public key. Copy it again."
             ) from None
+        is_age = _AGE_PUBLIC.fullmatch(key.text)
+        if is_age and ed25519.has_small_order(_age_bytes(key.text), edwards=False):
+            raise ed25519.weak_key_error(key.fingerprint)
     return tuple(dict.fromkeys(found))
+
+
+def _age_bytes(text: str) -> bytes:
+    """Decode a valid public key of age. Bech32 is Base32 with other digits, and a checksum."""
+    digits = text.removeprefix("age1")[:-6]
+    return base64.b32decode(digits.translate(_BECH32_TO_BASE32) + "====")
 
 
 def identities(given: DecryptWith) -> tuple[Identity, ...] | None:

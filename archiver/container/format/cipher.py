@@ -14,8 +14,9 @@ from archiver.storage.base import Buffer
 from archiver.storage.system import new_buffer
 
 KEY_BYTES, TAG_BYTES = 32, 16
+NONCE = bytes(12)
+"""Safe only with a key that encrypts one message."""
 
-_NONCE = bytes(12)
 _BLOCK_BYTES = 256 << 10
 """A block and its plain text fit in the cache of one core."""
 _SLACK_BYTES = 15
@@ -25,7 +26,7 @@ _SLACK_BYTES = 15
 def _cipher(key: bytes, tag: bytes | None = None) -> Any:
     from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-    return Cipher(algorithms.AES(key), modes.GCM(_NONCE, tag))
+    return Cipher(algorithms.AES(key), modes.GCM(NONCE, tag))
 
 
 class Encryptor:

@@ -41,6 +41,8 @@ else:
 PASSPHRASE_VARIABLE = "ARCHIVER_PASSPHRASE"
 
 _MAX_FILE_BYTES = 1 << 20
+_PRIME, _A = 2**255 - 19, 486662
+"""The field and the coefficient of Curve25519."""
 _SSH_PREFIX = b"\0\0\0\x0bssh-ed25519\0\0\0\x20"
 _PEM_BLOCK = re.compile(rb"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----")
 _MAKE_ONE = "Make a pair with `archiver keygen NAME`."
@@ -56,9 +58,33 @@ def _ed25519() -> ModuleType:
     return ed25519
 
 
+def has_small_order(raw: bytes, *, edwards: bool) -> bool:
+    """Whether a public key of Ed25519, or else of X25519, is one of the few that protect nothing.
+
+    No private key has such a public key. Anyone can sign for it, or read what is encrypted to it.
+    Its point becomes the neutral one when it is doubled three times, here in Montgomery's form.
+    """
+    number = int.from_bytes(raw, "little") % 2**255
+    x, z = (1 + number, 1 - number) if edwards else (number, 1)
+    for _ in range(3):
+        x, z = (x * x - z * z) ** 2 % _PRIME, 4 * x * z * (x * x + _A * x * z + z * z) % _PRIME
+    return z == 0
+
+
+def weak_key_error(fingerprint: str) -> UsageError:
+    return UsageError(
+        f"{fingerprint} is not a safe public key: it is all zeros, or another value that no "
+        "private key has, so it would protect nothing. Ask its owner for the real key."
+    )
+
+
 @dataclass(frozen=True)
 class PublicKey:
     raw: bytes
+
+    @property
+    def is_weak(self) -> bool:
+        return has_small_order(self.raw, edwards=True)
 
     @property
     def text(self) -> str:
@@ -80,7 +106,7 @@ class PublicKey:
             key.verify(signature, message)
         except InvalidSignature:
             return False
-        return True
+        return not self.is_weak
 
 
 @dataclass(frozen=True)
@@ -135,7 +161,10 @@ def _checked_public(keys: list[Any], path: Any) -> list[PublicKey]:
     for key in keys:
         if not isinstance(key, _ed25519().Ed25519PublicKey):
             raise _wrong_key(path, key, "public")
-    return [PublicKey(key.public_bytes_raw()) for key in keys]
+    found = [PublicKey(key.public_bytes_raw()) for key in keys]
+    if weak := [key for key in found if key.is_weak]:
+        raise weak_key_error(weak[0].fingerprint)
+    return found
 
 
 def _wrong_key(path: Any, key: Any, half: str) -> UsageError:
