@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from archiver.errors import shown, storage_errors
 from archiver.federation.parties import Party, texts_of
-from archiver.storage.base import DeniedError, Location, split
+from archiver.storage.base import Location
 
 VERSION = 1
 SENDER_PREFIX = "from="
@@ -87,14 +87,11 @@ class Slot(NamedTuple):
         return self._size() == 0
 
     def _size(self) -> int | None:
-        """One request."""
+        """Return the size of the slot's file, or None if there is none."""
         storage, path = location = self.location
         with storage_errors(location.url, "look for the message"):
             try:
                 with closing(storage.open(path)) as source:
                     return source.size()
-            except DeniedError:  # Who may list only some prefixes is not told what is missing.
-                folder, name = split(path)
-                return storage.entries(folder).get(name)
             except FileNotFoundError:
                 return None
