@@ -10,7 +10,7 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from archiver.archive import Archive
-from archiver.container.copying.copier import copy_archive, copy_encrypted
+from archiver.container.copying.copier import copy_archive
 from archiver.container.copying.revising import revised
 from archiver.container.encryption.envelope import audience
 from archiver.container.encryption.keys import DecryptWith, EncryptTo, identities
@@ -450,7 +450,4 @@ def copy(
         with naming_damage(contents):
             manifest = revised(reader, added, key, progress, encrypts=to is not None)
             how = level, compression is ..., Meter(progress, "Copying"), manifest
-            if to:
-                copy_encrypted(reader, opened, *how, to, key, earlier)
-            else:
-                copy_archive(reader, opened, *how, base=earlier)
+            copy_archive(reader, opened, *how, base=earlier, to=to, key=key)

@@ -1,6 +1,7 @@
 """Copies that take what they can from a base, or from a copy that was killed."""
 
 import os
+import re
 import signal
 import threading
 import warnings
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import archiver
+from archiver import foreign
 from archiver.container.encryption.keys import identities, recipients
 from archiver.container.in_place import share_archive
 from archiver.pickling.load.contents import Contents
@@ -162,6 +164,36 @@ def test_resuming_leaves_the_parts_of_the_present_archive_alone(s3, proxy, monke
     same(state, archiver.load(s3.url("a")))
 
 
+def test_a_copy_leaves_the_upload_of_a_copy_with_other_compression_alone(
+    s3, proxy, small_pieces, monkeypatch, tmp_path
+):
+    """The first copy commits while the second is under way, and then the second fails."""
+
+    def fault(request):
+        completes = request.method == "POST" and "uploadId" in request.query
+        if completes and not second_has_begun.is_set():
+            first_is_uploading.set()
+            second_has_begun.wait(60)
+        elif request.size > MIB and first_is_uploading.is_set():
+            second_has_begun.set()
+            first.join(60)
+        elif request.commits and not first.is_alive():
+            return Refuse(403, "AccessDenied")
+
+    monkeypatch.setattr(Storage, "piece_bytes", 5 * MIB)
+    state = version(1, size=9 * MIB)["w1"] >> 1
+    archiver.dump(state, source := tmp_path / "a")
+    first_is_uploading, second_has_begun = threading.Event(), threading.Event()
+    proxy.reset(fault)
+    arguments = proxy, source, s3.url("a")
+    first = threading.Thread(target=upload, args=arguments, kwargs={"compression": "zstd"})
+    first.start()
+    assert first_is_uploading.wait(60)
+    with pytest.raises(archiver.AccessError):
+        upload(*arguments)
+    same(state, archiver.load(s3.url("a")))
+
+
 def test_a_retried_copy_does_not_take_an_earlier_one_for_its_own(s3, proxy, tmp_path):
     source, url = tmp_path / "a", s3.url("a.zip")
     archiver.dump(1, source, encrypt_to=ALICE_PUB)
@@ -244,6 +276,27 @@ def test_a_load_keeps_many_requests_in_flight(s3, proxy, compression, setting, e
     options = {"endpoint_url": proxy.url, "max_concurrency": setting}
     same(state, archiver.load(s3.url("a"), storage_options=options))
     assert most[0] == expected
+
+
+def test_a_load_of_safetensors_keeps_many_requests_in_flight(s3, proxy, tmp_path):
+    together, waiting = threading.Event(), set()
+
+    def hold(request):
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", ""))
+        if span and int(span[2]) - int(span[1]) > 60_000 and not together.is_set():
+            waiting.add(request.number)
+            if len(waiting) >= 32 or not together.wait(15):
+                together.set()
+
+    state = version(*range(36), size=1 << 16) | version(99, size=5 * MIB + 1)
+    foreign.write(state, file := tmp_path / "a.safetensors")
+    s3.write(file.name, file.read_bytes())
+    proxy.reset(hold)
+    for device in (None, "cpu"):
+        options = {"storage_options": {"endpoint_url": proxy.url}, "device": device}
+        loaded = archiver.load(s3.url(file.name), **options)
+        assert all(np.array_equal(loaded[name], array) for name, array in state.items())
+    assert len(waiting) == 32
 
 
 @pytest.mark.parametrize("setting", [0, "8", 2.0, True])

@@ -17,7 +17,7 @@ from archiver.container.files.base import ContainerReader, ContainerWriter
 from archiver.container.files.directory import DirectoryReader
 from archiver.container.files.opening import open_location
 from archiver.container.format.chunk_codec import FAST, STRONG, ChunkCodec, EncodedChunk
-from archiver.container.format.manifest import STREAM_NAME, Manifest
+from archiver.container.format.manifest import Manifest
 from archiver.container.format.records import Chunk
 from archiver.container.read.reader import ArchiveReader
 from archiver.container.signing.keys import PrivateKey
@@ -39,81 +39,58 @@ def copy_archive(
     *,
     base: Location | None = None,
     in_place: bool = False,
+    to: Audience | None = None,
+    key: PrivateKey | None = None,
 ) -> None:
     """Write the reader's content, byte for byte, under a new layout.
 
     Args:
         manifest: The reader's own, or what `revised` made of it.
         in_place: The target is the reader's own path, so its parts can be linked unread.
+        to: Encrypts the copy with new keys, so no file of an earlier write can be reused.
+        key: Signs an encrypted copy. `revised` has signed any other.
     """
+    if to and base:
+        warnings.warn(
+            f"{target.url} is copied in full, because a copy that encrypts cannot use a base. "
+            "Encrypt when you dump, with base=, and then copy the result as it is.",
+            stacklevel=3,
+        )
     place, is_revised = target.location, manifest is not reader.manifest
-    is_verbatim = keep_compression and reader.key is None
+    keeps_bytes = keep_compression and not to
+    codec = ChunkCodec(manifest.codec.algorithm, level, (STRONG if key else FAST) if to else None)
     with ExitStack() as held:
         held.enter_context(closing(meter))
         reader = held.enter_context(reader.pinned([manifest.stream, *manifest.stores]))
         reader.manifest, reader.codec = manifest, manifest.codec
-        resumes = place is not None and keep_compression and not in_place
+        resumes = place is not None and keeps_bytes and not in_place
         if resumes:
             target.resume_copy_of(manifest)
-        writer = ArchiveWriter(target, ChunkCodec(manifest.codec.algorithm, level), meter)
-        held.enter_context(writer)
+        writer = held.enter_context(ArchiveWriter(target, codec, meter, None, key, to))
         with writer.aborting():
+            is_verbatim = keeps_bytes and reader.key is None
             if is_verbatim and _copy_unread(reader, target, meter, in_place, is_revised):
                 writer.end()
                 return
             layout, supply = Layout(manifest), ChunkSupply(reader, keep_compression)
             meter.expect(sum(chunk.size for chunk in layout.chunks))
             server = ServerParts(reader, supply, layout, writer.parts)
-            if base and (earlier := _open_base(base, reader, target, held)):
+            if base and not to and (earlier := _open_base(base, reader, target, held)):
                 if earlier.container.remote:
                     server.take_from_base(earlier, None if keep_compression else level is not None)
                 else:
                     supply.add_base(earlier)
+                    # Its chunks may have another level. A disk verifies each leftover anyway.
+                    keeps_bytes = keeps_bytes and not (place and place.storage.remote)
             parts = layout.missing_parts()
             if resumes and place and not place.storage.remote:
                 supply.add_leftovers(target, parts)
             elif resumes and place and target.copies_from(place):
                 server.take_leftovers(target, parts)
+            parts = [p if keeps_bytes else p.unnamed() for p in parts]
             _write([p for p in parts if p.numbers[0] not in layout.placed], layout, supply, writer)
         stream, *stores = layout.stores()
-        writer.commit_written(stores, stream, manifest)
-
-
-def copy_encrypted(
-    reader: ArchiveReader,
-    target: ContainerWriter,
-    level: int | None,
-    keep_compression: bool,
-    meter: Meter,
-    manifest: Manifest,
-    to: Audience,
-    key: PrivateKey | None,
-    base: Location | None,
-) -> None:
-    """Write the reader's content under new keys. So no file of an earlier write is of any use."""
-    if base:
-        warnings.warn(
-            f"{target.url} is copied in full, because a copy that encrypts has no use for a base. "
-            "Encrypt when you dump, with base=, and then copy the result as it is.",
-            stacklevel=3,
-        )
-    codec = ChunkCodec(manifest.codec.algorithm, level, STRONG if key else FAST)
-    with (
-        closing(meter),
-        reader.pinned([manifest.stream, *manifest.stores]) as pinned,
-        ArchiveWriter(target, codec, meter, None, key, to) as writer,
-    ):
-        with writer.aborting():
-            layout = Layout(manifest)
-            meter.expect(sum(chunk.size for chunk in layout.chunks))
-            # The usual names are made from digests of the plain text.
-            parts = [
-                part._replace(name=STREAM_NAME if part.name == STREAM_NAME else "")
-                for part in layout.missing_parts()
-            ]
-            _write(parts, layout, ChunkSupply(pinned, keep_compression), writer)
-        stream, *stores = layout.stores()
-        writer.commit_written(stores, stream, manifest.content)
+        writer.commit_written(stores, stream, manifest.content if to else manifest)
 
 
 def _copy_unread(

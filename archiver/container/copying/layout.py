@@ -2,6 +2,9 @@
 
 The result depends only on the source's manifest. So a copy knows what a killed copy of the same
 source has left, with no journal: a part is named after its chunks, and their offsets follow.
+
+Invariant: a part has such a name only if it holds those chunks at those offsets. Another copy may
+then finish its upload, even while the first is still running.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import xxhash
 
 from archiver.container.format.manifest import STREAM_NAME, Manifest
 from archiver.container.format.records import ALIGNMENT, OWN_PART_BYTES, Chunk, Store
+from archiver.container.write.part_plans import batches
 
 _JOINED_BYTES = 16 << 20
 _GROUP_BYTES = 4 << 20
@@ -33,6 +37,10 @@ class Part(NamedTuple):
     def size(self) -> int:
         return self.places[-1].offset + self.places[-1].stored_size
 
+    def unnamed(self) -> Part:
+        """Leave the name to the writer, for a part that is compressed anew or encrypted."""
+        return self if self.name == STREAM_NAME else self._replace(name="")
+
 
 def parts_of(chunks: Sequence[Chunk], numbers: Iterable[int]) -> dict[str, list[int]]:
     """Group some of the chunks by the part that they lie in, each group from front to back."""
@@ -46,16 +54,7 @@ def parts_of(chunks: Sequence[Chunk], numbers: Iterable[int]) -> dict[str, list[
 
 def grouped(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     """Group chunks in order, so that each group is worth a request."""
-    group: list[Chunk] = []
-    size = 0
-    for chunk in chunks:
-        group.append(chunk)
-        size += chunk.size
-        if size >= _GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+    return batches(chunks, _GROUP_BYTES, lambda chunk: chunk.size)
 
 
 class Layout:
@@ -100,8 +99,9 @@ class Layout:
                 joined, joined_size = [], 0
         yield joined
 
-    def part(self, numbers: list[int]) -> Part:
-        chunks = [self.chunks[number] for number in numbers]
+    def part(self, numbers: list[int], stored: list[Chunk] | None = None) -> Part:
+        """`stored` is how the part holds the chunks, if that is not how the source does."""
+        chunks = stored or [self.chunks[number] for number in numbers]
         name = STREAM_NAME
         if numbers is not self.stream:
             records = [(*chunk[:3], chunk.stored_size, chunk.compression) for chunk in chunks]

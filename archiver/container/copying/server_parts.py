@@ -72,7 +72,7 @@ class ServerParts:
         for name, group in parts_of(old.chunks, range(len(old.chunks))).items():
             chunks = [old.chunks[number] for number in group]
             if _is_packed(chunks, base.manifest.parts[name]) and (found := needed(chunks)):
-                part = layout.part(found)._replace(places=chunks)
+                part = layout.part(found, chunks)._replace(places=chunks)
                 jobs.append(partial(self._take, part, base))
         run_all(jobs, self._writer.destination.threads)
 
@@ -90,7 +90,7 @@ class ServerParts:
             if any(part.size > root.storage.piece_bytes for part in parts):
                 for upload in root.storage.abandoned_uploads(root.path):
                     write_id, _, name = upload.name.removeprefix(root.child("")).partition("/")
-                    # A file of that name may be the present archive's, compressed in another way.
+                    # A finished file of that name may be a part of the present archive.
                     if name not in files.get(write_id, ()):
                         begun[name] = write_id
 

@@ -6,13 +6,16 @@ A large store that may be divided is split over many parts. They are written in 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeVar
 
 from archiver.container.format.manifest import STREAM_NAME
 from archiver.container.format.records import OWN_PART_BYTES, Chunk
 from archiver.container.write.plans import Piece, StorePlan
+
+T = TypeVar("T")
 
 _PART_BYTES = 16 << 20
 """Of a part that small stores share, or that holds a share of a divided store."""
@@ -123,13 +126,13 @@ def _shares(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield share
 
 
-def batches(entries: Iterable[Entry], least_bytes: int) -> Iterator[list[Entry]]:
-    """Group entries in order. Only the last group may be smaller than `least_bytes`."""
-    batch: list[Entry] = []
+def batches(items: Iterable[T], least_bytes: int, size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group items in order. Only the last group may be smaller than `least_bytes`."""
+    batch: list[T] = []
     size = 0
-    for entry in entries:
-        batch.append(entry)
-        size += entry[1].size
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
         if size >= least_bytes:
             yield batch
             batch, size = [], 0

@@ -178,7 +178,7 @@ class PartWriter:
     def _part_jobs(self, plan: PartPlan) -> Iterator[Job]:
         size = plan.size if plan.exact and self.codec.level is None else None
         part = _Part(plan.name, size, plan.size or 0)
-        rest = batches(plan.entries, _JOB_BYTES)
+        rest = batches(plan.entries, _JOB_BYTES, lambda entry: entry[1].size)
         batch, before = next(rest, None), None
         while batch:
             if plan.size is None:

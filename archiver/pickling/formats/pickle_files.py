@@ -6,7 +6,7 @@ import io
 import os
 import pickletools
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -57,6 +57,10 @@ class PickleFile:
                 dotted: partial(_read_array, name, self.folder) for dotted, name in WRAPPERS.items()
             },
         )
+
+    def building(self) -> AbstractContextManager[None]:
+        """Surround the building of values. Their bytes may arrive as late as the block's end."""
+        return nullcontext()
 
     def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
         return stream.tell() < self.file.size

@@ -14,6 +14,7 @@ import math
 import os
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import IO, Any, NamedTuple
 
@@ -31,6 +32,7 @@ from archiver.errors import (
     shown,
     storage_errors,
 )
+from archiver.pickling.formats.filling import Filler
 from archiver.pickling.formats.pickle_files import PickleFile
 from archiver.pickling.formats.raw_data import RawData
 from archiver.pickling.parse.graph import Call, Supplied, SuppliedView
@@ -187,6 +189,7 @@ class SafetensorsFile(PickleFile):
         self.tensors: dict[str, Entry] = {}
         self.metadata: dict[str, str] = {}
         self.shards: dict[SourceFile, Location] = {}
+        self._filler = Filler(opened.location.storage if opened.location else None)
 
     def open_shards(self, folder: Location) -> None:
         places, headers = read_index(self.file, self.url), {}
@@ -217,7 +220,10 @@ class SafetensorsFile(PickleFile):
         return io.BytesIO()
 
     def parser(self, stream: IO[bytes]) -> Parser:
-        return _Parser(stream, self.tensors)
+        return _Parser(stream, self.tensors, self._filler)
+
+    def building(self) -> AbstractContextManager[None]:
+        return self._filler.batch()
 
     def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
         return not dumps_read
@@ -231,29 +237,31 @@ class SafetensorsFile(PickleFile):
 
 
 class _Parser(Parser):
-    def __init__(self, stream: IO[bytes], tensors: dict[str, Entry]) -> None:
+    def __init__(self, stream: IO[bytes], tensors: dict[str, Entry], filler: Filler) -> None:
         super().__init__(stream)
-        self._tensors, self.has_symbols = tensors, True
+        self._tensors, self._filler, self.has_symbols = tensors, filler, True
 
     def parse(self) -> Any:
         has_torch = importlib.util.find_spec("torch") is not None
-        return {name: _node(entry, has_torch) for name, entry in self._tensors.items()}
+        return {
+            name: _node(entry, self._filler, has_torch) for name, entry in self._tensors.items()
+        }
 
 
-def _node(entry: Entry, has_torch: bool) -> Call:
+def _node(entry: Entry, filler: Filler, has_torch: bool) -> Call:
     """Where torch is not installed, a tensor is a NumPy array if NumPy has its dtype."""
     dtype, shape, data = entry
     width = table.torch_itemsize(dtype)
     view: SuppliedView = {"type": "torch.Tensor", "dtype": dtype, "shape": shape}
     view |= {"itemsize": width, "source": data}
     if has_torch or dtype.startswith(("bfloat", "float8", "float4")):
-        return Call(Supplied(Rule(partial(_build_tensor, entry)), view.copy), ())
+        return Call(Supplied(Rule(partial(_build_tensor, entry, filler)), view.copy), ())
     view["type"] = "numpy.ndarray"
     view["dtype"] = f"{'<' if width > 1 else '|'}{dtype[0]}{width}"
-    return Call(Supplied(Rule(partial(_build_array, entry, view["dtype"])), view.copy), ())
+    return Call(Supplied(Rule(partial(_build_array, entry, filler, view["dtype"])), view.copy), ())
 
 
-def _build_tensor(entry: Entry, loader: Loader) -> Any:
+def _build_tensor(entry: Entry, filler: Filler, loader: Loader) -> Any:
     import torch
 
     dtype = getattr(torch, entry.dtype)
@@ -262,7 +270,8 @@ def _build_tensor(entry: Entry, loader: Loader) -> Any:
     else:
         tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
         prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-        entry.data.fill(memory_at(tensor.data_ptr(), tensor.nbytes, tensor))
+        memory = memory_at(tensor.data_ptr(), tensor.nbytes, tensor)
+        filler.fill(entry.data, memory, now=loader.device is not None)
     if loader.device is not None:
         from archiver.codecs.torch.values import target_device
 
@@ -270,11 +279,11 @@ def _build_tensor(entry: Entry, loader: Loader) -> Any:
     return tensor
 
 
-def _build_array(entry: Entry, dtype: str, loader: Loader) -> Any:
+def _build_array(entry: Entry, filler: Filler, dtype: str, loader: Loader) -> Any:
     import numpy as np
 
     if (mapped := entry.data.mapped(loader)) is not None:
         return np.frombuffer(mapped, dtype).reshape(entry.shape)
     array = np.empty(entry.shape, dtype)
-    entry.data.fill(array.reshape(-1).view(np.uint8).data)
+    filler.fill(entry.data, array.reshape(-1).view(np.uint8).data)
     return array

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -143,7 +143,8 @@ class Building:
             self.trust.check(names, self._url)
             self._check_python(names)
             self.loader.fetch(persistent_ids)
-            with gc_paused():
+            plain = self._contents.plain
+            with plain.building() if plain else nullcontext(), gc_paused():
                 # Only a trusted class can depend on the order.
                 if needed is None and any(name not in table.ALLOWED for name in names):
                     for each in self.order.before(node):
