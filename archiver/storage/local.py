@@ -45,9 +45,14 @@ class LocalStorage(Storage):
     maps = True
 
     def __init__(self, *, durable: bool = True) -> None:
-        self.lock_scope = system.kernel_identity()
         self._durable = durable
         self._renames = self._seeks = True
+        self._kernel = ""
+
+    @property
+    def lock_scope(self) -> str:  # type: ignore[override]
+        self._kernel = self._kernel or system.kernel_identity()  # Only a writer needs it.
+        return self._kernel
 
     def url(self, path: str) -> str:
         return path
@@ -162,7 +167,7 @@ class LocalStorage(Storage):
         if exists and not os.access(path, os.W_OK) and not os.stat(path).st_mode & 0o222:
             raise PermissionError(errno.EACCES, "it is marked read-only")
         probe, moved = f"{folder}/probe.tmp", f"{folder}/moved.tmp"
-        open(probe, "xb").close()
+        open(probe, "xb", buffering=0).close()
         try:
             os.replace(probe, moved)
         except OSError as error:

@@ -160,7 +160,7 @@ def open_file_limit() -> int:
 def kernel_identity() -> str:
     """Return an id of the running kernel. File locks are only sure to work within one kernel."""
     try:
-        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
-            return file.read().strip()
+        with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as file:
+            return file.read(64).decode().strip()
     except OSError:
         return os.uname().nodename if hasattr(os, "uname") else ""

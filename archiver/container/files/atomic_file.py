@@ -26,7 +26,7 @@ class AtomicFile:
         if storage.stages:
             self.claim.take()
             storage.prepare_replace(path, self.claim.folder)
-            if sweeps:
+            if sweeps and not self.claim.made_root:
                 self.sweep()
         staged = f"{self.claim.folder}/{STAGED}"
         return storage.replace(path, staged, create_only=create_only, revision=revision)

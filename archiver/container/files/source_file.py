@@ -61,7 +61,12 @@ class SourceFile(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         left = max(0, self.size - self._position)  # A parser may ask for any size at all.
-        return super().read(left if size is None or size < 0 else min(size, left)) or b""
+        size = left if size is None or size < 0 else min(size, left)
+        if left > len(self.tail):
+            return super().read(size) or b""
+        start = len(self.tail) - left
+        self._position += size
+        return bytes(self.tail[start : start + size])
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]

@@ -59,6 +59,11 @@ class Claim:
     def folder(self) -> str:
         return self._root.child(self.write_id)
 
+    @property
+    def made_root(self) -> bool:
+        """Whether `take` had to make `root`, so that no earlier writer has left anything there."""
+        return self._root.path in self._made
+
     def take(self) -> None:
         storage, scope = self._root.storage, self._root.storage.lock_scope
         for attempts_left in reversed(range(_ATTEMPTS)):

@@ -1,7 +1,7 @@
 """Write the zip container: stored members, zip64, data aligned so that it can be mapped.
 
-`zipfile` could write the same members, but it takes the CRC several times slower than the disk
-takes the bytes, and cannot hand uploads to other threads.
+`zipfile` could write the same members, but its CRC is several times slower than a disk, and it
+cannot hand uploads to other threads.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 import struct
 import time
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import cache
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -39,6 +40,13 @@ def _stamp(moment: time.struct_time) -> bytes:
     year, month, day, hour, minute, second = moment[:6]
     date = min(max(year - 1980, 0), 127) << 9 | month << 5 | day
     return struct.pack("<HH", hour << 11 | minute << 5 | second // 2, date)
+
+
+class _Header(NamedTuple):
+    start: int
+    sums: tuple[int, int]
+    """The CRC and the size that it states."""
+    data: bytes
 
 
 class ZipWriter(ContainerWriter):
@@ -114,17 +122,20 @@ class ZipWriter(ContainerWriter):
         extra += struct.pack("<HHH", _PADDING_TAG, 2 + padding, ALIGNMENT) + bytes(padding)
         return b"PK\3\4" + self._fields(name, crc, extra) + name + extra
 
-    def start_member(self, name: bytes) -> int:
-        start = self._length
-        self._write(self._header(name, start, 0, 0))
-        return start
+    def first_header(self, name: bytes, crc: int, size: int) -> _Header:
+        """Return the header for a member that begins now, with the CRC and size of its first data.
 
-    def end_member(self, name: bytes, start: int, crc: int, size: int) -> None:
-        header = self._header(name, start, crc, size)
-        if self.sink.patches:  # Tools that read front to back need the size in the header.
-            self.sink.patch(start, header)
-        else:
+        A small member has no more data than that, so its header needs no patch.
+        """
+        sums = (crc, size) if self.sink.patches else (0, 0)
+        return _Header(self._length, sums, self._header(name, self._length, *sums))
+
+    def end_member(self, name: bytes, first: _Header, crc: int, size: int) -> None:
+        start, sums, header = first
+        if not self.sink.patches:
             self._write(struct.pack("<4sIQQ", b"PK\7\x08", crc, size, size))
+        elif sums != (crc, size):  # Tools that read front to back need the size in the header.
+            self.sink.patch(start, self._header(name, start, crc, size))
         extra = struct.pack("<HHQQQ", _ZIP64_TAG, 24, size, size, start)
         extra += struct.pack("<HHQQ", OFFSETS_TAG, 16, start, start + len(header))
         opening = struct.pack("<4sH", b"PK\1\2", _MADE_ON_UNIX | _ZIP64_VERSION)
@@ -132,32 +143,44 @@ class ZipWriter(ContainerWriter):
         self._index.append(opening + self._fields(name, crc, extra) + closing + name + extra)
 
 
+@cache
+def _zlib() -> Any:
+    from zlib_ng import zlib_ng
+
+    return zlib_ng
+
+
 class _Summed(list[Buffer]):
     """Buffers with their CRC."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
-        from zlib_ng.zlib_ng import crc32
-
         super().__init__(buffers)
-        self.crc = reduce(lambda crc, buffer: crc32(buffer, crc), buffers, 0)
+        self.crc, crc32 = 0, _zlib().crc32
+        for buffer in buffers:
+            self.crc = crc32(buffer, self.crc)
 
 
 class _Member(Sink):
     def __init__(self, archive: ZipWriter, name: bytes) -> None:
         self._crc = self._size = 0
-        self._archive = archive
-        self._end = partial(archive.end_member, name, archive.start_member(name))
+        self._archive, self._name = archive, name
+        self._header: _Header | None = None
 
     def append(self, buffers: Sequence[Buffer]) -> Job | None:
-        from zlib_ng.zlib_ng import crc32_combine
-
         summed = buffers if isinstance(buffers, _Summed) else _Summed(buffers)
         size = sum(map(len, buffers))
-        self._crc, self._size = crc32_combine(self._crc, summed.crc, size), self._size + size
-        return self._archive.append(buffers)
+        self._crc = _zlib().crc32_combine(self._crc, summed.crc, size)
+        self._size += size
+        if self._header:
+            return self._archive.append(buffers)
+        self._header = self._archive.first_header(self._name, self._crc, size)
+        return self._archive.append([self._header.data, *buffers])
 
     def finish(self) -> None:
-        self._end(self._crc, self._size)
+        if not self._header:
+            self.write()
+        assert self._header is not None
+        self._archive.end_member(self._name, self._header, self._crc, self._size)
 
     def abort(self) -> None:
         pass
