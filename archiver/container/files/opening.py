@@ -102,7 +102,10 @@ def _stream_writer(
     file: IO[bytes], format: Format | None, *, owned: bool = False
 ) -> ContainerWriter:
     if format == "directory":
-        raise UsageError(f"{describe(file)}: a file can only hold a zip. Leave format out.")
+        raise UsageError(
+            f"{describe(file)}: a file object can only hold a zip. "
+            f"Leave out {argument('format')}, or dump to a path."
+        )
     return ZipWriter(describe(file), FileObjectSink(file, owned=owned))
 
 
@@ -121,7 +124,8 @@ def open_for_reading(
             with open(location.path, "rb") as file:
                 if file.seekable():
                     raise UsageError(
-                        f"{location.url}: this is a device. Name an archive or a pipe."
+                        f"{location.url}: this is a device, which archiver does not read. "
+                        "Give the path of an archive or of a pipe."
                     )
                 return open_file(FileObjectSource(file), location.url, None)
         return open_location(location)

@@ -63,7 +63,9 @@ class ChunkCodec(NamedTuple):
         if isinstance(data, EncodedChunk):
             return data
         if len(data) > MAX_CHUNK_BYTES:
-            raise ValueError(f"a codec made a chunk of {len(data)} bytes, which none could read")
+            raise ValueError(
+                f"a codec made a chunk of {len(data)} bytes, which is too large to load"
+            )
         return EncodedChunk(len(data), DIGESTS[self.algorithm](data), data, None)
 
     def encode(self, data: Buffer | EncodedChunk, width: int = 0) -> EncodedChunk:

@@ -224,12 +224,15 @@ def _parse(data: bytes, url: str) -> Manifest:
         raise ValueError("its first keys are not digest, format and content")
     content, end = json.JSONDecoder().raw_decode(text, opening.end())
     outer = json.loads(f"{text[: opening.end()]}null{text[end:]}")
-    require(outer["content"] is None, "it has two contents")
+    require(outer["content"] is None, "it has the key content twice")
     _check_features(content, url)
 
     layout = outer["layout"]
     write_id, parts = layout["write_id"], dict(layout["parts"])
-    require(WRITE_ID.fullmatch(write_id) and len(parts) == len(layout["parts"]), "bad layout")
+    require(
+        WRITE_ID.fullmatch(write_id) and len(parts) == len(layout["parts"]),
+        "its write id or its list of parts is invalid",
+    )
     for name, size in parts.items():
         folder, _, file = name.partition("/")
         inside = folder == write_id and FILE_NAME.fullmatch(file)
@@ -240,7 +243,7 @@ def _parse(data: bytes, url: str) -> Manifest:
     recipients = outer["recipients"] if parsed.encrypted else []
     limits.RECIPIENTS.check(len(recipients), url)
     texts = [record[name] for record in recipients for name in ("key", "age")]
-    require(all(type(text) is str for text in texts), "bad recipients")
+    require(all(type(text) is str for text in texts), "its list of recipients is invalid")
     fields = opening[1], parsed, exact, codec, write_id, parts
     return Manifest(*fields, stream, stores, signatures, recipients)
 
@@ -265,7 +268,7 @@ def parse_content(
         ENCRYPTION in content.pop("requires"),
         ChunkCodec(content.pop("algorithm")),
     )
-    require(is_encrypted == ("encrypted" in content), "it is only half encrypted")
+    require(is_encrypted == ("encrypted" in content), "its keys disagree about encryption")
     limits.STORES.check(len(content["stores"]), url)
     chunks = _ChunkParser(parts, url)
     stream = Store("stream", {}, chunks.parse(content.pop("stream"), stream_places))
@@ -274,7 +277,7 @@ def parse_content(
         for record, places in zip(content.pop("stores"), store_places, strict=True)
     ]
     _refuse_features({f"{name} compression" for name in chunks.unknown_compressions}, url)
-    require(all(type(s.kind) is str and type(s.meta) is dict for s in stores), "bad store")
+    require(all(type(s.kind) is str and type(s.meta) is dict for s in stores), "a store is invalid")
     parsed = _parse_content(content, stream.nbytes)
     _check_views(parsed.views, len(stores))
     _check_depth(parsed.metadata, url)
@@ -298,7 +301,7 @@ def _parse_content(fields: dict[str, Any], stream_size: int) -> Content:
     encrypted = None
     if "encrypted" in fields:
         encrypted = Encrypted(*map(fields.pop("encrypted").__getitem__, Encrypted._fields))
-        require([*map(type, encrypted)] == [int, str, str], "bad encryption")
+        require([*map(type, encrypted)] == [int, str, str], "its encryption record is invalid")
     content = Content(
         **{name: fields.pop(name) for name in ("metadata", "writer", "names", "packages", "views")},
         created=fields.pop("created", ""),
@@ -310,14 +313,17 @@ def _parse_content(fields: dict[str, Any], stream_size: int) -> Content:
     )
     views = content.views
     require(type(content.metadata) is dict, "the metadata is not an object")
-    require(type(views) is list and all(type(view) is dict for view in views), "bad views")
+    require(
+        type(views) is list and all(type(view) is dict for view in views),
+        "its list of views is invalid",
+    )
     texts = [content.created, *content.names, *content.writer.values(), content.writer["python"]]
     texts += [text for name, version in content.packages.values() for text in (name, version)]
-    require(all(type(text) is str for text in texts), "bad names")
+    require(all(type(text) is str for text in texts), "a name or a version is not text")
     ends = [(0, 0), *content.dumps]
     for before, after in zip(ends, ends[1:]):  # noqa: RUF007
-        require(all(map(_is_count, after)) and before[0] < after[0], "bad dumps")
-        require(before[1] <= after[1], "bad dumps")
+        require(all(map(_is_count, after)) and before[0] < after[0], "its list of dumps is invalid")
+        require(before[1] <= after[1], "its list of dumps is invalid")
     require(ends[-1] == (stream_size, len(views)), "the dumps do not add up to the stream")
     return content
 
@@ -334,7 +340,10 @@ def _check_views(views: list[View], store_count: int) -> None:
     counts = [count for shape in shapes for count in shape if count is not None]
     counts += 0, *values("itemsize", "nbytes"), *stores
     are_whole = {*map(type, counts)} == {int}
-    require(are_whole and _is_count(min(counts)) and _is_count(max(counts)), "bad view sizes")
+    require(
+        are_whole and _is_count(min(counts)) and _is_count(max(counts)),
+        "a view has an invalid size",
+    )
     require(max(stores, default=-1) < store_count, "a view has a bad store number")
 
 

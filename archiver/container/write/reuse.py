@@ -1,4 +1,4 @@
-"""`base=`: make the parts that have not changed out of an earlier archive's files.
+"""`base=`: reuse an earlier archive's files for the parts that have not changed.
 
 Invariant: a file is reused only if this process wrote or verified it, and its revision (inode,
 size and mtime, or ETag) has not changed since. So damage in a base never spreads unnoticed.
@@ -69,7 +69,7 @@ def open_base(
     except (OSError, ArchiveError) as error:
         cause = str(error)
     warnings.warn(
-        f"{target.url} is written in full, because its base is of no use. {cause}", stacklevel=2
+        f"{target.url} is written in full, because its base cannot be used. {cause}", stacklevel=2
     )
     return None
 

@@ -88,7 +88,10 @@ class UnorderedWriter:
         self._writing[ended] = threading.get_ident()
         try:
             if self._closed or os.getpid() != self._process:
-                raise UsageError(f"{self.url}: the dump has ended.")
+                raise UsageError(
+                    f"{self.url}: the dump has ended or belongs to another process, so this task "
+                    "cannot write to it. Dump the object again."
+                )
             yield
         finally:
             ended.set()
