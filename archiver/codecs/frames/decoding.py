@@ -6,13 +6,13 @@ Invariant: an array leaves here only after it has been validated in full.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import pyarrow as pa
 
 from archiver.checks import require
 from archiver.codecs.frames import layouts, schemas
-from archiver.codecs.frames.gather import Span
+from archiver.codecs.frames.gather import InMemory, Span
 from archiver.codecs.frames.layouts import Layout, layout_of
 
 _BUFFER_COUNTS = {
@@ -25,6 +25,8 @@ _BUFFER_COUNTS = {
     Layout.VIEW: 3,
     Layout.LIST_VIEW: 3,
 }
+_FLAT = {Layout.BITS: 4, Layout.FIXED: 4, Layout.BINARY: 5}
+"""The layouts that have no children, with the count of numbers in a cell of each."""
 _NO_BITMAP = (Layout.NULL, Layout.RUNS, Layout.SPARSE_UNION, Layout.DENSE_UNION)
 
 
@@ -44,8 +46,14 @@ class Node(NamedTuple):
             yield from child.walk()
 
 
+def _check_numbers(cell: Any) -> None:
+    for number in cell:
+        if type(number) is not int or not 0 <= number < 2**63:
+            raise ValueError("a cell has an invalid position or size")
+
+
 def parse(kind: pa.DataType, cell: Any) -> Node:
-    require(all(type(n) is int and 0 <= n < 2**63 for n in cell), "bad cell")
+    _check_numbers(cell)
     position, *rest = cell
     rest.reverse()
 
@@ -74,11 +82,34 @@ def build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
         array = _build(node, dictionary)
         if node.dictionary is None and layout_of(node.kind) is not Layout.VIEW:
             layouts.validate(array)
-    except pa.ArrowMemoryError:
-        raise
     except pa.ArrowException as error:
-        raise ValueError(f"its Arrow data is invalid ({error})") from error
+        _refuse(error)
     return array
+
+
+def build_flat(kind: pa.DataType, cell: Any, store: InMemory) -> pa.Array | None:
+    """Fast path for `parse` and `build`. Return None unless the type is one of `_FLAT`."""
+    if len(cell) != _FLAT.get(layout_of(kind)):
+        return None
+    _check_numbers(cell)
+    position, length, bitmap, *sizes = cell
+    buffers = [store.buffer(position, bitmap) if bitmap else None]
+    position += bitmap
+    for size in sizes:
+        buffers.append(store.buffer(position, size))
+        position += size
+    try:
+        array = pa.Array.from_buffers(kind, length, buffers, -1 if bitmap else 0)
+        layouts.validate(array)
+    except pa.ArrowException as error:
+        _refuse(error)
+    return array
+
+
+def _refuse(error: pa.ArrowException) -> NoReturn:
+    if isinstance(error, pa.ArrowMemoryError):
+        raise error
+    raise ValueError(f"its Arrow data is invalid ({error})") from error
 
 
 def _build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
@@ -105,7 +136,10 @@ def _build(node: Node, dictionary: Callable[[int], pa.Array]) -> pa.Array:
     if isinstance(kind, pa.MapType):
         require(not children[0].null_count + children[0].field(0).null_count, "a map's key is null")
     if layout is Layout.RUNS:
-        require(not children[0].null_count and len(children[0]) <= len(children[1]), "bad runs")
+        require(
+            not children[0].null_count and len(children[0]) <= len(children[1]),
+            "a run-end array is invalid",
+        )
     array = _assemble(kind, node.length, buffers, children)
     return layouts.mark_nulls(array) if node.marked else array
 

@@ -29,7 +29,12 @@ class Encoder:
 
     def add(self, array: pa.Array) -> None:
         layout = layout_of(array.type)
-        if layout is Layout.EXTENSION:
+        if add_values := _NULLABLE.get(layout):
+            valid = layouts.validity(array)
+            self.numbers.append(len(array))
+            self._buffer(None if valid is None else layouts.pack_bits(valid))
+            add_values(self, array, valid)
+        elif layout is Layout.EXTENSION:
             self.add(array.storage)
         elif layout is Layout.VIEW:  # A view's buffers hold the values of its whole parent.
             self.add(array.cast(layouts.UNVIEWED[array.type.id]))
@@ -37,12 +42,8 @@ class Encoder:
             self.numbers.append(len(array))
             if layout is Layout.RUNS:
                 self._runs(array)
-            elif layout in (Layout.SPARSE_UNION, Layout.DENSE_UNION):
-                self._union(array)
             elif layout is not Layout.NULL:
-                valid = layouts.validity(array)
-                self._buffer(None if valid is None else layouts.pack_bits(valid))
-                _NULLABLE[layout](self, array, valid)
+                self._union(array)
 
     def _buffer(self, values: Any) -> None:
         size = 0 if values is None else values.nbytes
@@ -78,8 +79,8 @@ class Encoder:
 
     def _binary(self, array: pa.Array, valid: Any) -> None:
         ends = layouts.offsets(array)
-        kept = self._offsets(ends, valid)
-        data = numbers(array.buffers()[2], np.uint8, int(ends[0]), int(ends[-1] - ends[0]))
+        kept, first = self._offsets(ends, valid), ends.item(0)
+        data = numbers(array.buffers()[2], np.uint8, first, ends.item(-1) - first)
         self._buffer(data if kept is None else data[kept])
 
     def _list(self, array: pa.Array, valid: Any) -> None:
@@ -172,8 +173,8 @@ def weight(array: pa.Array | pa.ChunkedArray) -> int:
         views = numbers(array.buffers()[1], np.int32, 4 * array.offset, 4 * rows)
         return 8 * rows + max(0, int(views[::4].sum()))
     if layout is Layout.BINARY:
-        ends = layouts.offsets(array)
-        return ends.nbytes + int(ends[-1] - ends[0])
+        first, last, width = layouts.offset_range(array)
+        return (rows + 1) * width + last - first
     if layout is Layout.LIST:
         ends = layouts.offsets(array)
         return ends.nbytes + weight(_list_items(array, ends))

@@ -139,7 +139,7 @@ class Filter:
         try:  # On one thread, the rows keep their order.
             mask = acero.Declaration.from_sequence(steps).to_table(use_threads=False)[0]
             if mask.type != pa.bool_():
-                raise TypeError(f"it gives {mask.type}, and not true or false")
+                raise TypeError(f"its result has the type {mask.type}, and must be boolean")
         except MemoryError:
             raise
         except _REFUSALS as error:

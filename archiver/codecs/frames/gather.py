@@ -6,6 +6,7 @@ A chunk that is wanted whole, in one place, is read straight into that place.
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,7 +14,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from archiver.checks import require
 from archiver.container.format.records import Chunk
 from archiver.container.read.reader import Read
 
@@ -45,28 +45,80 @@ class _Group:
         self.missing, self.done = size, done
 
 
-class Gather:
+class Ranges(ABC):
+    """Serves requests for ranges of a store's bytes."""
+
+    def __init__(self, size: int) -> None:
+        self._size = self._room = size
+
+    @abstractmethod
+    def add(self, spans: Sequence[Span], done: Callable[[], object]) -> None:
+        """Request spans. `done` is called once they have all arrived."""
+
+    @abstractmethod
+    def copy(self, start: int, size: int, memory: memoryview, at: int) -> None:
+        """Request bytes into `memory`."""
+
+    def reads(self) -> Iterator[Read]:
+        """Return the reads that the requests still need."""
+        return iter(())
+
+    def _claim(self, start: int, size: int) -> None:
+        # Cells that overlap would let a small store claim any amount of memory.
+        self._room -= size
+        if not (self._room >= 0 and 0 <= start <= start + size <= self._size):
+            raise ValueError("a column does not fit in its store")
+
+
+class InMemory(Ranges):
+    """Serves each request at once, from a store that has been read whole."""
+
+    def __init__(self, data: memoryview) -> None:
+        super().__init__(len(data))
+        self._data = data
+
+    def add(self, spans: Sequence[Span], done: Callable[[], object]) -> None:
+        for span in spans:
+            span.memory = memoryview(self.buffer(span.start, span.size))
+        done()
+
+    def copy(self, start: int, size: int, memory: memoryview, at: int) -> None:
+        self._claim(start, size)
+        memory[at : at + size] = self._data[start : start + size]
+
+    def buffer(self, start: int, size: int) -> pa.Buffer:
+        """Return a copy of a range. The copy is aligned, which the range may not be."""
+        self._claim(start, size)
+        buffer = pa.allocate_buffer(size)
+        if size:
+            memoryview(buffer).cast("B")[:] = self._data[start : start + size]
+        return buffer
+
+
+class Gather(Ranges):
+    """Collects the requests, and turns them into reads."""
+
     def __init__(self, chunks: Sequence[Chunk], starts: Sequence[int]) -> None:
         """`starts` has each chunk's place in the store, and then the store's size."""
+        super().__init__(starts[-1])
         self._chunks, self._starts = chunks, starts
         self._spans: list[Span] = []
-        self._room = starts[-1]
         self._lock = threading.Lock()
 
-    def add(self, spans: Sequence[Span], done: Callable[[], object] | None = None) -> None:
+    def add(self, spans: Sequence[Span], done: Callable[[], object]) -> None:
         size = 0
         for span in spans:
             self._claim(span.start, span.size)
             size += span.size
-        if done and not size:
+        if not size:
             done()
-        group = _Group(size, done) if done else None
+        group = _Group(size, done)
         for span in spans:
             span.group = group
             self._spans.append(span)
 
     def copy(self, start: int, size: int, memory: memoryview, at: int) -> None:
-        """Request bytes into `memory`. Adjacent ranges, like a block's columns, become one span."""
+        """Adjacent ranges, like a block's columns, become one span."""
         self._claim(start, size)
         last = self._spans[-1] if self._spans else None
         if (
@@ -78,12 +130,6 @@ class Gather:
             last.size += size
         else:
             self._spans.append(Span(start, size, memory, at))
-
-    def _claim(self, start: int, size: int) -> None:
-        # Cells that overlap would let a small store claim any amount of memory.
-        self._room -= size
-        fits = self._room >= 0 and 0 <= start <= start + size <= self._starts[-1]
-        require(fits, "a column does not fit in its store")
 
     def reads(self) -> Iterator[Read]:
         starts = self._starts

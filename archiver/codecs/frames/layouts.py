@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
+from enum import IntEnum, auto
+from struct import unpack_from
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 
-class Layout(Enum):
+class Layout(IntEnum):
     NULL = auto()
     BITS = auto()
     FIXED = auto()
@@ -27,6 +28,7 @@ class Layout(Enum):
 
 
 NOT_A_TIME = -(2**63)
+_FEW_ROWS = 512
 _ITEM = pa.int8()
 _LARGE = (pa.large_binary(), pa.large_string(), pa.large_list(_ITEM), pa.large_list_view(_ITEM))
 _LARGE_IDS = {kind.id for kind in _LARGE}
@@ -70,6 +72,17 @@ def numbers(buffer: pa.Buffer | None, dtype: Any, start: int, count: int) -> Any
     if not count or buffer is None or not buffer.size:
         return np.zeros(count, dtype)
     return np.frombuffer(buffer, dtype, count, start * np.dtype(dtype).itemsize)
+
+
+def offset_range(array: pa.Array) -> tuple[int, int, int]:
+    """Return the first and last offset of a binary or list array, and the size of one offset."""
+    width, code = (8, "q") if array.type.id in _LARGE_IDS else (4, "i")
+    if not (rows := len(array)):
+        return 0, 0, width
+    start, buffer = array.offset * width, array.buffers()[1]
+    (first,) = unpack_from(code, buffer, start)
+    (last,) = unpack_from(code, buffer, start + rows * width)
+    return first, last, width
 
 
 def offsets(array: pa.Array) -> Any:
@@ -119,7 +132,8 @@ def mark_nulls(array: pa.Array, codes: bool = False) -> pa.Array:
 def validate(array: pa.Array) -> None:
     """Check an array in full, or raise ValueError."""
     array.validate()
-    if (binary := TEXT_AS_BINARY.get(array.type.id)) is not None and _is_ascii(array):
+    binary = TEXT_AS_BINARY.get(array.type.id) if len(array) > _FEW_ROWS else None
+    if binary is not None and _is_ascii(array):
         array = array.view(binary)  # Arrow checks text value by value, which is far slower.
     array.validate(full=True)
 

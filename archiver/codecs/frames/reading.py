@@ -5,9 +5,9 @@ from __future__ import annotations
 import base64
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,17 +16,23 @@ from archiver.checks import require
 from archiver.codecs.core import registry
 from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.frames import decoding, layouts, schemas
-from archiver.codecs.frames.gather import Gather, Span, allocate
+from archiver.codecs.frames.gather import Gather, InMemory, Span, allocate
 from archiver.codecs.frames.layouts import Layout, layout_of
-from archiver.codecs.frames.writing import KIND, FrameMeta
+from archiver.codecs.frames.writing import KIND, SMALL_FRAME_BYTES, FrameMeta
 from archiver.container.format.records import ALIGNMENT, Store, View
-from archiver.container.read.reader import Read
+from archiver.container.read.reader import Read, reads_into
 
 _CACHED_SCHEMA_BYTES = 16 << 10
 
 
-def _schema(text: str) -> pa.Schema:
-    return schemas.decode(base64.b64decode(text, validate=True))
+class _Schema(NamedTuple):
+    schema: pa.Schema
+    fields: list[pa.Field]
+
+
+def _schema(text: str) -> _Schema:
+    schema = schemas.decode(base64.b64decode(text, validate=True))
+    return _Schema(schema, list(schema))
 
 
 _recent_schema = lru_cache(16)(_schema)
@@ -38,21 +44,36 @@ class FrameStore:
 
     def __init__(self, store: Store) -> None:
         self.meta, self.chunks = cast(FrameMeta, store.meta), store.chunks
-        self.chunk_starts = [0, *accumulate(chunk.size for chunk in store.chunks)]
-        counts = [partition["rows"] for partition in self.meta["partitions"]]
-        require(all(type(count) is int and count >= 0 for count in counts), "bad row counts")
-        self.row_starts = [0, *accumulate(counts)]
+        self.chunk_starts = [0, *accumulate([chunk.size for chunk in store.chunks])]
+        self.row_counts: list[int] = []
+        self.cells: list[list[list[int]]] = []
+        for partition in self.meta["partitions"]:
+            require(
+                type(count := partition["rows"]) is int and count >= 0, "a row count is invalid"
+            )
+            self.row_counts.append(count)
+            self.cells.append(partition["cells"])
+        self.row_starts = [0, *accumulate(self.row_counts)]
         """Each partition's first row, and then the number of rows."""
-        self.rows, self.partitions = self.row_starts[-1], range(len(counts))
-        require(self.rows < 2**63, "bad row counts")
-        self.cells = [partition["cells"] for partition in self.meta["partitions"]]
+        self.rows, self.partitions = self.row_starts[-1], range(len(self.cells))
+        require(self.rows < 2**63, "a row count is invalid")
+        self._parsed: _Schema | None = None
 
-    @cached_property
+    @property
     def schema(self) -> pa.Schema:
+        return (self._parsed or self._parse_schema()).schema
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        """The schema's fields. Do not change the list, which other stores share."""
+        return (self._parsed or self._parse_schema()).fields
+
+    def _parse_schema(self) -> _Schema:
         text = self.meta["schema"]
-        schema = _recent_schema(text) if len(text) <= _CACHED_SCHEMA_BYTES else _schema(text)
-        require(all(len(cells) == len(schema) for cells in self.cells), "a partition lacks columns")
-        return schema
+        parsed = _recent_schema(text) if len(text) <= _CACHED_SCHEMA_BYTES else _schema(text)
+        require({*map(len, self.cells)} <= {len(parsed.fields)}, "a partition lacks columns")
+        self._parsed = parsed
+        return parsed
 
     def rows_of(self, partition: int) -> slice:
         return slice(self.row_starts[partition], self.row_starts[partition + 1])
@@ -64,10 +85,16 @@ Dictionaries = dict[int, pa.Array]
 class Fetch:
     """Plans the reads for a batch of cells. Request every cell first, and then run `reads()`."""
 
-    def __init__(self, frame: FrameStore, known: Dictionaries | None = None) -> None:
-        """`known` are dictionaries that an earlier batch has read."""
+    def __init__(
+        self, frame: FrameStore, known: Dictionaries | None = None, data: memoryview | None = None
+    ) -> None:
+        """`known` are dictionaries that an earlier batch has read.
+
+        With `data`, the bytes of the whole store, each request is served at once.
+        """
         self.frame = frame
-        self._gather = Gather(frame.chunks, frame.chunk_starts)
+        self._in_memory = None if data is None else InMemory(data)
+        self._gather = self._in_memory or Gather(frame.chunks, frame.chunk_starts)
         self.dictionaries: Dictionaries = {}
         self._known = known or {}
         self._kept: defaultdict[int, list[Span]] = defaultdict(list)
@@ -91,9 +118,14 @@ class Fetch:
         Pass `transient` if `use` does not keep the cell: its memory is then allocated only when it
         is read. Pass `marked` to turn the values that pandas uses for missing data into nulls.
         """
-        node = decoding.parse(kind, self.frame.cells[partition][column])
-        rows = self.frame.rows_of(partition)
-        require(node.length == rows.stop - rows.start, "a column has the wrong length")
+        cell = self.frame.cells[partition][column]
+        require(cell[1] == self.frame.row_counts[partition], "a column has the wrong length")
+        if self._in_memory and not marked:
+            array = decoding.build_flat(kind, cell, self._in_memory)
+            if array is not None:
+                use(array)
+                return
+        node = decoding.parse(kind, cell)
         self._want(node._replace(marked=marked), use, None if transient else self._kept[column])
 
     def arrays(self, column: int, kind: pa.DataType) -> list[Any]:
@@ -148,8 +180,7 @@ class Fetch:
     def _flat(self, partition: int, column: int) -> tuple[int, int, int, int]:
         """Return a flat cell's rows, its position, and the sizes of its two buffers."""
         position, rows, bitmap, size = self.frame.cells[partition][column][:4]
-        starts = self.frame.row_starts
-        fits = rows == starts[partition + 1] - starts[partition]
+        fits = rows == self.frame.row_counts[partition]
         require(fits and type(position + bitmap + size) is int, "a column has the wrong length")
         return rows, position, bitmap, size
 
@@ -205,11 +236,19 @@ class Fetch:
         require(self._dictionary_types[number] == kind, "a dictionary has two types")
 
 
+_frame_reader = cache(registry.frame_reader)
+
+
 def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
-    require(all(view is views[0] for view in views), "a frame store has two views")
-    fetch = Fetch(FrameStore(store))
-    value = registry.frame_reader(views[0]["library"])(fetch, views[0])
-    return Incoming(value, fetch.reads())
+    view, frame = views[0], FrameStore(store)
+    require(len({*map(id, views)}) == 1, "a frame store has two views")
+    read_frame = _frame_reader(view["library"])
+    if (size := frame.chunk_starts[-1]) <= SMALL_FRAME_BYTES and "sections" not in store.meta:
+        data = memoryview(bytearray(size))
+        reads = reads_into(store.chunks, data)
+        return Incoming(data, reads, finish=lambda data: read_frame(Fetch(frame, None, data), view))
+    fetch = Fetch(frame)
+    return Incoming(read_frame(fetch, view), fetch.reads())
 
 
 STORES = {KIND: _open}

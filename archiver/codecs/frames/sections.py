@@ -1,8 +1,8 @@
 """A frame store that is made of sections, which are written in any order and read one by one.
 
 A section holds one partition of a dask collection: the cells of its rows, and then a nested
-archive, its *rest*, with all that those cells do not say. It shares no chunk and no dictionary with
-another section. To a scan, the sections are one table.
+archive, its *rest*, with everything else that the partition needs. It shares no chunk and no
+dictionary with another section. To a scan, the sections are one table.
 """
 
 from __future__ import annotations
@@ -108,7 +108,10 @@ def sections_of(frame: FrameStore) -> Iterator[Section]:
     dictionaries = sorted((cell[0], number) for number, cell in enumerate(meta["dictionaries"]))
     partition = chunk = 0
     for counts in meta["sections"]:
-        require(all(type(count) is int and count >= 0 for count in counts), "bad sections")
+        require(
+            all(type(count) is int and count >= 0 for count in counts),
+            "the list of sections is invalid",
+        )
         partitions, cell_chunks, rest_chunks = counts
         require(rest_chunks, "a section has no rest")
         middle, end = chunk + cell_chunks, chunk + cell_chunks + rest_chunks
@@ -127,7 +130,10 @@ def sections_of(frame: FrameStore) -> Iterator[Section]:
         }
         yield Section(Store(KIND, own, frame.chunks[chunk:middle]), frame.chunks[middle:end])
         partition, chunk = partition + partitions, end
-    require((partition, chunk) == (len(frame.partitions), len(frame.chunks)), "bad sections")
+    require(
+        (partition, chunk) == (len(frame.partitions), len(frame.chunks)),
+        "the list of sections is invalid",
+    )
 
 
 def _moved(cell: list[int], start: int) -> list[int]:

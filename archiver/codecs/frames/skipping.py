@@ -79,7 +79,7 @@ def _guarantee(field: pa.Field, found: Statistics, rows: int) -> pc.Expression:
     if found is None:
         return _ANYTHING
     nulls, *bounds = found
-    require(type(nulls) is int and 0 <= nulls <= rows, "bad statistics")
+    require(type(nulls) is int and 0 <= nulls <= rows, "its statistics are invalid")
     column = pc.field(field.name)
     if nulls == rows:
         return column.is_null()
@@ -87,7 +87,7 @@ def _guarantee(field: pa.Field, found: Statistics, rows: int) -> pc.Expression:
         # With `is_valid`, Arrow would also rule out `is_null(nan_is_null=True)`.
         return _ANYTHING if nulls or pa.types.is_floating(field.type) else column.is_valid()
     lower, upper = (_scalar(bound, field.type) for bound in bounds)
-    require(bounds[0] <= bounds[1], "bad statistics")
+    require(bounds[0] <= bounds[1], "its statistics are invalid")
     if pa.types.is_float16(field.type):  # Arrow cannot compare these.
         return _ANYTHING
     if nulls:
@@ -106,5 +106,5 @@ def _scalar(bound: Any, kind: pa.DataType) -> pa.Scalar:
     if pa.types.is_floating(kind) and type(bound) is float:
         with np.errstate(over="raise"):
             return layouts.from_numpy(kind, np.array([bound], number_dtype(kind)))[0]
-    require(type(bound) is bool and kind == pa.bool_(), "bad statistics")
+    require(type(bound) is bool and kind == pa.bool_(), "its statistics are invalid")
     return pa.scalar(bound)

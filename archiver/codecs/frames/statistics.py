@@ -1,4 +1,4 @@
-"""Measure the null count and the bounds of each cell, by which a filter skips partitions.
+"""Measure the null count and the bounds of each cell. A filter uses them to skip partitions.
 
 Invariant: every value that a scan gives for a cell lies within the cell's bounds. A cell for which
 that cannot be promised, such as one that holds a NaN, has no bounds.

@@ -1,4 +1,4 @@
-"""Feed a frame store from a source whose rows are not known until they are read."""
+"""Write a frame store from a stream of batches, whose number of rows is not known in advance."""
 
 from __future__ import annotations
 
@@ -66,5 +66,5 @@ def counted(source: object, view: View, batches: Iterable[Rows], url: str) -> It
         raise UnpicklableError(
             f"{url}: cannot save the {type(source).__name__} with the columns "
             f"{printable(names, 80)}, which failed after {shape[0]} rows: "
-            f"{printable(error, 400).rstrip('.')}. Mend its source, and dump it again."
+            f"{printable(error, 400).rstrip('.')}. Fix its source, and dump it again."
         ) from error

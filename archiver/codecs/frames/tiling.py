@@ -60,7 +60,7 @@ def round_down(count: float) -> int:
 
 
 def size_of(partitions: Iterable[Partition]) -> int:
-    return sum(sum(partition.sizes) for partition in partitions)
+    return sum([sum(partition.sizes) for partition in partitions])
 
 
 def partitions_of(rows: Rows) -> list[Partition]:
@@ -68,7 +68,7 @@ def partitions_of(rows: Rows) -> list[Partition]:
         return [_partition(rows, 0, rows.length)] if rows.length or rows.whole else []
     found, limit = [], partition_bytes(len(rows.columns))
     start, count = 0, PARTITION_ROWS
-    for end in sorted({rows.length, *(row for column in rows.columns for row in column.breaks)}):
+    for end in sorted({rows.length}.union(*[column.breaks for column in rows.columns])):
         first = start
         while start < end:
             tried = min(count, end - start)
@@ -85,8 +85,10 @@ def partitions_of(rows: Rows) -> list[Partition]:
 
 
 def _partition(rows: Rows, start: int, stop: int) -> Partition:
-    weighs = (column.weigh for column in rows.columns)
-    sizes = [(stop - start) * w if isinstance(w, int) else w(start, stop) for w in weighs]
+    sizes = [
+        (stop - start) * weigh if isinstance(weigh, int) else weigh(start, stop)
+        for _, weigh, _ in rows.columns
+    ]
     return Partition(rows.columns, start, stop, sizes)
 
 

@@ -23,6 +23,8 @@ from archiver.container.format.records import View
 from archiver.container.write.plans import Piece, StorePlan, cut
 
 KIND = "frame"
+SMALL_FRAME_BYTES = 16 << 10
+"""A frame up to this size is written as one chunk, and a load reads it before it is decoded."""
 _SMALL_BYTES = 32 << 10
 _JOINED_BYTES = 256 << 10
 _WIDE_COLUMNS = 256
@@ -54,8 +56,12 @@ class FrameMeta(OptionalMeta):
 
 
 def arrow_column(values: pa.Array | pa.ChunkedArray) -> Column:
+    if isinstance(values, pa.ChunkedArray) and values.num_chunks == 1:
+        values = values.chunk(0)
+    rows = len(values)
+
     def take(start: int, stop: int) -> Any:
-        return values.slice(start, stop - start)
+        return values if stop - start == rows else values.slice(start, stop - start)
 
     breaks: Sequence[int] = ()
     if isinstance(values, pa.ChunkedArray) and values.num_chunks > 1:
@@ -95,7 +101,7 @@ def check(name: str, values: pa.Array | pa.ChunkedArray) -> None:
     if layouts.is_plain_number(values.type):
         return
     try:
-        for chunk in values.iterchunks() if isinstance(values, pa.ChunkedArray) else [values]:
+        for chunk in values.chunks if isinstance(values, pa.ChunkedArray) else [values]:
             layouts.validate(chunk)
     except (pa.ArrowInvalid, pa.ArrowIndexError) as error:
         raise ValueError(f"its column {name!r} is not valid Arrow data ({error})") from error
@@ -128,7 +134,9 @@ def save(
 
     # A frame of one partition has nothing to skip, and there may be thousands of such frames.
     measurers = [] if is_single else measurers_of(schema, extra)
-    pieces = CellWriter(meta["partitions"], add_dictionary, len(schema), measurers).pieces(bands)
+    is_small = size is not None and size <= SMALL_FRAME_BYTES
+    cells = CellWriter(meta["partitions"], add_dictionary, len(schema), measurers, is_small)
+    pieces = cells.pieces(bands)
     view["store"] = saver.add_store(StorePlan(KIND, meta, size, pieces, divisible=True))
     return saver.add_view(view)
 
@@ -151,11 +159,12 @@ class CellWriter:
         add_dictionary: Callable[[list[int]], int],
         columns: int,
         measurers: Sequence[Measurer],
+        is_small: bool = False,
     ) -> None:
         """`add_dictionary` records a dictionary's cell, and returns its number."""
         self._partitions, self._add_dictionary = partitions, add_dictionary
         self._measurers = measurers
-        self._wide = columns > _WIDE_COLUMNS
+        self._cells_share_chunks = is_small or columns > _WIDE_COLUMNS
         self._position = 0
         self._starts_part = False
         self._ready: list[Piece] = []
@@ -205,7 +214,7 @@ class CellWriter:
         cell = [self._position, *numbers]
         for buffer, width in buffers:
             self._add(buffer, width, is_private)
-        if not self._wide:
+        if not self._cells_share_chunks:
             self._join_small()
         return cell
 

@@ -1,7 +1,8 @@
-"""Build what `saving` reduced, around the memory that the store was read into."""
+"""Build the objects that `saving` reduced. They use the memory that their store was read into."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,16 @@ class Columns:
         self.rows, self._dtypes = self.loaded.rows, expect(dtypes, dict)
         self.held = expect(held, dict)
         self.count = len(self.loaded.columns) + len(held)
-        self.positions = [position for position in range(self.count) if position not in held]
+        self.positions: Sequence[int] = range(self.count)
         """The position in the object of each of the store's columns."""
-        self._values = {**held, **dict(zip(self.positions, self.loaded.columns, strict=True))}
-        unfilled = sum(values is None for values in held.values())
-        require(unfilled * self.rows <= most_objects, "a frame is larger than its objects")
+        self.unfilled: list[int] = []
+        """The positions of the columns of Python objects, which are filled in later."""
+        if held:
+            self.positions = [position for position in self.positions if position not in held]
+            self.unfilled = sorted(position for position, values in held.items() if values is None)
+            fits = len(self.unfilled) * self.rows <= most_objects
+            require(fits, "a frame is larger than its objects")
+        self._values = dict(zip(self.positions, loaded.columns, strict=True)) | held
 
     def array(self, position: int) -> Any:
         if self.held.get(position, ()) is None:
@@ -61,6 +67,8 @@ def _columns(loader: Loader, number: Any, dtypes: Any, held: Any) -> Columns:
 
 def _flat_index(arrays: list[Any], name: Any, freq: Any) -> pd.Index:
     (values,) = arrays
+    if name is None and freq is None and type(values) is pd.arrays.ArrowStringArray:
+        return pd.Index._simple_new(values)  # Column labels: the constructor is ten times slower.
     index = pd.Index(values, values.dtype, copy=False, name=name, tupleize_cols=False)
     if freq is not None:
         expect(index, pd.DatetimeIndex, pd.TimedeltaIndex)
@@ -92,12 +100,12 @@ def _frame(
 
 
 def frame_of(columns: Columns, index: Any, labels: Any) -> pd.DataFrame:
-    held, width = columns.held, len(instance(labels, pd.Index))
+    width = len(instance(labels, pd.Index))
     require(width <= columns.count, "a frame has more labels than columns")
     blocks = [
         (block, [columns.positions[n] for n in rows]) for block, rows in columns.loaded.blocks
     ]
-    if unfilled := sorted(position for position, values in held.items() if values is None):
+    if unfilled := columns.unfilled:
         blocks.append((np.empty((len(unfilled), columns.rows), object), unfilled))
     placed = {position for _, positions in blocks for position in positions}
     require(max(placed, default=-1) < width, "an index is in a block")
@@ -132,7 +140,8 @@ def _array(loader: Loader, number: Any, dtypes: Any, held: Any) -> Any:
 
 
 def _range(loader: Loader, start: Any, stop: Any, step: Any, name: Any) -> pd.RangeIndex:
-    return pd.RangeIndex(*(expect(number, int) for number in (start, stop, step)), name=name)
+    numbers = range(expect(start, int), expect(stop, int), expect(step, int))
+    return pd.RangeIndex.from_range(numbers) if name is None else pd.RangeIndex(numbers, name=name)
 
 
 def _set_state(loader: Loader, obj: Any, state: Any) -> None:

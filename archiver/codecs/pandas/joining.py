@@ -49,26 +49,25 @@ def _parse_form(form: str) -> tuple[str, Any, Any]:
 def read_frame(fetch: Fetch, view: View) -> Loaded:
     forms, rows = view["forms"], fetch.frame.rows
     placed = [column for block in view["blocks"] for column in block]
-    require(len(set(placed)) == len(placed) and {*placed} <= {*range(len(forms))}, "bad blocks")
-    bits = sum(1 if form.endswith(":|b1") else 8 for form in forms if form != "arrow:")
+    others = {*range(len(forms))}.difference(placed)
+    require(len(placed) + len(others) == len(forms), "the list of blocks is invalid")
+    bits = sum([1 if form.endswith(":|b1") else 8 for form in forms if form != "arrow:"])
     require(rows * bits <= 8 * fetch.frame.chunk_starts[-1], "a frame is larger than its store")
     loaded = Loaded(rows, [], [None] * len(forms))
     for columns in view["blocks"]:
         loaded.blocks.append((_read_block(fetch, columns, forms), columns))
-    for column in sorted({*range(len(forms))}.difference(placed)):
+    for column in sorted(others):
         loaded.columns[column] = _read_column(fetch, column, forms)
     return loaded
 
 
 def _read_block(fetch: Fetch, columns: Sequence[int], forms: Sequence[str]) -> Any:
     how, dtype, _ = _parse_form(forms[columns[0]])
-    require(
-        all(_parse_form(form)[:2] == (how, dtype) for form in {forms[c] for c in columns}),
-        "bad blocks",
-    )
+    for column in columns[1:]:
+        require(_parse_form(forms[column])[:2] == (how, dtype), "the list of blocks is invalid")
     block = np.empty((len(columns), fetch.frame.rows), dtype)
     if how == "numpy" and dtype.kind != "b":
-        memory, row_bytes = block.reshape(-1).view(np.uint8).data, block[0].nbytes
+        memory, row_bytes = block.ravel().view(np.uint8).data, fetch.frame.rows * dtype.itemsize
         for number, column in enumerate(columns):
             fetch.values(column, dtype.itemsize, memory, number * row_bytes)
         return block
@@ -79,7 +78,7 @@ def _read_block(fetch: Fetch, columns: Sequence[int], forms: Sequence[str]) -> A
             missing = _parse_form(forms[column])[2]
             _fill(fetch, column, lambda rows, array, o=out, m=missing: text.fill(o[rows], m, array))
         else:
-            require(how == "complex", "unknown form")
+            require(how == "complex", "a column has an unknown form")
             _fill(fetch, column, partial(_fill_complex, out))
     return block
 
@@ -87,7 +86,7 @@ def _read_block(fetch: Fetch, columns: Sequence[int], forms: Sequence[str]) -> A
 def _read_column(fetch: Fetch, column: int, forms: Sequence[str]) -> Any:
     how, dtype, _ = _parse_form(forms[column])
     if how == "arrow":
-        kind = fetch.frame.schema.field(column).type
+        kind = fetch.frame.fields[column].type
         return _Chunks(kind, fetch.arrays(column, kind))
     if how == "masked":
         mask = np.zeros(fetch.frame.rows, bool)
@@ -101,7 +100,7 @@ def _read_column(fetch: Fetch, column: int, forms: Sequence[str]) -> Any:
 
 
 def _fill(fetch: Fetch, column: int, fill: Callable[..., None]) -> None:
-    kind = fetch.frame.schema.field(column).type
+    kind = fetch.frame.fields[column].type
     for partition in fetch.frame.partitions:
         use = partial(fill, fetch.frame.rows_of(partition))
         fetch.array(partition, column, kind, use, transient=True)
@@ -128,10 +127,6 @@ def join(values: Any, dtype: Any, rows: int) -> Any:
 def _join(values: Any, dtype: Any) -> Any:
     if dtype is None or isinstance(any_dtype(dtype), np.dtype):
         return values
-    if type(dtype) in MASKED_DTYPES.values():
-        data, mask = (_flat(part) for part in values)
-        require(data.dtype == dtype.numpy_dtype, "a column does not have its type")
-        return dtype.construct_array_type()(data, mask)
     return _JOINERS[type(dtype)](values, dtype)
 
 
@@ -139,6 +134,12 @@ def _flat(values: Any, kinds: str = "") -> Any:
     fits = expect(values, np.ndarray).ndim == 1 and (not kinds or values.dtype.kind in kinds)
     require(fits, "a column does not have its type")
     return values
+
+
+def _masked(values: Any, dtype: Any) -> Any:
+    data, mask = (_flat(part) for part in values)
+    require(data.dtype == dtype.numpy_dtype, "a column does not have its type")
+    return dtype.construct_array_type()(data, mask)
 
 
 def checked_codes(codes: Any, count: int) -> Any:
@@ -160,7 +161,7 @@ def _zoned(values: Any, dtype: Any) -> Any:
 
 def _strings(values: Any, dtype: Any) -> Any:
     if type(values) is _Chunks:
-        require(values.kind in (pa.string(), pa.large_string()), "a column does not have its type")
+        require(values.kind.id in layouts.TEXT_AS_BINARY, "a column does not have its type")
         return dtype.__from_arrow__(pa.chunked_array(values.arrays, values.kind))
     return pd.array(_flat(values, "O"), dtype, copy=False)
 
@@ -183,14 +184,15 @@ def _sparse(parts: Any, dtype: Any) -> Any:
     edges = np.concatenate(
         [[0], np.stack([starts, starts + lengths], 1).ravel(), [expect(rows, int)]]
     )
-    require((edges[:-1] <= edges[1:]).all() and rows < 2**31, "bad sparse index")
+    require((edges[:-1] <= edges[1:]).all() and rows < 2**31, "a sparse index is invalid")
     places = [np.array(each, np.int32) for each in (starts, *sized)]
     index = BlockIndex(rows, *places) if sized else IntIndex(rows, *places)
-    require(len(_flat(values)) == index.npoints, "bad sparse index")
+    require(len(_flat(values)) == index.npoints, "a sparse index is invalid")
     return pd.arrays.SparseArray._simple_new(values, index, dtype)
 
 
 _JOINERS: dict[type, Callable[[Any, Any], Any]] = {
+    **dict.fromkeys(MASKED_DTYPES.values(), _masked),
     NUMPY_DTYPE: lambda values, dtype: pd.arrays.NumpyExtensionArray(_flat(values)),
     pd.ArrowDtype: _arrow,
     pd.CategoricalDtype: _categorical,

@@ -69,6 +69,8 @@ class Columns:
 
     def blocks(self) -> list[list[int]]:
         """Return the groups of stored columns that load into one 2-D array, by their numbers."""
+        if not self.held:
+            return list(map(list, self._blocks.values()))
         numbers = {position: number for number, position in enumerate(self.stored)}
         groups = ([numbers[p] for p in group if p in numbers] for group in self._blocks.values())
         return [group for group in groups if group]
@@ -121,7 +123,8 @@ class Columns:
         }
         columns = [each.column for each in stored]
         number = writing.save(saver, view, schema, Rows(rows, columns), extra)
-        return number, self.dtypes, self.held
+        shared = saver.collector(_Shared)
+        return number, {n: shared.dtype(dtype) for n, dtype in self.dtypes.items()}, self.held
 
 
 def _listed(values: Any) -> Any:
@@ -154,27 +157,23 @@ def _reduce_frame(frame: pd.DataFrame, saver: Saver) -> Any:
     if not pickles_like(type(frame), pd.DataFrame):
         return NotImplemented
     columns, shown = Columns(), []
-    type_names: dict[Any, str] = {}
-    for position, label in enumerate(frame.columns.tolist()):
+    shared = saver.collector(_Shared)
+    for position, label in enumerate(_labels(frame.columns)):
         array, name = frame._get_column_array(position), column_name(label)
         columns.add_data(name, array, in_block=True)
-        if type(array) is not np.ndarray:
-            shown.append((name, str(array.dtype)))
-        else:  # `str` of a NumPy dtype is slow, so cache it.
-            known = type_names.get(array.dtype) or type_names.setdefault(
-                array.dtype, str(array.dtype)
-            )
-            shown.append((name, known))
+        shown.append((name, shared.name_of(array.dtype)))
     index = columns.add_index(frame.index)
     view: View = {"type": _type_name(frame), "shape": frame.shape, "columns": shown}
     args = *columns.save(saver, view, len(frame)), index, frame.columns
     return _with_state(kinds.pandas_frame, args, frame, columns)
 
 
-def _flat_view(obj: Any, names: list[str]) -> View:
-    types = obj.dtypes if isinstance(obj, pd.MultiIndex) else [obj.dtype]
-    shown = list(zip(names, map(str, types)))
-    return {"type": _type_name(obj), "dtype": str(obj.dtype), "shape": obj.shape, "columns": shown}
+def _flat_view(obj: Any, names: list[str], saver: Saver) -> View:
+    name_of = saver.collector(_Shared).name_of
+    is_multi, dtype = isinstance(obj, pd.MultiIndex), name_of(obj.dtype)
+    types = [name_of(level.dtype) for level in obj.levels] if is_multi else [dtype]
+    shown = list(zip(names, types))
+    return {"type": _type_name(obj), "dtype": dtype, "shape": obj.shape, "columns": shown}
 
 
 def _reduce_series(series: pd.Series, saver: Saver) -> Any:
@@ -184,21 +183,47 @@ def _reduce_series(series: pd.Series, saver: Saver) -> Any:
     name = flat_name(series)
     columns.add_data(name, series._values, in_block=False)
     index = columns.add_index(series.index)
-    args = *columns.save(saver, _flat_view(series, [name]), len(series)), index, series.name
+    view = _flat_view(series, [name], saver)
+    args = *columns.save(saver, view, len(series)), index, series.name
     return _with_state(kinds.pandas_series, args, series, columns)
 
 
-class _Labels:
-    """Equal short indexes of text, such as the column labels of many frames, share one store.
-
-    Each still loads as an index of its own, since Arrow's memory is never changed.
-    """
+class _Shared:
+    """What the objects of one dump have in common, so that it is worked out or saved only once."""
 
     def __init__(self) -> None:
-        self.arguments: dict[Any, tuple[Any, ...]] = {}
+        self.labels: dict[Any, tuple[Any, ...]] = {}
+        """The arguments that load each short index of text, such as the labels of columns.
+
+        Equal ones share a store. Each loads as an index of its own, since Arrow's memory is never
+        changed.
+        """
+        self._names: dict[Any, str] = {}
+        self._string_dtypes: dict[Any, Any] = {}
+
+    def name_of(self, dtype: Any) -> str:
+        """Return `str(dtype)`, which is slow for NumPy's dtypes."""
+        if not isinstance(dtype, np.dtype):
+            return str(dtype)
+        return self._names.get(dtype) or self._names.setdefault(dtype, str(dtype))
+
+    def dtype(self, dtype: Any) -> Any:
+        """Return one object for all equal string dtypes. pandas makes a new one for each column."""
+        if type(dtype) is not pd.StringDtype:
+            return dtype
+        return self._string_dtypes.setdefault((dtype.storage, dtype.na_value is pd.NA), dtype)
 
     def plan(self, saver: Saver) -> None:
         pass
+
+
+def _labels(index: pd.Index) -> list[Any]:
+    """Return `index.tolist()`, by a faster way for text."""
+    if type(index) is pd.Index and type(array := index._values) is pd.arrays.ArrowStringArray:
+        values = array.__arrow_array__()
+        if not values.null_count:
+            return values.to_pylist()
+    return index.tolist()
 
 
 def _labels_key(index: pd.Index) -> tuple[Any, ...] | None:
@@ -215,13 +240,13 @@ def _labels_key(index: pd.Index) -> tuple[Any, ...] | None:
 def _reduce_index(index: pd.Index, saver: Saver) -> Any:
     if type(index) is pd.RangeIndex:
         return kinds.pandas_range, (index.start, index.stop, index.step, index.name)
-    key, known = _labels_key(index), saver.collector(_Labels).arguments
+    key, known = _labels_key(index), saver.collector(_Shared).labels
     if key in known:
         return kinds.pandas_index, known[key]
     columns = Columns()
     if (recipe := columns.add_index(index)) is index:
         return NotImplemented
-    arguments = *columns.save(saver, _flat_view(index, columns.names), len(index)), recipe
+    arguments = *columns.save(saver, _flat_view(index, columns.names, saver), len(index)), recipe
     if key:
         known[key] = arguments
     return kinds.pandas_index, arguments
@@ -233,7 +258,7 @@ def _reduce_array(array: Any, saver: Saver) -> Any:
     columns = Columns()
     parts = split(array, UNNAMED)
     columns.add(UNNAMED, parts._replace(dtype=array.dtype), array)
-    return kinds.pandas_array, columns.save(saver, _flat_view(array, [UNNAMED]), len(array))
+    return kinds.pandas_array, columns.save(saver, _flat_view(array, [UNNAMED], saver), len(array))
 
 
 REDUCERS = {

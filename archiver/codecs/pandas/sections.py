@@ -163,7 +163,7 @@ def read(section: Section, rest: Any, reader: ChunkReader, verify: bool) -> Any:
         return value
     numbers, forms, blocks, dtypes, held, recipe, *more = args
     fetch = Fetch(section.columns([expect(number, int) for number in expect(numbers, list)]))
-    require(len(expect(forms, list)) == len(numbers), "bad forms")
+    require(len(expect(forms, list)) == len(numbers), "the list of forms is invalid")
     loaded = joining.read_frame(fetch, {"forms": forms, "blocks": blocks})
     reader.read(fetch.reads(), verify=verify)
     columns = building.Columns(loaded, dtypes, held, most_objects=0)

@@ -1,4 +1,4 @@
-"""Split a pandas array into a column of a frame store, and what the stream must add to it."""
+"""Split a pandas array in two: a column for a frame store, and what must go in the stream."""
 
 from __future__ import annotations
 
@@ -44,17 +44,24 @@ class Split(NamedTuple):
 
 def is_known(array: Any) -> bool:
     """Whether an extension array is one of pandas' own."""
-    is_own = type(array).__module__.partition(".")[0] == "pandas"
-    return is_own and isinstance(array, tuple(_SPLITTERS))
+    return _splitter(type(array)) is not None
+
+
+def _splitter(cls: type) -> Callable[[Any, str], Split] | None:
+    if cls.__module__.partition(".")[0] == "pandas":
+        for base in cls.__mro__:
+            if base in _SPLITTERS:
+                return _SPLITTERS[base]
+    return None
 
 
 def split(array: Any, name: str) -> Split:
     if type(array) is np.ndarray:
         stored = _numpy(array)
         return Split(stored, None, None if stored else array)
-    if not is_known(array):
+    if (splitter := _splitter(type(array))) is None:
         return Split(None, None, array)
-    return next(_SPLITTERS[cls] for cls in type(array).__mro__ if cls in _SPLITTERS)(array, name)
+    return splitter(array, name)
 
 
 def _rows(values: Any, start: int, stop: int) -> Any:

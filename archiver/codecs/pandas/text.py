@@ -1,4 +1,4 @@
-"""Object columns that hold only text or only bytes, beside one kind of missing value."""
+"""Store an object column as Arrow if it holds only text or only bytes, and one kind of null."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def _only(cls: type, reduce: Callable[[Any], Any]) -> Callable[[Any, Saver], Any
 
 
 def _unit(unit: Any) -> Any:
-    require(expect(unit, str) in _UNITS, "bad unit")
+    require(expect(unit, str) in _UNITS, "a time unit is unknown")
     return unit
 
 
@@ -73,7 +73,10 @@ def _reduce_offset(offset: Any, saver: Saver) -> Any:
 def _offset(loader: Loader, name: Any, count: Any, normalize: Any, options: Any) -> Any:
     require(name in _OFFSETS, f"this version of pandas has no offset {name}")
     options = dict(expect(options, dict))
-    require(not any(type(value) is range for value in options.values()), "bad offset")
+    require(
+        not any(type(value) is range for value in options.values()),
+        "an offset has an invalid option",
+    )
     if options.get("calendar") is not None:
         weekmask, days = (expect(part, list) for part in options["calendar"])
         holidays = np.array([expect(day, int) for day in days], "M8[D]")
@@ -88,7 +91,7 @@ def any_dtype(dtype: Any) -> Any:
 
 
 def _string_dtype(storage: Any, missing_is_nan: Any) -> pd.StringDtype:
-    require(storage in ("python", "pyarrow"), "bad string storage")
+    require(storage in ("python", "pyarrow"), "a string storage is unknown")
     if not missing_is_nan:
         return pd.StringDtype(storage)
     try:

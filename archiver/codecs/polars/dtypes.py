@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import polars as pl
@@ -14,11 +13,12 @@ from archiver.codecs.core import table
 from archiver.codecs.core.loader import Loader
 from archiver.codecs.core.rules import Rule, expect, kind_rules
 from archiver.codecs.core.saver import Saver
+from archiver.errors import translates_errors
 
 _CLASSES = {name: getattr(pl, name) for name in table.POLARS_DTYPES.split() if hasattr(pl, name)}
 
 
-@contextmanager
+@translates_errors
 def refusals() -> Iterator[None]:
     """Report what polars refuses as bad data. Its panics do not even derive from Exception."""
     try:

@@ -36,7 +36,7 @@ _SIMPLE = {
 }
 """The commonest dtypes, with their types in a store. They need no conversion and no metadata."""
 _SIMPLE_IDS = {kind.id for kind in _SIMPLE.values()}
-_newest = cache(pl.CompatLevel.newest)
+_newest, _oldest = cache(pl.CompatLevel.newest), cache(pl.CompatLevel.oldest)
 
 
 class _Loaded(NamedTuple):
@@ -58,16 +58,20 @@ def field_of(name: str, dtype: Any) -> pa.Field:
     # Few readers accept Arrow's view types, so take the schema from the oldest level, which has
     # none. A store has the same layout for both.
     empty = pl.Series(name, [], dtypes.storable(dtype)).to_frame()
-    return empty.to_arrow(compat_level=pl.CompatLevel.oldest()).schema.field(0)
+    return empty.to_arrow(compat_level=_oldest()).schema.field(0)
 
 
 def _simple_column(series: pl.Series, kind: pa.DataType) -> Column:
-    def take(start: int, stop: int) -> pa.Array:
-        return series.slice(start, stop - start).to_arrow(compat_level=_newest())
+    def take(level: Any, start: int, stop: int) -> pa.Array:
+        return series.slice(start, stop - start).to_arrow(compat_level=level)
 
+    own = partial(take, _newest())
     if layout_of(kind) in _ZERO_COPY:
-        return Column(take, max(1, kind.bit_width // 8))
-    return Column(take, lambda start, stop: encoding.weight(take(start, stop)))
+        return Column(own, max(1, kind.bit_width // 8))
+    if (size := int(series.estimated_size())) <= writing.SMALL_FRAME_BYTES:
+        # At the oldest level, polars itself turns its string views into the layout of a store.
+        return Column(partial(take, _oldest()), 8 + size // max(1, len(series)))
+    return Column(own, lambda start, stop: encoding.weight(own(start, stop)))
 
 
 def column_of(series: pl.Series) -> tuple[pa.Field, Column]:
@@ -142,23 +146,25 @@ def cleaned(field: pa.Field) -> pa.Field:
 
 
 def read_frame(fetch: Fetch, view: View) -> _Loaded:
-    def keep(parts: list[Any], partition: int, field: pa.Field, array: pa.Array) -> None:
+    def keep(parts: list[Any], partition: int, field: pa.Field | None, array: pa.Array) -> None:
         with dtypes.refusals():
-            if field.type.id in _SIMPLE_IDS and not field.metadata:
+            if field is None:
                 parts[partition] = pl.Series("", array)
             else:
                 table = pa.Table.from_arrays([array], schema=pa.schema([field]))
                 parts[partition] = pl.from_arrow(table, rechunk=False).to_series()
 
     loaded = _Loaded(fetch.frame.rows, [])
-    for column, stored in enumerate(fetch.frame.schema):
-        is_simple = stored.type.id in _SIMPLE_IDS and not stored.metadata
-        field = stored if is_simple else schemas.map_fields(stored, cleaned)
+    for column, stored in enumerate(fetch.frame.fields):
+        kind, field = stored.type, None
+        if kind.id not in _SIMPLE_IDS or stored.metadata:
+            field = schemas.map_fields(stored, cleaned)
+            kind = field.type
         parts: list[Any] = [None] * len(fetch.frame.partitions)
-        transient = layout_of(field.type) not in _ZERO_COPY
+        transient = layout_of(kind) not in _ZERO_COPY
         for partition in fetch.frame.partitions:
             use = partial(keep, parts, partition, field)
-            fetch.array(partition, column, field.type, use, transient=transient)
+            fetch.array(partition, column, kind, use, transient=transient)
         loaded.columns.append(parts)
     return loaded
 

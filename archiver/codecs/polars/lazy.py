@@ -57,7 +57,7 @@ def _batches(lazy: pl.LazyFrame, schema: pl.Schema) -> Iterator[Rows]:
 
     def weigh(batch: pl.DataFrame, before: pl.DataFrame | None) -> int:
         if batch.schema != schema:
-            raise ValueError(f"it gives {batch.schema}, and its plan says {schema}")
+            raise ValueError(f"its rows have {batch.schema}, but its plan has {schema}")
         return int(batch.estimated_size()) + _SERIES_OVERHEAD_BYTES * batch.width
 
     limit = tiling.partition_bytes(len(schema))

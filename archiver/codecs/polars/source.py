@@ -52,7 +52,9 @@ class _Listener:
 
 def lazy_frame(stored: pa.Schema, batches: Batches, where: str) -> pl.LazyFrame:
     if len(set(stored.names)) < len(stored):
-        raise UsageError(f"{where} has two columns of one name, which polars cannot. Use `scan`.")
+        raise UsageError(
+            f"{where} has two columns with the same name, which polars does not allow. Use `scan`."
+        )
     with malformed(where, "a frame store"), dtypes.refusals():
         schema = pa.schema([schemas.map_fields(field, cleaned) for field in stored])
         polars_schema = pl.from_arrow(pa.Table.from_batches([], schema)).schema

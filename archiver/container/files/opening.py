@@ -103,7 +103,7 @@ def _stream_writer(
 ) -> ContainerWriter:
     if format == "directory":
         raise UsageError(
-            f"{describe(file)}: a file object can only hold a zip. "
+            f"{describe(file)}: a file object or a pipe can only hold a zip. "
             f"Leave out {argument('format')}, or dump to a path."
         )
     return ZipWriter(describe(file), FileObjectSink(file, owned=owned))

@@ -13,6 +13,7 @@ import pandas as pd
 import polars as pl
 
 import archiver
+from archiver.codecs.frames import reading
 from fuzz.mutations import slots_of
 from tests.codecs.frames import arrow_data, pandas_data
 from tests.helpers import digest, forged_manifest
@@ -79,9 +80,11 @@ def use(value):
 
 def main(folder, seed, count):
     rng, counts = np.random.default_rng(seed), Counter()
-    for _ in range(count):
+    whole = reading.SMALL_FRAME_BYTES
+    for number in range(count):
         archiver.dump(original(rng), folder, durable=False)
         forge(rng, folder)
+        reading.SMALL_FRAME_BYTES = whole if number % 2 else -1  # Or read it as a large frame.
         for read in (archiver.Archive.load, lambda archive: archive.scan().read_all()):
             try:
                 with archiver.open(folder) as archive:

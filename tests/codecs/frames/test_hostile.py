@@ -82,7 +82,7 @@ def test_code_without_a_category_is_refused(tmp_path, convert):
 
 
 @pytest.mark.parametrize("make", [pa.table, pd.DataFrame, pl.DataFrame])
-def test_rows_that_the_store_lacks_take_no_memory(tmp_path, make):
+def test_rows_that_the_store_lacks_take_no_memory(tmp_path, make, either_read):
     archiver.dump(make({"a": [1.0, 2.0]}), tmp_path)
     with forged_manifest(tmp_path) as manifest:
         (partition,) = manifest["content"]["stores"][0]["meta"]["partitions"]
@@ -91,7 +91,7 @@ def test_rows_that_the_store_lacks_take_no_memory(tmp_path, make):
     assert_refused(tmp_path, "its store")
 
 
-def test_cells_that_overlap_cannot_multiply_a_store(tmp_path):
+def test_cells_that_overlap_cannot_multiply_a_store(tmp_path, either_read):
     archiver.dump(pa.table({"a": np.arange(1000)}), tmp_path)
     with forged_manifest(tmp_path) as manifest:
         manifest["content"]["stores"][0]["meta"]["partitions"] *= 1000

@@ -1,4 +1,5 @@
 import datetime as dt
+import json
 import pickle
 import warnings
 
@@ -41,6 +42,21 @@ def test_each_kind_of_column_is_exact_wherever_it_stands(name):
     for obj in (series, series.to_frame(), series[:0], series.array, index, series.set_axis(index)):
         same(obj, round_trip(obj))
     assert round_trip(values.dtype) == values.dtype
+
+
+def test_small_frames_take_one_chunk_each_and_load_as_their_own(tmp_path, either_read):
+    columns = (pd.Series(values, dtype=values.dtype) for values in POOL.values())
+    frames = [pd.concat({"a": column, "b": column}, axis=1) for column in columns]
+    frames += [pd.DataFrame({"id": [n], "name": [f"user {n}"], "ok": [True]}) for n in range(2)]
+    archiver.dump(frames, tmp_path, durable=False)
+    stores = json.loads((tmp_path / "manifest.json").read_bytes())["content"]["stores"]
+    loaded = archiver.load(tmp_path)
+
+    assert max(len(store["chunks"]) for store in stores) == 1
+    same(frames, loaded)
+    loaded[-2].loc[0] = 7, "changed", False
+    loaded[-2].columns.name = "changed"
+    same(frames[-1], loaded[-1])
 
 
 @pytest.mark.parametrize("seed", range(10))

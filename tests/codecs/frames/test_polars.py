@@ -49,7 +49,7 @@ def _pool():
 
 
 @pytest.mark.parametrize("series", _pool(), ids=lambda series: str(series.dtype))
-def test_each_dtype_is_exact_and_needs_no_trust(series, short_partitions, tmp_path):
+def test_each_dtype_is_exact_and_needs_no_trust(series, short_partitions, either_read, tmp_path):
     long = series.gather(np.random.default_rng(0).integers(len(series), size=260))
     chunked = pl.concat([long[:30], long[30:]], rechunk=False)[3:]
     originals = [series, series[:0], chunked]
