@@ -282,3 +282,8 @@ def test_a_plain_pickle_and_an_open_file_work_too(tmp_path):
             pickle.dumps(lazy)
     with pytest.raises(archiver.UsageError, match="has been closed"):
         lazy[1]
+
+
+def test_a_dump_of_a_lazy_array_says_to_read_it(saved):
+    with pytest.raises(archiver.UnpicklableError, match=r"LazyArray at \['w'\].*read\(\)"):
+        archiver.dumps(lazy_of(saved({"w": np.eye(3)})))

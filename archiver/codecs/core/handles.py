@@ -36,6 +36,7 @@ _SPARK = "Dump `.toArrow()`, or write it to Parquet and dump `pyarrow.dataset.da
 _DUCKDB = _Handle(None, "Dump `.to_arrow_reader()`, which streams its rows.")
 
 _HANDLES: dict[str, dict[str, _Handle]] = {
+    "archiver": {"LazyArray": _Handle(None, "Dump its `.read()`.")},
     "dask": {"Delayed": _COMPUTED, "Item": _COMPUTED},
     "distributed": {"Future": _Handle(_PLACE, "Dump `.result()`.")},
     "datasets": {
