@@ -85,8 +85,12 @@ nav:
       - trainers.md
       - jax.md
       - frames.md
+      - scanning.md
       - tables.md
+      - table-storage.md
+      - shuffling.md
       - training.md
+      - batches.md
       - xarray.md
       - encryption.md
       - signing.md
