@@ -152,7 +152,7 @@ def test_too_many_stores(tmp_path):
 
 @pytest.mark.parametrize(("name", "most"), [("STORES", 20), ("MANIFEST_BYTES", 6000)])
 def test_a_dump_refuses_a_manifest_that_a_load_would(name, most, path, monkeypatch):
-    arrays = [np.ones(1000) for _ in range(60)]
+    arrays = [np.ones(3000) for _ in range(60)]
     too_large = archiver.dumps(arrays)
     lowered(monkeypatch, name, most)
     archiver.dump(arrays[:20], path, durable=False)

@@ -1,6 +1,8 @@
 """Many small arrays or labels share stores, and still load as separate objects."""
 
+import io
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from tests.pickling.test_trust import Reduces
 from tests.release.released_code import check_out_release
 
 CODES = ["f8", ">i4", "?", "c16", "M8[s]", "U3", "q", "V5", np.dtype("f4", metadata={"unit": "m"})]
+CODES += [np.dtype([("a", "i2"), ("b", "f4")])]
 
 
 def small_arrays():
@@ -30,7 +33,7 @@ def test_each_array_owns_its_memory_again(trusted, tmp_path):
     same(arrays, loaded)
     assert all(each.flags.owndata for each in loaded if each.flags.c_contiguous)
     with archiver.open(tmp_path / "a") as archive:
-        assert len(archive.stores) < 12
+        assert len(archive.stores) < 13
         assert archive.outline()[7].nbytes == 48
         same(arrays[47], archive.load(select=47))
         assert archive.lazy()[7][2:4].tolist() == [9, 10]
@@ -70,11 +73,33 @@ def test_a_view_cannot_reach_outside_its_pack(change, tmp_path):
 
 
 def test_a_stream_cannot_fill_memory_with_copies(tmp_path):
-    archiver.dump([np.ones(500) for _ in range(40)], tmp_path, durable=False)
+    archiver.dump([np.ones(500 + n) for n in range(40)], tmp_path, durable=False)
     calls = [Reduces(kinds.numpy_array, (0, code)) for code in ("<i8", "<f8") * 500]
     forge_stream(tmp_path, pickle.dumps(calls))
     copies = {id(each) for each in archiver.load(tmp_path) if each.flags.owndata}
-    assert len(copies) < 10
+    assert len(copies) < 20
+
+
+def test_records_are_packed_without_the_fields_that_were_left_out():
+    dtype = np.dtype([("a", "i2"), ("secret", "S6"), ("b", "f8"), ("c", "u1")], align=True)
+    whole = [np.array([(n, b"hidden", 0.5, 1)] * 3, dtype) for n in range(80)]
+    arrays = [*(each[["a", "b"]] for each in whole[:40]), *(each[["c"]] for each in whole[40:])]
+    data = archiver.dumps(arrays)
+    same(arrays, loaded := archiver.loads(data))
+    assert b"hidden" not in data and all(each.flags.owndata for each in loaded)
+    assert loaded[0].tobytes() == 3 * (bytes(8) + np.float64(0.5).tobytes() + bytes(8))
+    with archiver.open(io.BytesIO(data)) as archive:
+        assert len(archive.stores) == 2
+
+
+def test_a_pack_is_freed_when_its_arrays_are_copied(tmp_path):
+    archiver.dump([np.ones(2000) for _ in range(500)], tmp_path, durable=False)
+    tracemalloc.start()
+    try:
+        size = sum(each.nbytes for each in archiver.load(tmp_path))
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * size
+    finally:
+        tracemalloc.stop()
 
 
 def frames_with_equal_labels():

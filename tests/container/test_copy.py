@@ -41,7 +41,7 @@ def test_a_higher_level_is_smaller(tmp_path):
 
 STATE = {
     "large": np.arange(3.0 * MIB),
-    "small": [np.full(2000, number) for number in range(50)],
+    "small": [np.full(2100, number) for number in range(50)],
     "objects": np.array([None, 1]),
 }
 

@@ -22,8 +22,10 @@ from archiver.codecs.core.loader import Incoming, Loader
 from archiver.codecs.core.rules import expect, kind_rules
 from archiver.codecs.core.saver import Saver
 from archiver.codecs.numpy import dtypes, packs, sharing, subclasses
-from archiver.container.format.records import ALIGNMENT, Store, View
+from archiver.codecs.numpy.packs import bytes_of
+from archiver.container.format.records import Store, View
 from archiver.container.write.plans import StorePlan
+from archiver.storage.system import new_buffer
 
 _NUMBER = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16|[mM]8.*)")
 _POINTER_BYTES = np.dtype(object).itemsize
@@ -40,6 +42,8 @@ class _Facts(NamedTuple):
     record: View
     extra_arguments: tuple[Any, ...]
     used: list[Interval] | None
+    layout: str
+    """Arrays can share a pack if this is equal."""
 
 
 _Raw = tuple[Any, View]
@@ -59,7 +63,9 @@ class _Arrays:
                 record["fields"] = [(n, dtype[n].str, dtype.fields[n][1]) for n in names]
             extra = () if dtypes.is_plain(dtype) else (dtype,)
             used = None if dtype.hasobject else dtypes.used_bytes(dtype)
-            found = self._facts[id(dtype)] = _Facts(dtype, record, extra, used)
+            found = self._facts[id(dtype)] = _Facts(
+                dtype, record, extra, used, f"{dtype.str}{used}"
+            )
         return found
 
     def strided_view(self, array: Any, record: View) -> StridedView:
@@ -69,15 +75,15 @@ class _Arrays:
 
     def _pack(self, alone: list[_Raw], saver: Saver) -> None:
         """Give a store to those of the arrays that are small and many."""
-        by_code: defaultdict[str, list[_Raw]] = defaultdict(list)
+        by_layout: defaultdict[str, list[_Raw]] = defaultdict(list)
         for member in alone:
-            array, record = member
-            is_small = array.nbytes <= packs.SMALL_BYTES and array.flags.c_contiguous
-            if is_small and "fields" not in record:
-                by_code[record["dtype"]].append(member)
-        for members in by_code.values():
+            array = member[0]
+            if array.nbytes <= packs.SMALL_BYTES and array.flags.c_contiguous:
+                by_layout[self.facts(array.dtype).layout].append(member)
+        for members in by_layout.values():
             if len(members) >= packs.FEWEST_ARRAYS:
-                packs.plan(members, number_width(members[0][0].dtype), saver)
+                facts = self.facts(members[0][0].dtype)
+                packs.plan(members, facts.used, number_width(facts.dtype), saver)
 
     def _groups_after_packing(self, saver: Saver) -> list[list[StridedView]]:
         owners = {id(array) for array, _ in self.raw if array.flags.owndata}
@@ -167,7 +173,7 @@ def _open_raw(store: Store, views: list[View], loader: Loader) -> Incoming:
     stored = strided.buffer_of(store)
     if "pack" in store.meta and not stored.extents and 0 < stored.size <= packs.MOST_BYTES:
         pack = packs.Pack(stored.size)
-        return Incoming((pack.memory, pack), stored.reads(pack.memory.data))
+        return Incoming(pack, stored.reads(memoryview(pack.memory)))
     mapped = None if stored.extents else loader.map(store)
     stored = stored if mapped else stored.narrowed(views)
     memory: Any
@@ -180,14 +186,9 @@ def _open_raw(store: Store, views: list[View], loader: Loader) -> Incoming:
         # The array then owns its data, as most saved arrays did, and can be resized.
         memory, owner = np.empty(views[0]["shape"], views[0]["dtype"]), views[0]
     else:
-        # On a CPU, JAX uses aligned memory as it is, and copies any other.
-        memory = np.empty(stored.size + ALIGNMENT, np.uint8)
-        memory = memory[-memory.__array_interface__["data"][0] % ALIGNMENT :][: stored.size]
-    return Incoming((memory, owner), stored.reads(_bytes_of(memory).data), mapped is not None)
-
-
-def _bytes_of(array: Any) -> Any:
-    return array.reshape(-1).view(np.uint8)
+        # A large buffer is aligned, so on a CPU, JAX uses it without a copy.
+        memory = np.frombuffer(new_buffer(stored.size), np.uint8)
+    return Incoming((memory, owner), stored.reads(bytes_of(memory).data), mapped is not None)
 
 
 def _is_whole_array(views: list[View], size: int) -> bool:
@@ -211,37 +212,40 @@ def _slots_in(dtype: Any) -> int:
     return math.prod(dtype.shape) * _slots_in(dtype.base) if dtype.subdtype else 1
 
 
-def _view_and_dtype(loader: Loader, number: Any, dtype: Any) -> tuple[View, Any]:
-    view = loader.view(number)
+def _dtype_of(view: View, dtype: Any) -> Any:
     if dtype is None:
-        return view, dtypes.from_code(view["dtype"])
+        return dtypes.from_code(view["dtype"])
     dtype = dtypes.checked(dtype)
     if dtype.isbuiltin == dtypes.USER_DEFINED and view["dtype"].startswith(">"):
         dtype = dtype.newbyteorder(">")  # Release 1.0.0 wrote the byte order in the view alone.
-    return view, dtype
+    return dtype
 
 
 def build_array(loader: Loader, number: Any, given: Any = None) -> Any:
-    view, dtype = _view_and_dtype(loader, number, given)
-    if dtype.hasobject or dtype.subdtype is not None:
-        raise ValueError("objects cannot be made of raw bytes")
+    view = loader.view(number)
+    dtype = dtypes.NUMBERS.get(view["dtype"]) if given is None else None
+    if dtype is None:
+        dtype = _dtype_of(view, given)
+        if dtype.hasobject or dtype.subdtype is not None:
+            raise ValueError("objects cannot be made of raw bytes")
     if "store" not in view:
         require(not math.prod(view["shape"]) * dtype.itemsize, "an array has no store")
         array = np.ndarray(view["shape"], dtype)
+    elif type(fetched := loader.fetched(view, "numpy")) is packs.Pack:
+        array = fetched.array(view, dtype)
     else:
-        memory, owner = loader.fetched(view, "numpy")
+        memory, owner = fetched
         if owner is view and given is None:
             return memory
-        if type(owner) is not packs.Pack or (array := owner.copy(view, dtype)) is None:
-            shape, strides, offset = strided.checked_view(view, dtype.itemsize, memory.nbytes)
-            array = np.ndarray(shape, dtype, _bytes_of(memory), offset, strides)
+        shape, strides, offset = strided.checked_view(view, dtype.itemsize, memory.nbytes)
+        array = np.ndarray(shape, dtype, bytes_of(memory), offset, strides)
     if view.get("readonly"):
         array.flags.writeable = False
     return array
 
 
 def _build_objects(loader: Loader, number: Any, given: Any = None) -> Any:
-    view, dtype = _view_and_dtype(loader, number, given)
+    dtype = _dtype_of(view := loader.view(number), given)
     require(dtype.kind == "O" and dtype.names is None, "not an array of objects")
     slots = loader.fetched(view, "numpy-objects")
     record: View = {**view, **_rescale(view, _SLOT_BYTES, _POINTER_BYTES)}
@@ -250,7 +254,7 @@ def _build_objects(loader: Loader, number: Any, given: Any = None) -> Any:
 
 
 def _build_unfilled(loader: Loader, number: Any, given: Any = None) -> Any:
-    view, dtype = _view_and_dtype(loader, number, given)
+    dtype = _dtype_of(view := loader.view(number), given)
     require(dtype.hasobject, "not an array of objects")
     loader.claim_slots(math.prod(view["shape"]) * _slots_in(dtype))
     return np.zeros(view["shape"], dtype, view["order"])

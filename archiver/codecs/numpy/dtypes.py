@@ -16,18 +16,18 @@ from archiver.codecs.core.saver import Saver
 
 _CODE = re.compile(r"[<>|=]?([biufcSUVO]\d*|[lLqQiIgG]|[mM]8(\[\d*[A-Za-z]{1,2}\])?)")
 USER_DEFINED = 2
-_NUMBERS = {code: np.dtype(code) for code in (np.dtype(char).str for char in "?bBhHiIqQefdFD")}
+NUMBERS = {code: np.dtype(code) for code in (np.dtype(char).str for char in "?bBhHiIqQefdFD")}
 """The commonest dtypes by their codes. NumPy shares these objects too."""
-_SIZES = {code: dtype.itemsize for code, dtype in _NUMBERS.items()}
-_NUMBER_CODES = {dtype.type: code for code, dtype in _NUMBERS.items()}
+_SIZES = {code: dtype.itemsize for code, dtype in NUMBERS.items()}
+_NUMBER_CODES = {dtype.type: code for code, dtype in NUMBERS.items()}
 _scalar_of: Any = np.float64().__reduce__()[0]
 """NumPy's own function from a dtype and bytes to a scalar, which its pickles call."""
 
 
 def from_code(code: Any) -> np.dtype[Any]:
     """Parse a plain type code such as "<f4". NumPy's own parser accepts much more."""
-    if type(code) is str and code in _NUMBERS:
-        return _NUMBERS[code]
+    if type(code) is str and code in NUMBERS:
+        return NUMBERS[code]
     require(_CODE.fullmatch(expect(code, str)), f"{code!r} is not a dtype")
     return np.dtype(code)
 
@@ -158,7 +158,7 @@ def _reduce_scalar(value: np.generic, saver: Saver) -> Any:
 
 def build_scalar(loader: Loader, dtype: Any, content: Any) -> Any:
     if type(dtype) is str and type(content) is bytes and len(content) == _SIZES.get(dtype):
-        return _scalar_of(_NUMBERS[dtype], content)
+        return _scalar_of(NUMBERS[dtype], content)
     dtype = checked(dtype)
     if type(content) is np.ndarray:
         require(content.dtype.names is not None and content.size == 1, "not a record")

@@ -144,6 +144,9 @@ class Builder:
         result, rest = self._begin(node, node.items())
         while count := len(rest):
             key, value = rest[0]
+            if type(value) in IMMUTABLE and type(key) in IMMUTABLE:
+                result[key] = rest.popleft()[1]
+                continue
             key = key if type(key) in IMMUTABLE else self._key((yield key))
             value = value if type(value) in IMMUTABLE else (yield value)
             if len(rest) == count:

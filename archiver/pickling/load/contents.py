@@ -138,7 +138,8 @@ class Contents:
         One error can then list all that is missing. Loading the objects checks each name again.
         """
         views = self.manifest.content.views if self.manifest else []
-        known = (views[n] for n in persistent_ids if type(n) is int and 0 <= n < len(views))
+        count = len(views)
+        known = [views[n] for n in persistent_ids if type(n) is int and 0 <= n < count]
         with malformed(self.url, "a view"):
             names = {name for view in known if "names" in view for name in view["names"]}
             require(all(type(name) is str for name in names), "bad names")
