@@ -1,7 +1,7 @@
 """The names by which a pickle stream calls our builders: `archiver.kinds.numpy_array` and so on.
 
 This module's path is part of the format. It holds only tokens, which let pickle write such a
-name. What each name means is in `codecs.table`.
+name. What each name means is in `codecs/core/table.py`.
 """
 
 from __future__ import annotations

@@ -245,7 +245,9 @@ def test_a_send_succeeds_if_its_message_is_read_at_once(tmp_path, monkeypatch):
 
 def test_an_object_that_holds_its_federation_does_not_send_the_key(tmp_path):
     guest = join(tmp_path, GUEST)
-    with pytest.raises(archiver.UnpicklableError, match=r"\['link'\].*a working part of archiver"):
+    with pytest.raises(
+        archiver.UnpicklableError, match=r"\['link'\].*an internal object of archiver"
+    ):
         guest.remote({"link": guest}, "n", "t", [HOST])
     assert not messages(tmp_path)
 

@@ -271,7 +271,7 @@ def test_options_that_would_skip_the_check_are_refused(path, option):
             lambda: archiver.load(path, signed_by=ALICE_PUB, **option),
             lambda: archiver.Unpickler(path, signed_by=ALICE_PUB, **option),
         ):
-            with pytest.raises(ValueError, match="cannot go with signed_by"):
+            with pytest.raises(ValueError, match="cannot be used with signed_by"):
                 load()
     assert np.array_equal(archiver.load(path, **option), BIG)
 

@@ -273,7 +273,7 @@ def test_a_table_and_an_array_of_objects_in_one_another_are_refused_by_the_dump(
     box = np.empty(1, object)
     box[0] = session.parallelize([1])
     for nested in (session.parallelize([objects]), da.from_array(box, 1, name=False)):
-        with pytest.raises(archiver.UnpicklableError, match="cannot lie in one another"):
+        with pytest.raises(archiver.UnpicklableError, match="cannot be nested"):
             archiver.dumps(nested)
 
     loaded = round_trip(session.parallelize([da.arange(3)]))

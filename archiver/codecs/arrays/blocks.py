@@ -77,8 +77,8 @@ def grid_of(store: Store, view: View, dtype: np.dtype[Any], url: str) -> Grid:
     numbers = (number for each in (*sizes, counts) for number in each)
     require(all(type(n) is int and 0 <= n < 2**63 for n in numbers), "bad block sizes")
     require(all(sizes) and [*map(sum, sizes)] == view["shape"], "the blocks do not tile the array")
-    require(math.prod(map(len, sizes)) == len(counts), "the grid has another number of blocks")
-    require(sum(counts) == len(store.chunks), "the blocks have another number of chunks")
+    require(math.prod(map(len, sizes)) == len(counts), "the grid has the wrong number of blocks")
+    require(sum(counts) == len(store.chunks), "the blocks have the wrong number of chunks")
     nested, blocks, start = set(meta["nested"]), [], 0
     for number, (position, shape) in enumerate(zip(positions(sizes), product(*sizes))):
         block = Block(
@@ -86,7 +86,7 @@ def grid_of(store: Store, view: View, dtype: np.dtype[Any], url: str) -> Grid:
         )
         if not block.nested:
             require(not dtype.hasobject, "objects cannot be made of raw bytes")
-            require(block.nbytes == math.prod(shape) * dtype.itemsize, "a block has another size")
+            require(block.nbytes == math.prod(shape) * dtype.itemsize, "a block has the wrong size")
         blocks.append(block)
         start += counts[number]
     return Grid(sizes, blocks)

@@ -68,7 +68,7 @@ def _on_axis(part: Any, count: int, axis: int, where: str) -> tuple[Picks, int, 
     if first < -count or last >= count:
         raise SelectionError(
             f"{where} has {count} items on axis {axis}, and no item "
-            f"{shown(first if first < -count else last)}. Use an index below that."
+            f"{shown(first if first < -count else last)}. Use an index within that range."
         )
     if not rows.ndim:
         return range(first % count, first % count + 1), 1, 0

@@ -75,7 +75,7 @@ class Loader:
 
     def view(self, persistent_id: Any) -> View:
         if type(persistent_id) is not int or not 0 <= persistent_id < len(self._views):
-            raise ValueError("the stream has a persistent id that the manifest lacks")
+            raise ValueError("the stream refers to a view that is not in the manifest")
         return self._views[persistent_id]
 
     def fetched(self, view: View, kind: str) -> Any:

@@ -73,7 +73,7 @@ def missing(
         remedy = f"{differences(written).strip()} Make it importable, pass rename= if it has moved"
     failure = MissingLibraryError(
         f"{url}: loading needs a module that cannot be imported: {printable(error)}. "
-        f"{remedy.strip()}, or select a part that does not need it."
+        f"{remedy.strip()}, or select= a part that does not need it."
     )
     failure.name = error.name
     return failure

@@ -38,7 +38,9 @@ def reducer(cls: type, package: str) -> Callable[[Any, Any], Any] | None:
     name = f"{cls.__module__}.{cls.__qualname__}"
     entries = {entry.value: entry for entry in _entry_points().get(name, ())}
     if len(entries) > 1:
-        raise RuntimeError(f"{' and '.join(sorted(entries))} both claim {name}: uninstall one")
+        raise RuntimeError(
+            f"{' and '.join(sorted(entries))} both have a codec for {name}: uninstall one"
+        )
     for entry in entries.values():
         reduce = entry.load()
         return lambda obj, saver: reduce(obj)

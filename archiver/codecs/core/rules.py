@@ -72,8 +72,8 @@ def check_attributes(loader: Loader, obj: Any, attributes: Any) -> None:
             name[:2] == name[-2:] == "__" or (callable(value) and hasattr(type(obj), name))
         ):
             raise UntrustedError(
-                f"{loader.url}: an object has the attribute {printable(name, 80)}, which other "
-                "code may obey. If you trust the writer, pass trusted=True."
+                f"{loader.url}: an object has the attribute {printable(name, 80)}, which could "
+                "change how other code treats it. If you trust the writer, pass trusted=True."
             )
 
 

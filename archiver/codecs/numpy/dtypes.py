@@ -130,7 +130,10 @@ def _struct(spec: dict[str, Any]) -> np.dtype[Any]:
         "itemsize": expect(spec["itemsize"], int),
     }
     for format, offset in zip(layout["formats"], layout["offsets"], strict=True):
-        require(0 <= offset <= layout["itemsize"] - format.itemsize, "a field is out of its item")
+        require(
+            0 <= offset <= layout["itemsize"] - format.itemsize,
+            "a field reaches outside its record",
+        )
     dtype, base = np.dtype(layout, align=bool(spec["aligned"])), spec["base"]
     if base is np.void:
         return dtype

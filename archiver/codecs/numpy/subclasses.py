@@ -85,7 +85,7 @@ def _set_attributes(loader: Loader, array: Any, state: Any) -> None:
     require(isinstance(array, np.ndarray) and array is not np.ma.masked, "not an array")
     state = dict(expect(state, dict))
     if isinstance(array, np.ma.MaskedArray):
-        require(_MASKED_INTERNALS.isdisjoint(state), "a mask is no attribute")
+        require(_MASKED_INTERNALS.isdisjoint(state), "a mask may not be set as an attribute")
         for name in state.keys() & _INHERITED:
             check_attributes(loader, array, state[name])
             state[name] = dict(state[name])  # The stream may not have finished filling it.

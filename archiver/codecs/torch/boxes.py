@@ -138,7 +138,7 @@ def box_reads(
     store: Store, boxes: list[Box], dtype: torch.dtype, wanted: Box, target: torch.Tensor
 ) -> Iterator[Read]:
     """Yield the reads that fill `target` with one box of a stored tensor."""
-    require(list(target.shape) == list(wanted.shape), "a tensor has another shape")
+    require(list(target.shape) == list(wanted.shape), "a tensor has the wrong shape")
     chunks = iter(store.chunks)
     for box in boxes:
         start, count = 0, math.prod(box.shape)

@@ -1,4 +1,4 @@
-"""The error that is also torch's own. It cannot be in `archiver.errors`, which imports no torch."""
+"""An error that derives from one of torch's. `archiver.errors` must not import torch."""
 
 from __future__ import annotations
 

@@ -69,7 +69,8 @@ def _with_state(tensor: torch.Tensor, kind: Any, args: tuple[Any, ...]) -> Any:
     if tensor.requires_grad:
         state["requires_grad"] = True
         if tensor._backward_hooks:
-            warnings.warn("the backward hooks of a tensor are not saved", stacklevel=2)
+            remedy = "Register them again after loading."
+            warnings.warn(f"the backward hooks of a tensor are not saved. {remedy}", stacklevel=2)
     if tensor.requires_grad or type(tensor) is not torch.Tensor or tensor.grad is not None:
         state.update(_gradient(tensor))
     if kind is kinds.torch_subclass and has_own_state(cls):
@@ -91,7 +92,11 @@ def _gradient(tensor: torch.Tensor) -> dict[str, Any]:
     fits = grad.is_nested or (grad.shape, grad.device) == (tensor.shape, tensor.device)
     if fits and dtype in (None, grad.dtype):
         return {**state, "grad": grad}
-    warnings.warn("a gradient that no longer fits its tensor is not saved", stacklevel=2)
+    warnings.warn(
+        "a gradient that no longer fits its tensor is not saved. To avoid this warning, set .grad "
+        "to None after you change a tensor's shape, dtype or device.",
+        stacklevel=2,
+    )
     return state
 
 

@@ -76,7 +76,7 @@ def _generator(loader: Loader, saved: Any, state: Any) -> torch.Generator:
     device = target_device(saved, loader)
     if device.type != torch.device(saved).type:
         raise RebuildError(
-            f"{loader.url}: a torch.Generator from {printable(saved)} has no equal on {device}. "
+            f"{loader.url}: a torch.Generator from {printable(saved)} cannot move to {device}. "
             "Select the parts that you need, or load it where that device is."
         )
     generator = torch.Generator(device).set_state(expect(state, torch.Tensor).contiguous())

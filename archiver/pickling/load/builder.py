@@ -132,7 +132,7 @@ class Builder:
             return self._immutable(node)
         if kind is Symbol:
             return self._symbol(node)
-        raise self._malformed(f"it holds a {kind.__name__}")
+        raise self._malformed(f"it holds a {kind.__name__}, which is not allowed there")
 
     def _begin(self, node: Any, items: Any) -> tuple[Any, deque[Any]]:
         """Start to fill a container, or go on where a cycle has interrupted that."""
@@ -211,7 +211,7 @@ class Builder:
             return (yield node.definition)  # Not memoized here: it may refer to itself.
         if rule := self._rule(node):
             if rule.value is NO_VALUE:
-                raise self._malformed(f"it passes {node.name} around, which may only be called")
+                raise self._malformed(f"it uses {node.name} as a value, but may only call it")
             value = rule.value
         else:
             self._trust.check([node.name], self._loader.url)
@@ -250,7 +250,7 @@ class Builder:
                 break
             callee = inner.callee
         if self._loader.restricted:
-            raise self._malformed("it calls something that is only data")
+            raise self._malformed("it calls a value that is not a class or a function")
 
     def _call(self, node: Call) -> _Steps:
         rule = self._rule(node.callee)
@@ -346,7 +346,8 @@ class Builder:
         except (ArchiveError, ImportError, MemoryError):
             raise
         except Exception as error:
-            raise self._malformed(f"{node.name or 'an array'} refuses it ({error})") from error
+            name = node.name or "an array"
+            raise self._malformed(f"the check of {name} refuses it ({error})") from error
         if type(result) in _COPIES and not getattr(node.callee, "takes_id", False):
             self._tally.add(sys.getsizeof(result))
         return result

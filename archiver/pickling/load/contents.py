@@ -330,7 +330,7 @@ def open_nested(url: str, data: Buffer) -> Contents:
     """Open an archive that lies in a store of the one at `url`. No other format may."""
     with malformed(url, "an archive inside a store"):
         found = open_file(MemorySource(data), url, None)
-        require(isinstance(found, ContainerReader), "it is not one")
+        require(isinstance(found, ContainerReader), "it is not an archive")
         inner = Contents(found, None)
         require(not inner.is_locked, "it is encrypted")
         assert inner.manifest is not None

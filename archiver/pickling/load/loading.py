@@ -87,8 +87,8 @@ class Building:
         if contents.signed_by and (options.mmap or not options.verify):
             option = "mmap=True" if options.mmap else "verify=False"
             raise UsageError(
-                f"{self._url}: {option} cannot go with signed_by, since you could get bytes that "
-                "were not signed. Leave it out."
+                f"{self._url}: {option} cannot be used with signed_by=, since you could get bytes "
+                "that were not signed. Leave it out."
             )
         maps = contents.reader.maps if contents.reader else "://" not in self._url
         if options.mmap and not maps:

@@ -1,4 +1,4 @@
-"""The options of `load`. Public functions spell them out, and all code below takes this record."""
+"""The options of `load`. Public functions list them, and internal code takes this record."""
 
 from __future__ import annotations
 

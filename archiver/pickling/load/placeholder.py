@@ -58,7 +58,7 @@ class Placeholder:
             for group in (attributes, *map(attributes.get, _MODULE_GROUPS)):
                 if isinstance(group, dict) and name in group:
                     return group[name]
-        raise AttributeError(f"a placeholder has only saved attributes, and {name!r} is not one")
+        raise AttributeError(f"{name!r} is not among the saved attributes of this placeholder")
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         error = self._why()
@@ -67,8 +67,8 @@ class Placeholder:
 
     def __reduce__(self) -> NoReturn:
         raise UnpicklableError(
-            f"{self!r} is not the object that it stands for. Leave it out, save the parts that "
-            "you need from it, or load the file again with what it lacks"
+            f"{self!r} only stands for an object that was not loaded. Leave it out, save the parts "
+            "that you need from it, or load the file again as its .reason says"
         )
 
     def __copy__(self) -> Placeholder:

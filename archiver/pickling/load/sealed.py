@@ -1,8 +1,8 @@
 """The sealed load: the C unpickler builds everyday objects directly, with no inert graph.
 
 Invariant: an attempt runs no code of the caller's, and changes nothing but its own new objects. So
-at the first thing that is out of the ordinary it is thrown away, and the graph gives the object or
-the refusal. `docs/security.md` has the whole argument.
+it can be thrown away at the first unusual thing, and the graph then loads the stream or refuses
+it. `docs/security.md` has the whole argument.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def load(contents: Contents, trust: Trust, loader: Loader) -> Any:
             attempt.ids
         ):
             return attempt.load(stream)
-    except Exception:  # The graph meets the same fault, and reports it.
+    except Exception:  # The graph will find the same fault, and report it.
         pass
     finally:
         attempt.close()

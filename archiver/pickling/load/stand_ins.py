@@ -1,4 +1,4 @@
-"""What a sealed load gives the stream in place of names, and of trusted classes' instances."""
+"""Stand-in classes, which a sealed load gives the stream so that it never holds a real class."""
 
 from __future__ import annotations
 

@@ -57,11 +57,12 @@ def _canonical(name: str) -> str:
     return public_name(name)
 
 
-def _name_of(definition: Any) -> str:
+def _name_of(definition: Any, option: str = "trusted") -> str:
     name = getattr(definition, "__qualname__", None) or getattr(definition, "__name__", None)
     if not isinstance(name, str):
         raise UsageError(
-            f"expected a class, a function or a dotted name, not a {type(definition).__name__}."
+            f"{argument(option)} takes classes, functions and dotted names, and not a "
+            f"{type(definition).__name__}."
         )
     return _canonical(f"{pickle.whichmodule(definition, name)}.{name}")  # type: ignore[attr-defined]
 
@@ -73,7 +74,7 @@ def _dotted(entry: Any, option: str) -> str:
             "archiver.profiles.sklearn."
         )
     if not isinstance(entry, str):
-        return _name_of(entry)
+        return _name_of(entry, option)
     if option == "trusted" and entry in PROFILES:
         raise UsageError(
             f"{argument(option)} has {entry!r}, which is not the name of a class or function. "
@@ -109,7 +110,7 @@ class Trust:
     ) -> None:
         self.everything, self._withheld = trusted is True, withheld
         if rename is not None and not isinstance(rename, Mapping):
-            raise UsageError("rename must be a dict: {'old.module.Class': 'new.module.Class'}.")
+            raise UsageError("rename= must be a dict: {'old.module.Class': 'new.module.Class'}.")
         entries, rename = [] if self.everything else listed(trusted), rename or {}
         self.profiles = [entry for entry in entries if isinstance(entry, Profile)]
         entries = [entry for entry in entries if not isinstance(entry, Profile)]

@@ -1,4 +1,4 @@
-"""Copy the bulk of a state aside, so that training may change it while it is being written."""
+"""Copy the arrays of a state to host memory, so that training can go on while they are written."""
 
 from __future__ import annotations
 

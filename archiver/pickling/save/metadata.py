@@ -12,7 +12,7 @@ from archiver.pickling.save.places import key_label
 
 def checked_metadata(metadata: Any) -> dict[str, Any]:
     if metadata is not None and not isinstance(metadata, Mapping):
-        raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}.")
+        raise UsageError(f"metadata= must be a dict, not {type(metadata).__name__}.")
     return _plain(metadata or {}, "metadata", 0)
 
 

@@ -108,8 +108,8 @@ class Planner:
         url = self._saver.url
         if isinstance(error, RecursionError):
             return UnpicklableError(
-                f"{url}: the object is nested too deeply to be saved, or reduces to itself. "
-                "Flatten it, or raise sys.setrecursionlimit."
+                f"{url}: the object is nested too deeply to be saved, or its __reduce__ never "
+                "ends. Flatten it, or raise sys.setrecursionlimit."
             )
         found = find_failure(obj, self._stream.reduce_again)
         what, remedy = (
@@ -145,6 +145,6 @@ def _dump_nested(value: Any, where: str) -> NestedArchive:
     if any(store.kind == "table" or store.meta.get("nested") for store in manifest.stores):
         raise UnpicklableError(
             f"{where}, there is a Table, or a dask array of objects or with a mask, and these "
-            "cannot lie in one another. Collect or compute the inner one first."
+            "cannot be nested. Collect or compute the inner one first."
         )
     return NestedArchive(data, names, list(manifest.content.packages))

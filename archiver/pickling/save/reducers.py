@@ -1,4 +1,4 @@
-"""Choose how each object is pickled: by a codec, by its definition, by name, or as it says."""
+"""Choose how each object is pickled: by a codec, by value, by name, or by its own `__reduce__`."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ def _without_new_object(reduce: Reduce, obj: Any) -> Any:
 
 def _refuse_our_own(obj: Any) -> NoReturn:
     """Such an object may also hold credentials, or a signing key."""
-    raise TypeError("it is a working part of archiver, which a later release may not have")
+    raise TypeError("it is an internal object of archiver, which a later release may not have")
 
 
 def _reduce_text_file(file: Any) -> Any:

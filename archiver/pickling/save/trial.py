@@ -1,7 +1,7 @@
 """Find out whether a class or a function can be saved by value, and then loaded elsewhere.
 
-What the real pickler has written cannot be taken back, so the definition is first pickled to
-nowhere. The trial calls no codec, since one may use up a stream, and it builds nothing.
+What the real pickler has written cannot be taken back, so the definition is first pickled with
+no output. The trial calls no codec, since one may use up a stream, and it builds nothing.
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ def rule(name: str, review: Review) -> Rule:
 
 
 def _subscript(review: Review, loader: Loader, form: Any, args: Any) -> Any:
-    require(any(form is each for each in _FORMS), "it takes an item of what is not a type hint")
+    require(any(form is each for each in _FORMS), "it indexes a value that is not a type hint")
     parts = args if type(args) is tuple else (args,)
     if form is not typing.Literal:
         _check_hints(list(parts), review)
@@ -95,7 +95,9 @@ def _finish_node(node: Any, state: Any, review: Review) -> None:
         children = list(expect(content, dict).values())
     else:
         children = [content] if isinstance(node, UnionNode) else expect(content, list, tuple)
-    require(all(isinstance(child, Node) for child in children), "it holds what is not a node")
+    require(
+        all(isinstance(child, Node) for child in children), "it holds a value that is not a node"
+    )
     _check_ancestors(node, state["_parent"])
     node.__setstate__(state)
 

@@ -82,7 +82,7 @@ def _finish(model: Any, state: Any, review: Review) -> None:
     state = dict(zip(map(sys.intern, state), state.values()))  # `intern` takes only text.
     for name in state:
         if name[:2] == "__":
-            raise ValueError(f"it has the attribute {name}, which other code may obey")
+            raise ValueError(f"it has the attribute {name}, which is not allowed")
     # Histogram boosting that stops early by a scorer leaves its own method in an attribute.
     method = state.get("_raw_predict")
     if rebinds := type(method) is MethodType and method == MethodType(_never_called, model):
@@ -134,9 +134,7 @@ def _multinomial_loss(loader: Loader, cls: Any, checksum: Any, state: Any) -> An
 def _finish_bunch(entries: Any, state: Any, review: Review) -> None:
     """Ensembles keep their estimators by name in a Bunch. Like Bunch, this ignores the state."""
     for name, value in entries.items():
-        require(
-            expect(name, str)[:2] != "__", f"it has the entry {name}, which other code may obey"
-        )
+        require(expect(name, str)[:2] != "__", f"it has the entry {name}, which is not allowed")
         fits = type(value) is str or issubclass(type(value), BaseEstimator) or review.trusts(value)
         require(fits, f"its entry {name} is not an estimator")
     entries.__class__ = Bunch
