@@ -1,100 +1,66 @@
-"""`Checkpoints`: save numbered steps, keep some, and restore the newest whole one."""
+"""`Checkpoints`, the public class. `saver.py` and `loader.py` do its work."""
 
 from __future__ import annotations
 
-import operator
-import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
 from dataclasses import replace
-from datetime import datetime, timedelta, timezone
-from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-from archiver import api
 from archiver.checkpoints import retention
-from archiver.checkpoints.per_rank import check_places, noting_pickled, own_values, skipped_message
+from archiver.checkpoints.loader import StepLoader
 from archiver.checkpoints.ranks import Ranks
-from archiver.checkpoints.recovery import Recovery
 from archiver.checkpoints.retention import Best, Mode, Policy
-from archiver.checkpoints.steps import (
-    Step,
-    StepFolder,
-    is_described_by,
-    latest_of,
-    step_name,
-    with_known_metrics,
-)
-from archiver.checkpoints.turns import Turn, Turns, finished
+from archiver.checkpoints.run import Run
+from archiver.checkpoints.saver import StepSaver
+from archiver.checkpoints.steps import Step, StepFolder, with_known_metrics
 from archiver.codecs.core import registry, table
 from archiver.container.encryption.envelope import audience
-from archiver.container.encryption.keys import (
-    DecryptWith,
-    EncryptTo,
-    identities,
-)
+from archiver.container.encryption.keys import DecryptWith, EncryptTo, identities
 from archiver.container.files.opening import Format
-from archiver.container.format.records import Metadata
-from archiver.container.read import detached
-from archiver.container.read.reader import Read
-from archiver.container.signing.keys import SignWith, private_key, public_keys
-from archiver.container.write.remote import KnownParts
-from archiver.container.write.reuse import warn_of_plain_text
-from archiver.container.write.writer import forked_error
-from archiver.errors import (
-    ArchiveError,
-    ArchiveNotFoundError,
-    ConflictError,
-    UsageError,
-    printable,
-)
+from archiver.container.signing.keys import SignWith, private_key
+from archiver.errors import UsageError, printable
 from archiver.names import public
-from archiver.pickling.load.contents import Contents
-from archiver.pickling.load.options import LoadOptions
-from archiver.pickling.load.trust import listed
-from archiver.pickling.save.host_copy import HostCopy
 from archiver.pickling.save.metadata import checked_metadata
 from archiver.pickling.save.options import DumpOptions
-from archiver.pickling.save.planner import plan
-from archiver.pickling.save.snapshot import Snapshot
-from archiver.runtime import reentry
-from archiver.runtime.exiting import is_exiting
-from archiver.runtime.gc_pause import transferring
-from archiver.runtime.progress import Meter, Progress
-from archiver.runtime.threads import run_all
+from archiver.runtime.progress import Progress
 from archiver.storage import PathOrFile, StorageOptions, locate, pin
-from archiver.storage.base import replaced_error
-
-if TYPE_CHECKING:
-    from archiver.checkpoints.distributed.saving import SharedSave
-
-_T = TypeVar("_T")
-_TICK = timedelta(microseconds=1)
 
 
 @public("archiver.checkpoints")
 class Checkpoints:
-    """A folder of steps, each an ordinary archive, on any back end.
+    """A folder that holds the numbered steps of a run. Each step is an ordinary archive.
+
+    Every method may be called from any thread, and from a signal handler. Use the object in a
+    `with` block, or call `close`, so that a failure of the last background save is raised.
 
     Args:
-        path: The folder, as a path or a URL. It is made by the first save.
-        keep: Policies, whose union is kept. Without any, every step is.
-        incremental: Whether a save links, or copies on the server, the parts that have not
-            changed since the latest step.
+        path: The folder, as a path or a URL. The first save creates it.
+        keep: A policy or a list of them, such as `[Latest(3), Best(1, "loss")]`. A step is kept if
+            any policy keeps it. By default, every step is kept.
+        incremental: Whether a save reuses the parts that have not changed since the latest step.
         process_group: A group of `torch.distributed`. Every rank of it must then make this object,
             and make the same calls of `save`, `restore`, `restore_into` and `prune`. The ranks
             write one archive for each step, with whole tensors.
-        decrypt_with: A private key for encrypted steps. It serves `restore` and `load`, reads the
-            steps' metrics, and lets the first save reuse the latest step.
+        format: As in `archiver.dump`. With a process group, it cannot be `"zip"`.
+        metadata: JSON values that are stored with every step.
+        compression: As in `archiver.dump`.
+        sign_with: A private key that signs every step.
+        encrypt_to: The public keys to which every step is encrypted.
+        decrypt_with: A private key for encrypted steps. It is used to load them, to read their
+            metrics, and to let the first save reuse parts of the latest step.
         public_metrics: With `encrypt_to`, leave the metrics readable by anyone. `Best` needs either
             this or `decrypt_with`.
+        durable: As in `archiver.dump`.
+        progress: As in `archiver.dump`.
+        storage_options: Options for the back end of the URL, for saves and for loads.
 
-    The other options are those of `archiver.dump`, and apply to every save. Every method may be
-    called from any thread, and from a signal handler.
+    Raises:
+        UsageError: An argument is not valid, or `Best` could not read the encrypted metrics.
+        RankError: The ranks could not connect to each other.
     """
 
     def __init__(
@@ -116,66 +82,99 @@ class Checkpoints:
         storage_options: StorageOptions = None,
     ) -> None:
         root = locate(path, storage_options, durable=durable)
-        self._root = (str(path) if root.storage.remote else pin(root.path)).rstrip("/")
-        self._keys = identities(decrypt_with)
-        self._folder = StepFolder(root, self._keys)
-        self._policies = retention.checked_policies(keep)
-        self._incremental = incremental
-        self._options = DumpOptions(
+        pinned = (str(path) if root.storage.remote else pin(root.path)).rstrip("/")
+        keys, policies = identities(decrypt_with), retention.checked_policies(keep)
+        options = DumpOptions(
             format=format,
             metadata=checked_metadata(metadata),
             compression=compression,
             key=private_key(sign_with),
-            audience=audience(encrypt_to, self._keys, public_metrics),
+            audience=audience(encrypt_to, keys, public_metrics),
             durable=durable,
             progress=progress,
             storage_options=storage_options,
         )
-        retention.check_metrics_readable(self._policies, self._options.audience, root.url)
-        self._turns, self._host_copy = Turns(), HostCopy()
-        self._ranks, self._known_parts = Ranks(), KnownParts()
-        self._is_collective = process_group is not None
-        if self._is_collective:
+        retention.check_metrics_readable(policies, options.audience, root.url)
+        ranks, is_collective = Ranks(), process_group is not None
+        if is_collective:
             # `saving` too, since a signal handler cannot finish an import.
             from archiver.checkpoints.distributed import group, saving  # noqa: F401
 
             if format == "zip":
-                raise UsageError(f"{root.url}: ranks cannot share a zip. Leave out format=.")
-            self._options = replace(self._options, format="directory")
-            self._ranks = group.Group(process_group, root.url)
+                raise UsageError(
+                    f"{root.url}: several ranks cannot write one zip. Leave out format=, and make "
+                    "a zip of a step with archiver.copy."
+                )
+            options = replace(options, format="directory")
+            ranks = group.Group(process_group, root.url)
+        folder = StepFolder(root, keys)
+        self._run = Run(pinned, folder, policies, options, keys, ranks, is_collective)
+        self._saver = StepSaver(self._run, incremental=incremental)
         _import_codecs()
 
     def path(self, step: int) -> str:
-        """Return where a step's archive is, or would be."""
-        return f"{self._root}/{step_name(_checked_step(step))}"
+        """Return the path or URL of a step's archive, whether or not it exists.
+
+        Args:
+            step: The number of the step.
+
+        Returns:
+            A path that `archiver.open` and the other calls take.
+
+        Raises:
+            UsageError: `step` is not a whole number from 0.
+        """
+        return self._run.path(step)
 
     def steps(self) -> list[int]:
-        """Return the committed steps in numeric order. Raise if they cannot be listed."""
+        """List the steps that have been saved. It first waits for a background save.
+
+        Returns:
+            Their numbers, in numeric order.
+
+        Raises:
+            StorageError: The folder cannot be listed.
+            PathInUseError: The path is a file or one archive, and not a folder of steps.
+        """
         return sorted(step.number for step in self._listing())
 
     def metrics(self) -> dict[int, dict[str, float]]:
-        """Return `{step: metrics}` for the committed steps, in numeric order.
+        """Read the metrics of the steps that have been saved.
 
-        A step that was saved without metrics, or whose manifest cannot be read, has `{}`.
+        Returns:
+            `{step: metrics}`, in numeric order. A step that was saved without metrics, or whose
+                manifest cannot be read, has `{}`.
 
         Raises:
-            StorageError: The steps cannot be listed.
+            StorageError: The folder cannot be listed.
             DecryptionError: A step's metrics are encrypted, and `decrypt_with` does not open them.
         """
-        return dict(sorted((step.number, dict(step.metrics)) for step in self._with_metrics()))
+        steps = with_known_metrics(self._listing())
+        return dict(sorted((step.number, dict(step.metrics)) for step in steps))
 
     def best(self, metric: str, mode: Mode = "min") -> int | None:
-        """Return the step with the lowest `metric`, or the highest.
+        """Find the step with the best value of a metric.
 
-        Return None if no step has it, with a warning unless there are no steps at all.
+        Args:
+            metric: A name that was passed to `save` in `metrics`.
+            mode: `"min"` if the lowest value is the best, and `"max"` if the highest is.
+
+        Returns:
+            The number of the step. It is None if no step has the metric, and you then get a
+                warning unless there are no steps at all.
+
+        Raises:
+            UsageError: `mode` is neither `"min"` nor `"max"`.
+            StorageError: The folder cannot be listed.
+            DecryptionError: A step's metrics are encrypted, and `decrypt_with` does not open them.
         """
-        policy, steps = Best(1, metric, mode), self._with_metrics()
+        policy, steps = Best(1, metric, mode), with_known_metrics(self._listing())
         found = min(retention.kept([policy], steps), default=None)
         if found is None and steps:
             names = sorted({name for step in steps for name in step.metrics})
             cause = "It is NaN" if metric in names else f"They have the metrics {printable(names)}"
             warnings.warn(
-                f"{self._folder.root.url}: no step has a number for the metric {metric!r}, so "
+                f"{self._run.url}: no step has a number for the metric {metric!r}, so "
                 f"best() is None, and load(None) gives the latest step. {cause}. Check what is "
                 "passed to save() as metrics=.",
                 stacklevel=2,
@@ -183,10 +182,7 @@ class Checkpoints:
         return found
 
     def _listing(self) -> list[Step]:
-        return self._turns.read(self._folder.steps)
-
-    def _with_metrics(self) -> list[Step]:
-        return with_known_metrics(self._listing())
+        return self._run.turns.read(self._run.folder.steps)
 
     def save(
         self,
@@ -197,208 +193,74 @@ class Checkpoints:
         metadata: Mapping[str, Any] | None = None,
         background: bool = False,
     ) -> Future[None]:
-        """Save a step, replacing one of that number, and then apply the policies.
+        """Save a step, and then delete the steps that `keep` does not keep.
 
-        It first waits for the save before it. If that one failed, this raises its error and saves
-        nothing.
+        A step of the same number is replaced. This first waits for the previous save. If that
+        failed in the background, this raises its error and saves nothing.
 
-        In a signal handler that has stopped another save, this waits for the commit even with
-        `background`, and leaves an earlier failure and the policies to the stopped save.
+        In a signal handler that has interrupted another save, this returns only when the step is
+        saved, even with `background`. It then deletes no steps, and raises no earlier error.
 
         Args:
             step: A whole number from 0.
             state: Anything that `archiver.dump` takes.
             metrics: Numbers by name, for `Best`, `best` and `metrics`.
             metadata: JSON values that are added, for this step, to the constructor's `metadata`.
-            background: Return as soon as the state has been copied aside.
+            background: Return as soon as the state has been copied, and write it on a thread.
 
         Returns:
-            A future that is done when the step has been committed.
+            A future that is done when the step has been saved.
 
         Raises:
             UnpicklableError: A part of the state cannot be saved.
             StorageError: The disk or the server failed.
-            UsageError: A value that is not in a `PerRank` differs between the ranks.
+            UsageError: `step`, `metrics` or `metadata` is not valid, or a value that is not in a
+                `PerRank` differs between the ranks.
             RankError: Another rank has failed or died.
         """
-        describe = partial(self._describe, datetime.now(timezone.utc), step, metrics, metadata)
-        if self._is_collective:
-            return self._turns.take(partial(self._save_together, describe, state, background))
-        return self._turns.take(partial(self._save, *describe(), state, background))
-
-    def _describe(
-        self, time: datetime, step: Any, metrics: Any, metadata: Any
-    ) -> tuple[Step, Metadata]:
-        called = Step(time, _checked_step(step), retention.checked_metrics(metrics))
-        return called, {**self._options.metadata, **checked_metadata(metadata)}
-
-    def _save(
-        self, step: Step, metadata: Metadata, state: Any, background: bool, turn: Turn
-    ) -> Future[None]:
-        is_reentered = reentry.depth.get()
-        if not is_reentered:
-            self._turns.raise_failure()
-        url = self._folder.location(step.number).url
-        with noting_pickled() as marked, plan(state, url, metadata) as snapshot:
-            check_places(marked, state, url)
-            if turn.process != os.getpid():
-                raise forked_error(url)
-            if not background or is_reentered or is_exiting():
-                with transferring([each.size for each in snapshot.stores]):
-                    self._write(step, snapshot, turn)
-                return finished()
-            snapshot = snapshot.detach(self._host_copy)
-        return turn.start(partial(self._write, step, snapshot, turn), self._turns)
-
-    def _save_together(
-        self,
-        describe: Callable[[], tuple[Step, Metadata]],
-        state: Any,
-        background: bool,
-        turn: Turn,
-    ) -> Future[None]:
-        """All messages go through a thread, so that a signal cannot stop one rank between two."""
-        from archiver.checkpoints.distributed.saving import SharedSave
-
-        shared = SharedSave(self._ranks, self._folder, self._known_parts, turn)
-        is_inline = reentry.depth.get() or is_exiting()
-        turn.overtakes = []  # The steps are in the order in which the ranks agree on them.
-        with shared.deferring_errors():
-            if not reentry.depth.get():
-                self._turns.raise_failure()
-            shared.take(state, *describe())
-
-        def work(release: Callable[[], object]) -> None:
-            with self._ranks.call("save"), shared.planned():
-                if background and not is_inline:
-                    shared.detach(self._host_copy)
-                    release()
-                if shared.snapshot:
-                    self._write(shared.step, shared.snapshot, turn, shared)
-                else:
-                    shared.write_shards()
-
-        if is_inline:
-            work(lambda: None)
-        elif background:
-            return turn.delegate(work, self._turns)
-        else:
-            turn.delegate(work, self._turns)
-        return finished()
-
-    def _write(
-        self, step: Step, snapshot: Snapshot, turn: Turn, shared: SharedSave | None = None
-    ) -> None:
-        steps = self._folder.steps(cached=True)
-        latest = latest_of([each for each in steps if each.number not in turn.overtaken_by])
-        if latest:  # The times order the steps, so they must rise even if the clock is behind.
-            earliest = latest.created + _TICK * (1 + len(turn.overtakes))
-            step = step._replace(created=max(step.created, earliest))
-        base = latest.number if latest and self._incremental else None
-        if latest and latest.is_encrypted and not self._options.audience:
-            base = None
-            warn_of_plain_text(self._folder.location(step.number).url, f"step {latest.number}")
-        try:
-            step = self._commit(step, snapshot, base, turn, shared)
-        except ArchiveError:
-            if step.number not in turn.overtaken_by:
-                raise
-        for earlier in turn.overtakes:
-            earlier.overtaken_by.add(step.number)
-        try:
-            others = (each for each in steps if each.number != step.number)
-            self._prune(turn, self._folder.steps() if turn.overtaken_by else [*others, step])
-        except ArchiveError as error:
-            message = f"step {step.number} was saved, but older ones remain: {error}"
-            warnings.warn(message, stacklevel=6)
-
-    def _commit(
-        self,
-        step: Step,
-        snapshot: Snapshot,
-        base: int | None,
-        turn: Turn,
-        shared: SharedSave | None,
-    ) -> Step:
-        def yield_to_later_call() -> None:
-            if step.number in turn.overtaken_by:
-                raise ConflictError(f"{container.url}: a later call has saved this step.")
-
-        options = self._options
-        if reentry.depth.get():  # The stopped save may be inside the callback or the bar.
-            options = replace(options, progress=False)
-        self._folder.make_room(step.number)
-        container = options.container(self.path(step.number))
-        container.before_commit = shared.check_caller if shared else yield_to_later_call
-        with options.writer(container, None if base is None else self.path(base)) as writer:
-            if shared:
-                shared.write_shards(writer, base)
-            snapshot.write(writer, step.created, metrics=step.metrics)
-        return self._folder.note(step._replace(nbytes=writer.nbytes))
+        return self._saver.save(step, state, metrics, metadata, background=background)
 
     def prune(self) -> None:
-        """Apply the policies now. `save` does so itself; this is for steps that others wrote."""
+        """Delete the steps that `keep` does not keep.
 
-        def work(turn: Turn) -> None:
-            with self._ranks.call("prune"):
-                if self._ranks.gather():
-                    self._prune(turn, self._folder.steps())
+        `save` does this by itself. Call it if other code writes steps to `path(step)`.
 
-        self._turns.take(work)
-
-    def _prune(self, turn: Turn, steps: list[Step]) -> None:
-        """Apply the policies. The last readable one of `steps` is never removed."""
-        if reentry.depth.get():  # The stopped save may be using the steps that we would remove.
-            return
-        self._folder.sweep()
-        best = [policy for policy in self._policies if isinstance(policy, Best)]
-        known = with_known_metrics if best else list
-        if to_delete := retention.expired(self._policies, known(steps)):
-            # Another process may have saved them again, or removed the steps that we rely on.
-            self._folder.forget(to_delete | retention.kept(best, steps))
-            retention.warn_of_unknown_metrics(best, steps)
-            overtaken_by = turn.overtaken_by.copy()
-            to_delete &= retention.expired(self._policies, known(self._folder.steps(cached=True)))
-            for number in sorted(to_delete):
-                is_being_read = detached.open_readers(self._folder.location(number).url)
-                if not is_being_read and turn.overtaken_by == overtaken_by:
-                    self._folder.remove(number)
+        Raises:
+            StorageError: The folder cannot be listed, or a step cannot be deleted.
+            DecryptionError: `Best` needs metrics that `decrypt_with` does not open.
+            RankError: Another rank has failed or died.
+        """
+        self._saver.prune()
 
     def restore(self, **options: Any) -> tuple[int, Any] | None:
-        """Return the latest step and its state, or None if nothing was ever saved.
+        """Load the latest step that is not damaged.
 
-        A damaged step is passed over, with a warning. With a process group, every rank gets the
-        same step, with whole tensors and its own `PerRank` values.
+        A damaged step is skipped, with a warning. With a process group, every rank gets the same
+        step, with whole tensors and its own `PerRank` values.
 
         Args:
-            options: Those of `archiver.load`.
+            **options: Those of `archiver.load`.
+
+        Returns:
+            The number of the step and its state, or None if no step has been saved.
 
         Raises:
             CorruptArchiveError: Every step is damaged.
             UntrustedError: The state needs names that are not in `trusted`.
+            SignatureError: `signed_by` was given, and that key has not signed the step.
+            DecryptionError: The step is encrypted, and `decrypt_with` does not open it.
+            StorageError: The disk or the server failed.
+            RankError: Another rank has failed or died.
         """
-
-        def read(step: Step) -> tuple[Any, list[str]]:
-            state, skipped = self._load_whole(step.number, options), list[str]()
-            if self._ranks.size > 1 and self._folder.has_changed(step):
-                raise replaced_error(self.path(step.number))
-            if step.may_have_per_rank:
-                state = own_values(state, self._ranks, skipped)
-            return state, skipped
-
-        found = self._recover("restore", self._ranks, read, options)
-        if found is None:
-            return None
-        step, (state, skipped) = found
-        self._warn_of_skipped(step, skipped)
-        return step, state
+        return StepLoader(self._run, options).restore()
 
     def restore_into(
         self, state: Any, *, step: int | None = None, strict: bool = True, **options: Any
     ) -> int | None:
         """Fill a state in place from the latest step that is not damaged.
 
-        Tensors and arrays are overwritten, and each rank reads only what its shards hold. An object
+        Tensors and arrays are overwritten, and each rank reads only what its shards hold. They
+        keep their dtypes, and a cast that can lose precision or range gives a warning. An object
         with `load_state_dict`, such as a module or an optimizer, is given its saved state. Any
         other value is replaced in its dict or list.
 
@@ -406,137 +268,53 @@ class Checkpoints:
             state: Usually a dict with the keys that were saved. It may leave out top-level keys.
             step: The step to read, instead of the latest.
             strict: False allows keys that only the step or only the state has.
-            options: Those of `archiver.load`, except `like` and `placeholders`.
+            **options: Those of `archiver.load`, except `like` and `placeholders`.
 
         Returns:
-            The step, or None if nothing was ever saved. The state is then unchanged.
+            The number of the step, or None if no step has been saved. The state is then unchanged.
 
         Raises:
             MismatchError: Keys, shapes or dtypes do not fit. This rank's state is unchanged.
             CorruptArchiveError: Every step is damaged. The state may be partly filled.
-            ArchiveNotFoundError: `step` was given, and is not there.
+            ArchiveNotFoundError: `step` was given, and does not exist.
+            ArchiveError: Any other error that `restore` raises.
         """
-        from archiver.checkpoints.restoring import Restoring
-
-        if options.get("like") is not None or options.get("placeholders"):
-            name = "placeholders" if options.get("placeholders") else "like"
-            raise UsageError(
-                f"{self._folder.root.url}: restore_into takes no {name}=. Use restore({name}=...)."
-            )
-
-        def read(found: Step) -> Restoring:
-            rest = {"storage_options": self._options.storage_options, **options}
-            opening = [*map(rest.pop, ("storage_options", "signed_by", "decrypt_with"))]
-            opening.append(rest.pop("max_objects", None))
-            checked = LoadOptions(**rest)
-            with (
-                self._verifying_lazy(found.number, options),
-                closing(Contents(self.path(found.number), *opening)) as contents,
-                closing(Meter(checked.progress, "Loading")) as meter,
-            ):
-                location, manifest = self._folder.location(found.number), contents.manifest
-                if manifest and not is_described_by(found, manifest, location):
-                    raise replaced_error(location.url)
-                restoring = Restoring(contents, checked, self._ranks, strict)
-                restoring.read(state, meter)
-            return restoring
-
-        found = self._recover("restore_into", self._ranks, read, options, step, Restoring.finish)
-        if found is None:
-            return None
-        self._warn_of_skipped(found[0], found[1].skipped)
-        return found[0]
-
-    def _recover(
-        self,
-        name: str,
-        ranks: Ranks,
-        read: Callable[[Step], _T],
-        options: dict[str, Any],
-        step: int | None = None,
-        finish: Callable[[_T], object] | None = None,
-    ) -> tuple[int, _T] | None:
-        """Read the latest step that is not damaged. `options` are made ready for many loads."""
-
-        def work(*_: Turn) -> tuple[int, _T] | None:
-            with ranks.call(name):
-                options["trusted"] = listed(options.get("trusted"))
-                options["signed_by"] = public_keys(options.get("signed_by"))
-                options["decrypt_with"] = identities(options.get("decrypt_with")) or self._keys
-                only = None if step is None else _checked_step(step)
-                found = recovery.run(only, is_signed=bool(options["signed_by"]))
-                if found and finish:
-                    finish(found[1])
-                return found
-
-        recovery = Recovery(self._folder, ranks, read)
-        # A collective call must not mix its messages with those of another thread.
-        is_collective = self._is_collective and ranks is self._ranks
-        found = self._turns.take(work) if is_collective else self._turns.read(work)
-        for message in recovery.warnings:
-            warnings.warn(message, stacklevel=3)
-        return found
-
-    def _warn_of_skipped(self, step: int, skipped: list[str]) -> None:
-        if skipped:
-            url = self._folder.location(step).url
-            warnings.warn(skipped_message(url, skipped, self._ranks.size), stacklevel=3)
+        return StepLoader(self._run, options).restore_into(state, step, strict=strict)
 
     def load(self, step: int | None = None, **options: Any) -> Any:
-        """Return the state of a step, as `archiver.load` does. One rank may call this alone.
+        """Load the state of a step, as `archiver.load` does. One rank may call this alone.
 
         Args:
-            step: By default, the latest that is not damaged.
-            options: Those of `archiver.load`.
+            step: The number of the step. By default, the latest step that is not damaged.
+            **options: Those of `archiver.load`.
+
+        Returns:
+            The state that was saved.
 
         Raises:
-            ArchiveNotFoundError: There is no such step.
+            ArchiveNotFoundError: There is no such step, or no step at all.
+            ArchiveError: Any other error that `archiver.load` raises.
         """
-        if step is None:
-            read = lambda step: self._load_whole(step.number, options)  # noqa: E731
-            if found := self._recover("load", Ranks(), read, options):
-                return found[1]
-            raise ArchiveNotFoundError(
-                f"{self._folder.root.url}: no checkpoint has been saved here. Check the path, or "
-                "use restore(), which then returns None."
-            )
-        try:
-            return self._turns.read(partial(self._load, step, options))
-        except ArchiveNotFoundError:
-            if step in (known := self.steps()):
-                raise
-            raise self._folder.no_such_step(step, known) from None
-
-    def _load(self, step: int, options: dict[str, Any]) -> Any:
-        options = {"storage_options": self._options.storage_options, **options}
-        options["decrypt_with"] = identities(options.get("decrypt_with")) or self._keys
-        return api.load(self.path(step), **options)
-
-    def _load_whole(self, step: int, options: dict[str, Any]) -> Any:
-        with self._verifying_lazy(step, options):
-            return self._load(step, options)
-
-    @contextmanager
-    def _verifying_lazy(self, step: int, options: dict[str, Any]) -> Iterator[None]:
-        """Verify what dask arrays will read later, while an older step can still take its place."""
-        location = self._folder.location(step)
-        earlier = detached.open_readers(location.url)
-        yield
-        lazy = detached.open_readers(location.url) if options.get("verify", True) else {}
-        new = lazy.keys() - earlier.keys()
-        checks = (partial(reader.read, map(Read, lazy[reader])) for reader in new)
-        run_all(checks, location.storage.threads)
+        return StepLoader(self._run, options).load(step)
 
     def wait(self) -> None:
-        """Wait for the save in flight, and raise its error if it failed."""
-        self._turns.wait()
+        """Wait until the running save has finished.
+
+        Raises:
+            ArchiveError: A background save has failed. Its own error is raised, once.
+        """
+        self._run.turns.wait()
 
     def close(self) -> None:
-        """Wait, and free the memory that background saves use."""
+        """Wait for the running save, and free the memory that background saves use.
+
+        Raises:
+            ArchiveError: A background save has failed. Its own error is raised, once.
+        """
         try:
             self.wait()
         finally:
-            self._host_copy.release()
+            self._saver.release()
 
     def __enter__(self) -> Checkpoints:
         return self
@@ -547,7 +325,12 @@ class Checkpoints:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Checkpoints({self._folder.root.url!r}, keep={self._policies})"
+        return f"Checkpoints({self._run.url!r}, keep={self._run.policies})"
+
+
+def run_of(checkpoints: Checkpoints) -> Run:
+    """Return the settings of a `Checkpoints`, for the adapters in this package."""
+    return checkpoints._run
 
 
 def _import_codecs() -> None:
@@ -555,15 +338,3 @@ def _import_codecs() -> None:
     for package in ("numpy", "torch", "jax"):
         for name in table.REDUCER_MODULES[package] if package in sys.modules else ():
             registry.module(name)
-
-
-def _checked_step(step: Any) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        number = -1
-    if isinstance(step, bool) or not 0 <= number < 2**63:
-        raise UsageError(
-            f"a step is a whole number from 0, not {step!r}. Pass it before the state."
-        )
-    return number

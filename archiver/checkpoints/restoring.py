@@ -18,6 +18,7 @@ import numpy as np
 from archiver.checkpoints import nesting, per_rank
 from archiver.checkpoints.per_rank import PerRank
 from archiver.checkpoints.ranks import Ranks
+from archiver.codecs.arrays.casts import LossyCasts
 from archiver.errors import ArgumentTypeError, MismatchError, printable
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.loading import Building
@@ -25,7 +26,7 @@ from archiver.pickling.load.options import LoadOptions
 from archiver.runtime.progress import Meter
 from archiver.tree import arrays, members, selection
 from archiver.tree.node import Node, first_dump, naming_damage
-from archiver.tree.transfer import Move, Transfer, check_repeats, footprint, is_tensor
+from archiver.tree.transfer import Move, Transfer, can_cast, check_repeats, footprint, is_tensor
 
 _MOST_FAULTS_SHOWN = 20
 
@@ -49,6 +50,7 @@ class Restoring:
         self._last: list[Callable[[], object]] = []
         self.skipped: list[str] = []
         """The places of the `PerRank` values that another number of ranks saved."""
+        self.casts = LossyCasts()
 
     def read(self, state: Any, meter: Meter) -> None:
         contents, building = self._contents, self._building
@@ -162,8 +164,10 @@ class Restoring:
         shape = tuple(target.size() if is_tensor(target) else target.shape)
         if tuple(saved.shape) != shape:
             return self._fault(node, f"was saved with the shape {[*saved.shape]}, not {[*shape]}")
-        if not _can_hold(target, saved):
-            return self._fault(node, f"was saved as {saved.dtype_name}, not {target.dtype}")
+        if not can_cast(saved, target):
+            cause = f"was saved as {saved.dtype_name}, which cannot be cast to {target.dtype}"
+            return self._fault(node, cause)
+        self.casts.note(node.place, saved.dtype_name, target.dtype)
         try:
             shards = _shards(target)
         except ValueError as error:
@@ -310,15 +314,6 @@ def _has_parts(value: Any) -> bool:
         return is_object or _is_array(each) or _is_generator(each) or _is_optimizer_state(each)
 
     return _holds(value, is_part)
-
-
-def _can_hold(target: Any, saved: Any) -> bool:
-    if not is_tensor(target):
-        return not saved.is_tensor and saved.dtype == target.dtype
-    from archiver.codecs.torch import targets
-
-    dtype = targets.dtype_of(saved)
-    return dtype is not None and targets.can_cast(dtype, target.dtype)
 
 
 def _shards(target: Any) -> list[tuple[list[int] | None, Any]]:

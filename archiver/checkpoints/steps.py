@@ -5,6 +5,7 @@ There is no index file: a step exists when its archive has committed, whoever wr
 
 from __future__ import annotations
 
+import operator
 import os
 import re
 from collections.abc import Iterable
@@ -30,6 +31,8 @@ from archiver.errors import (
     DecryptionError,
     PathInUseError,
     UnsupportedVersionError,
+    UsageError,
+    shown,
     storage_errors,
 )
 from archiver.runtime.threads import run_all
@@ -45,6 +48,19 @@ _UNKNOWN = datetime.max.replace(tzinfo=timezone.utc)
 
 def step_name(number: int) -> str:
     return f"step-{number:08d}"
+
+
+def checked_step(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = -1
+    if isinstance(step, bool) or not 0 <= number < 2**63:
+        raise UsageError(
+            f"step must be a whole number from 0, not {shown(step)}. In save(), the step comes "
+            "before the state."
+        )
+    return number
 
 
 class Step(NamedTuple):

@@ -20,7 +20,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from archiver.checkpoints.manager import Checkpoints
+from archiver.checkpoints.loader import StepLoader
+from archiver.checkpoints.manager import Checkpoints, run_of
 from archiver.checkpoints.ranks import Ranks
 from archiver.checkpoints.retention import Best
 from archiver.checks import malformed
@@ -92,8 +93,9 @@ class ArchiverCallback(TrainerCallback):
                 f"expected a Checkpoints, not {shown(checkpoints)}. Pass "
                 "ArchiverCallback(archiver.Checkpoints(path))."
             )
-        self._checkpoints, self._url = checkpoints, checkpoints._folder.root.url
-        if checkpoints._is_collective:
+        self._checkpoints, self._run = checkpoints, run_of(checkpoints)
+        self._url = self._run.url
+        if self._run.is_collective:
             raise UsageError(
                 f"{self._url}: the callback works with the Trainer's processes by itself. Make "
                 "the Checkpoints without process_group=."
@@ -133,8 +135,8 @@ class ArchiverCallback(TrainerCallback):
 
     def _restore_latest(self, root: Path) -> int | None:
         _sweep(root, _RESTORING)
-        found = self._checkpoints._recover(
-            "restore", Ranks(), lambda step: self._fetch_with_best(step.number, root), {}
+        found = StepLoader(self._run, {}).recover(
+            "restore", Ranks(), lambda step: self._fetch_with_best(step.number, root)
         )
         if found is None and any(root.glob(f"checkpoint-*/{_STATE}")):
             warnings.warn(
@@ -212,7 +214,7 @@ class ArchiverCallback(TrainerCallback):
         if args.save_strategy == "no":
             message = 'with save_strategy="no", the Trainer writes no checkpoints to save.'
             warnings.warn(f"{self._url}: {message}", stacklevel=2)
-        if args.load_best_model_at_end and (policies := self._checkpoints._policies):
+        if args.load_best_model_at_end and (policies := self._run.policies):
             metric = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
             needed = Best(1, metric, "max" if args.greater_is_better else "min")
             kept = (Best(1, each.metric, each.mode) for each in policies if isinstance(each, Best))

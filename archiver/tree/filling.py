@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from archiver.arguments import argument
+from archiver.codecs.arrays.casts import LossyCasts
 from archiver.codecs.arrays.footprints import Coverage
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.errors import ArchiveError, ArgumentTypeError, MismatchError, printable, shown
@@ -115,6 +116,7 @@ class _Filling:
         self._moves: list[Move] = []
         self._assignments: list[Callable[[], object]] = []
         self._dense: dict[int, Unloaded | None] = {}
+        self._casts = LossyCasts()
 
     @property
     def has_begun(self) -> bool:
@@ -139,6 +141,7 @@ class _Filling:
             self._has_assigned = True
             assign()
         self._warn_of_meta(set(missing))
+        self._casts.warn(self._root.contents.url, stacklevel=4)
         return IncompatibleKeys(missing, self._found.unexpected)
 
     # Matching
@@ -200,6 +203,7 @@ class _Filling:
         if fault := _fault(name, target, node, saved):
             self._found.others.append(fault)
         elif saved and _has_memory(target):
+            self._casts.note(name, saved.dtype_name, target.dtype)
             self._moves.append(Move(saved, target))
         elif not _is_array(value := self._build(node.raw)):
             self._misfit(name, f"a {printable(node.type)}", "an array")
@@ -212,6 +216,7 @@ class _Filling:
         elif not can_assign(value, target):
             self._misfit(name, _kind_of(value), f"{_kind_of(target)}, which cannot hold that")
         else:
+            self._casts.note(name, value.dtype, target.dtype)
             self._assignments.append(partial(self._assign, target, value))
 
     def _match_module(
@@ -330,6 +335,8 @@ class _Filling:
                 continue
             saved = None if key.endswith(modules.EXTRA_STATE) else self._dense_of(node)
             if saved and (dtype := targets.dtype_of(saved)):
+                if key in found.tensors:
+                    self._casts.note(each.prefix + key, dtype, found.tensors[key].dtype)
                 if key not in found.tensors or is_hooked:
                     check_repeats(saved, saved.count, node.where)
                 state[key] = deferring.placeholder(saved, dtype)

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_state_dict,
@@ -41,11 +42,12 @@ from torch.utils._pytree import tree_map_only
 import archiver
 from archiver import Checkpoints, RankError, UnpicklableError, UsageError
 from archiver.checkpoints import Best, Latest, PerRank
+from archiver.checkpoints.distributed import Reader, Writer
 from archiver.checkpoints.recovery import Recovery
 from archiver.container.write.remote import RemotePartWriter
 from tests.checkpoints.ranks import Pool, on_ranks
 from tests.checkpoints.test_distributed import PLACEMENTS, whole
-from tests.encryption.planted import WORD, assert_hidden, files_below, secret
+from tests.encryption.planted import BULK, WORD, assert_hidden, secret
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, bytes_read
 from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB
@@ -421,25 +423,6 @@ def test_the_ranks_never_read_two_saves_of_one_step(ranks, tmp_path):
     ranks.run(2, on_replaced_step, tmp_path)
 
 
-def on_signing(group, path):
-    options = {"sign_with": ALICE, "compression": "zstd", "metadata": {"run": "a"}}
-    checkpoints = Checkpoints(path / "run", process_group=group, durable=False, **options)
-    checkpoints.save(1, [split(group, torch.ones(MIB))], metadata={"rank": group.rank()})
-    state = [split(group, torch.zeros(MIB))]
-    with pytest.raises(archiver.SignatureError):
-        checkpoints.restore_into(state, signed_by=BOB_PUB)
-    assert not state[0].to_local().any()
-    assert checkpoints.restore_into(state, signed_by=ALICE_PUB) == 1
-    assert state[0].to_local().all()
-
-
-def test_the_options_of_a_dump_apply_to_every_ranks_shards(ranks, tmp_path):
-    ranks.run(2, on_signing, tmp_path)
-    with archiver.open(Checkpoints(tmp_path / "run").path(1)) as archive:
-        assert archive.metadata == {"run": "a", "rank": 0}
-        assert sum(each.stored_nbytes for each in archive.stores) < MIB // 10
-
-
 def on_full_disk(group, path):
     def full(*args):
         write(*args)
@@ -476,9 +459,8 @@ def on_separate_disks(group, path):
     checkpoints.save(1, "small")
     with pytest.raises(archiver.StorageError, match="rank 1 does not see step 1"):
         checkpoints.restore()
-    for bad in ({"format": "zip", "process_group": group}, {"process_group": "world"}):
-        with pytest.raises(UsageError, match=r"share a zip|not a group"):
-            Checkpoints(path, **bad)
+    with pytest.raises(UsageError, match="not a group"):
+        Checkpoints(path, process_group="world")
 
 
 def test_ranks_must_share_a_folder(ranks, tmp_path):
@@ -578,19 +560,59 @@ def test_a_save_does_not_keep_the_state_alive(ranks, tmp_path):
     assert ranks.run(2, on_memory, tmp_path) == [[True, True]] * 2
 
 
-def on_encrypted(group, url):
-    state = {"model": split(group, torch.from_numpy(secret()[WORD])), "own": PerRank(group.rank())}
-    with Checkpoints(url, process_group=group, encrypt_to=BOB_PUB) as checkpoints:
-        for step in (1, 2):
-            checkpoints.save(step, state, background=True)
-        filled = {"model": torch.zeros_like(state["model"]), "own": PerRank(None)}
-        assert checkpoints.restore_into(filled, decrypt_with=BOB) == 2
-        assert checkpoints.restore(decrypt_with=BOB)[1]["own"].value == filled["own"].value
-    return torch.equal(filled["model"].to_local(), state["model"].to_local()), filled["own"].value
+def on_options(group, url, writing, reading):
+    """Save with both interfaces, and restore into another layout."""
+    rank, is_local = group.rank(), "://" not in url
+    rows = torch.from_numpy(secret()[WORD]).reshape(2, -1)
+    state = {"w": split(group, rows), "own": PerRank(rank)}
+    with pytest.raises(UsageError, match="cannot write one zip"):
+        Checkpoints(url, process_group=group, format="zip", **writing)
+    with Checkpoints(url, process_group=group, metadata={"run": "a"}, **writing) as checkpoints:
+        checkpoints.save(1, state)
+        with bytes_read() as total:
+            checkpoints.save(2, state, metadata={"rank": rank}, background=True).result()
+        assert not (is_local and total[0] > 20_000), "a rank verified what it had just written"
+
+    filled = {"w": split(group, torch.zeros_like(rows), Shard(1)), "own": PerRank(None)}
+    with pytest.raises(archiver.SignatureError):
+        checkpoints.restore_into(filled, **{**reading, "signed_by": BOB_PUB})
+    if writing["encrypt_to"]:
+        with pytest.raises(archiver.DecryptionError):
+            checkpoints.restore_into(filled, **{**reading, "decrypt_with": ALICE})
+    assert not filled["w"].to_local().any()
+    assert checkpoints.restore_into(filled, **reading) == 2
+    step, found = checkpoints.restore(**reading)
+    assert (step, found["own"].value, filled["own"].value) == (2, rank, rank)
+    assert torch.equal(filled["w"].full_tensor(), rows) and torch.equal(found["w"], rows)
+
+    path, target = checkpoints.path(3), {"w": torch.zeros_like(filled["w"])}
+    dcp.save({"w": state["w"]}, storage_writer=Writer(path, **writing), process_group=group)
+    dcp.load(target, storage_reader=Reader(path, **reading), process_group=group)
+    assert torch.equal(target["w"].to_local(), filled["w"].to_local())
 
 
-def test_ranks_encrypt_their_shards_and_reuse_them(ranks, tmp_path):
-    assert ranks.run(2, on_encrypted, tmp_path) == [(True, 0), (True, 1)]
-    assert_hidden(files_below(tmp_path))
-    large = [part for part in parts(tmp_path / "step-00000002") if part.stat().st_size >= MIB]
-    assert [part.stat().st_nlink > 1 for part in large] == [True, True]
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("is_signed", [False, True], ids=["unsigned", "signed"])
+@pytest.mark.parametrize("is_encrypted", [False, True], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("backend", ["local", "s3"], indirect=True)
+def test_ranks_save_with_any_options(ranks, backend, is_encrypted, is_signed, compression):
+    writing = {"compression": compression, "sign_with": ALICE if is_signed else None}
+    writing.update(encrypt_to=BOB_PUB if is_encrypted else None, durable=False)
+    reading = {"signed_by": ALICE_PUB if is_signed else None, "decrypt_with": BOB}
+    ranks.run(2, on_options, url := backend.url("run"), writing, reading)
+
+    files, step = {name: backend.read(name) for name in backend.files()}, Checkpoints(url).path(2)
+    assert (sum(map(len, files.values())) < MIB) == bool(compression)
+    if is_encrypted:
+        assert_hidden(files)
+    if "://" not in url:  # The shard of each rank is reused.
+        assert [part.stat().st_nlink for part in parts(step) if "-" in part.name] == [2, 2]
+
+    archiver.copy(step, zipped := backend.url("step.zip"))
+    archiver.load_into(
+        target := torch.zeros(2, MIB, dtype=torch.uint8), zipped, select="w", **reading
+    )
+    assert target.numpy().tobytes() == BULK
+    with archiver.open(zipped, **reading) as archive:
+        assert archive.metadata == {"run": "a", "rank": 0}
+        assert torch.equal(archive.lazy("w")[:, 3:9], target[:, 3:9])

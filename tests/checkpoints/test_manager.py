@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import archiver
-from archiver.checkpoints import Best, Every, Latest, manager
+from archiver.checkpoints import Best, Every, Latest, saver
 from tests.backends import on_azure_too
 from tests.container.generations import generation, number_of
 from tests.fidelity.corpus import same
@@ -102,7 +102,7 @@ def test_a_rollback_holds_even_on_a_machine_whose_clock_is_behind(root, monkeypa
 
     for step in (10, 20, 30):
         archiver.Checkpoints(root).save(step, "first")
-    monkeypatch.setattr(manager, "datetime", Behind)
+    monkeypatch.setattr(saver, "datetime", Behind)
     archiver.Checkpoints(root, Latest(2)).save(20, "again")
 
     moved = archiver.Checkpoints(shutil.copytree(root, tmp_path / "moved"))

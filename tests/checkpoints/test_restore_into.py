@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 import archiver
 from archiver import MismatchError
 from archiver.checkpoints import PerRank
-from archiver.checkpoints.distributed import Writer
+from archiver.checkpoints.distributed import Reader, Writer
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, python
 
@@ -100,7 +101,7 @@ def test_a_generator_is_set_or_else_refused(checkpoints):
 
 def test_every_mismatch_is_named_and_nothing_changes(checkpoints):
     ones = {name: torch.ones(2) for name in ("fits", "shape", "extra", "meta")}
-    checkpoints.save(1, {"model": {**ones, "kind": 1, "dtype": np.ones(2)}, "step": 1})
+    checkpoints.save(1, {"model": {**ones, "kind": 1, "dtype": np.ones(2, complex)}, "step": 1})
     model = {name: torch.zeros(2) for name in ("fits", "missing", "kind")}
     model.update(shape=torch.zeros(3), dtype=np.zeros(2, int), meta=torch.zeros(2, device="meta"))
     state = {"model": model, "step": 0}
@@ -111,7 +112,7 @@ def test_every_mismatch_is_named_and_nothing_changes(checkpoints):
         "['missing'] was not saved.",
         "['kind'] was saved as int, not as a dense array.",
         "['shape'] was saved with the shape [2], not [3].",
-        "['dtype'] was saved as float64, not int64.",
+        "['dtype'] was saved as complex128, which cannot be cast to int64.",
         "['meta'] cannot be filled: it is on the meta device. Give it memory first, as to_empty() "
         "does.",
         "['extra'] was saved, and is not in the state.",
@@ -124,6 +125,43 @@ def test_every_mismatch_is_named_and_nothing_changes(checkpoints):
     for bad in ({}, 3, (torch.ones(1), 1)):
         with pytest.raises(archiver.ArgumentTypeError, match="cannot be filled"):
             checkpoints.restore_into(bad)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_each_way_to_fill_a_target_casts_and_warns_of_a_loss(checkpoints):
+    saved, path = torch.nn.Linear(2, 2), checkpoints.path(1)
+    dcp.save(saved.state_dict(), storage_writer=Writer(path))
+    ways = (
+        checkpoints.restore_into,
+        lambda model: archiver.load_into(model, path),
+        lambda model: dcp.load(model.state_dict(), storage_reader=Reader(path)),
+    )
+    for fill in ways:
+        with pytest.warns(UserWarning, match="and 1 more from float32 to bfloat16") as caught:
+            fill(model := torch.nn.Linear(2, 2, dtype=torch.bfloat16))
+        assert torch.equal(model.weight, saved.weight.bfloat16())
+        assert fill is ways[2] or [each.filename for each in caught] == [__file__]
+    with pytest.warns(UserWarning, match=r"\['bias'\] from float32 to float16"):
+        checkpoints.restore_into(state := {"bias": np.zeros(2, "f2")})
+    assert state["bias"].tolist() == saved.bias.half().tolist()
+
+
+def test_a_cast_warns_if_and_only_if_it_can_change_a_value(checkpoints):
+    names = "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e5m2 float16 bfloat16 float32"
+    extremes = {}
+    for dtype in (getattr(torch, name) for name in [*names.split(), "float64"]):
+        if dtype.is_floating_point:
+            values = [(info := torch.finfo(dtype)).min, 1 + info.eps, info.tiny]
+        else:
+            values = [1] * 3 if dtype is torch.bool else [(i := torch.iinfo(dtype)).min, i.max, 1]
+        extremes[str(dtype)] = torch.tensor(values, dtype=dtype)
+    checkpoints.save(1, extremes)
+    for name, saved in extremes.items():
+        for target in map(torch.empty_like, extremes.values()):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                checkpoints.restore_into({name: target})
+            assert len(caught) == (target.tolist() != saved.tolist()), (name, target.dtype)
 
 
 def test_a_smaller_model_or_optimizer_is_refused(checkpoints):

@@ -21,6 +21,7 @@ from torch.futures import Future
 
 from archiver import kinds
 from archiver.checks import malformed
+from archiver.codecs.arrays.casts import LossyCasts
 from archiver.codecs.torch import boxes
 from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, SINGLE_THREADED, synchronize
@@ -130,8 +131,12 @@ class Reader(StorageReader):
             read(reads, verify=self._options.verify)
         for device in devices:
             synchronize(device)
+        casts = LossyCasts()
         for item, target in zip(tensors, targets):
             planner.commit_tensor(item, target)
+            name = item.storage_index.fqn
+            casts.note(name, self._views[name]["dtype"], target.dtype)
+        casts.warn(self._contents.url, stacklevel=2)
         for item, value in zip(values, built):
             torch.save(value, file := io.BytesIO())  # A planner takes a value in no other form.
             file.seek(0)

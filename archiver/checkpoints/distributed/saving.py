@@ -13,7 +13,6 @@ from archiver.checkpoints.steps import Step, StepFolder
 from archiver.checkpoints.turns import Turn
 from archiver.codecs.torch import boxes
 from archiver.container.format.records import Metadata
-from archiver.container.write.remote import KnownParts
 from archiver.container.write.writer import ArchiveWriter
 from archiver.errors import RankError
 from archiver.pickling.save.host_copy import HostCopy
@@ -25,8 +24,8 @@ from archiver.runtime.gc_pause import gc_resumed
 class SharedSave:
     """The stages of one save. Each has the same messages on every rank."""
 
-    def __init__(self, ranks: Ranks, folder: StepFolder, known: KnownParts, turn: Turn) -> None:
-        self._ranks, self._folder, self._known, self._turn = ranks, folder, known, turn
+    def __init__(self, ranks: Ranks, folder: StepFolder, turn: Turn) -> None:
+        self._ranks, self._folder, self._turn = ranks, folder, turn
         self._errors: list[Exception] = []
         self._stack, self._is_detached = ExitStack(), False
         self.snapshot: Snapshot | None = None
@@ -93,7 +92,7 @@ class SharedSave:
         remote, base = self._ranks.broadcast((writer and writer.remote().at(None), base))
         earlier = None if base is None else self._folder.location(base)
         try:
-            written = remote.at(self._location).write(self._plans, earlier, self._known)
+            written = remote.at(self._location).write(self._plans, earlier)
             self.check_caller()
         except Exception:
             if writer:  # Its abort removes the parts, so the other ranks must have ended.

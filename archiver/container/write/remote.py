@@ -22,9 +22,6 @@ from archiver.runtime.progress import Meter
 from archiver.runtime.threads import run_all
 from archiver.storage.base import Access, Location
 
-KnownParts = dict[str, dict[str, str]]
-"""By write id, the revision of each part that this process wrote. See `reuse.remember`."""
-
 
 class RemoteParts(NamedTuple):
     """What another process wrote for one plan."""
@@ -48,17 +45,11 @@ class RemotePartWriter(NamedTuple):
     def at(self, location: Location | None) -> RemotePartWriter:
         return self._replace(location=location)
 
-    def write(
-        self,
-        plans: Iterable[StorePlan],
-        base: Location | None = None,
-        known: KnownParts | None = None,
-    ) -> list[RemoteParts]:
+    def write(self, plans: Iterable[StorePlan], base: Location | None = None) -> list[RemoteParts]:
         """Write and sync stores. Each call uses new names, so a task may safely run twice.
 
         Args:
             base: An earlier archive, whose unchanged parts are reused.
-            known: What this process wrote last, which it need not verify again. It is updated.
         """
         location = self.location
         assert location is not None
@@ -66,14 +57,9 @@ class RemotePartWriter(NamedTuple):
         writer = PartWriter(folder, self.codec, Meter(), unique_prefix())
         try:
             with storage_errors(location.url, "write this process's share of the archive"):
-                if base:
-                    for write_id, revisions in (known or {}).items():
-                        reuse.remember(write_id, revisions)
-                    key = self.base_key
-                    if key or not self.codec.outer_algorithm:
-                        writer.base = reuse.open_base(
-                            base, folder, self.codec, [key] if key else []
-                        )
+                keys = [self.base_key] if self.base_key else []
+                if base and (keys or not self.codec.outer_algorithm):
+                    writer.base = reuse.open_base(base, folder, self.codec, keys)
                 stores = writer.write(plans, last=True)
                 if not location.storage.remote:  # Only this machine can sync what it wrote.
                     paths, storage = [*map(location.child, writer.parts)], location.storage
@@ -90,9 +76,7 @@ class RemotePartWriter(NamedTuple):
             ) from error
         finally:
             writer.abort()
-        if known is not None:
-            known.clear()
-            known[self.write_id] = writer.revisions
+        reuse.remember(self.write_id, writer.revisions)
         return [
             RemoteParts(store.chunks, {each.part: writer.parts[each.part] for each in store.chunks})
             for store in stores

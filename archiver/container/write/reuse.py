@@ -29,7 +29,9 @@ _known: dict[str, dict[str, str]] = {}
 
 
 def remember(write_id: str, revisions: dict[str, str]) -> None:
-    _known[write_id] = revisions
+    """Add to what is known of a write. Rank 0 calls this for its shards, and again to commit."""
+    if revisions:  # A dump to memory has none, and must not push a checkpoint out of the cache.
+        _known.setdefault(write_id, {}).update(revisions)
     for old in list(_known)[:-_REMEMBERED_WRITES]:
         _known.pop(old, None)
 
