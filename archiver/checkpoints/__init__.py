@@ -1,6 +1,7 @@
 """A folder of numbered checkpoints: background saves, retention and recovery.
 
-`distributed` serves `torch.distributed.checkpoint`, and `lightning` serves Lightning.
+The modules `distributed`, `transformers` and `lightning` connect archiver to
+`torch.distributed.checkpoint`, to the Hugging Face `Trainer`, and to Lightning.
 """
 
 from archiver.checkpoints.manager import Checkpoints

@@ -1,4 +1,4 @@
-"""Archives as Lightning's checkpoint files."""
+"""Make Lightning write and read its checkpoints as archives."""
 
 from __future__ import annotations
 
@@ -14,11 +14,7 @@ from typing import Any, TypeVar
 
 from archiver import api
 from archiver.container.encryption.envelope import audience
-from archiver.container.encryption.keys import (
-    DecryptWith,
-    EncryptTo,
-    identities,
-)
+from archiver.container.encryption.keys import DecryptWith, EncryptTo, identities
 from archiver.container.files.removal import remove_archive
 from archiver.container.signing.keys import SignedBy, SignWith, private_key, public_keys
 from archiver.errors import MissingLibraryError, SignatureError, UsageError, storage_errors
@@ -49,9 +45,22 @@ _SHARDED_MARK = "meta.pt"
 
 
 class ArchiverIO(CheckpointIO):
-    """A plugin for the `Trainer`. Checkpoints that `torch.save` wrote earlier still load.
+    """A plugin that makes Lightning's `Trainer` save each checkpoint as an archive.
 
-    The options are those of `archiver.dump` and `archiver.load`.
+    Pass it in `plugins=`. Checkpoints that `torch.save` wrote earlier still load.
+
+    Args:
+        trusted: The classes and functions that a checkpoint may use, as in `archiver.load`.
+        compression: As in `archiver.dump`.
+        sign_with: A private key that signs every checkpoint.
+        encrypt_to: The public keys to which every checkpoint is encrypted.
+        signed_by: Public keys. Only checkpoints that one of them has signed are loaded.
+        decrypt_with: A private key for encrypted checkpoints.
+        durable: As in `archiver.dump`.
+        storage_options: Options for the back end of a URL.
+
+    Raises:
+        UsageError: An argument is not valid.
     """
 
     def __init__(
@@ -80,6 +89,17 @@ class ArchiverIO(CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: _Path, storage_options: Any = None
     ) -> None:
+        """Save a checkpoint as an archive. Lightning calls this.
+
+        Args:
+            checkpoint: The state of the trainer.
+            path: A path or a URL.
+            storage_options: If given, these replace the options of the constructor.
+
+        Raises:
+            UnpicklableError: A part of the checkpoint cannot be saved.
+            StorageError: The disk or the server failed.
+        """
         _pin_working_folder()
         storage_options = storage_options or self._options.storage_options
         planner.dump(checkpoint, path, replace(self._options, storage_options=storage_options))
@@ -87,7 +107,20 @@ class ArchiverIO(CheckpointIO):
     def load_checkpoint(
         self, path: _Path, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Load onto the CPU, as Lightning's own plugin does. Only `trusted` grants trust."""
+        """Load a checkpoint. Lightning calls this.
+
+        Args:
+            path: A path or a URL.
+            map_location: The device for the tensors. With None or a function, it is the CPU.
+            weights_only: Ignored. Only the constructor's `trusted` grants trust.
+
+        Returns:
+            The state of the trainer.
+
+        Raises:
+            UntrustedError: The checkpoint needs names that are not in `trusted`.
+            ArchiveError: Any other error that `archiver.load` raises.
+        """
         _pin_working_folder()
         device = "cpu" if map_location is None or callable(map_location) else map_location
         # AttributeDict holds hyperparameters, and is a dict with no code of its own to run.
@@ -103,6 +136,14 @@ class ArchiverIO(CheckpointIO):
         )
 
     def remove_checkpoint(self, path: _Path) -> None:
+        """Delete a checkpoint. Lightning calls this. Other files in its folder stay.
+
+        Args:
+            path: A path or a URL.
+
+        Raises:
+            StorageError: The disk or the server failed.
+        """
         if os.path.islink(path):  # `save_last="link"` makes one.
             os.unlink(path)
             return
@@ -118,7 +159,7 @@ class ArchiverIO(CheckpointIO):
         if is_sharded and self._signed_by:
             raise SignatureError(
                 f"{path}: Lightning wrote this folder of shards by itself, so it is not signed. "
-                "Have the strategy save full checkpoints, or leave out signed_by=."
+                "Make the strategy save full checkpoints, or leave out signed_by=."
             )
         if is_sharded or self._signed_by:
             return not is_sharded
@@ -226,7 +267,28 @@ def load_module(
     storage_options: StorageOptions = None,
     **hyperparameters: Any,
 ) -> _Module:
-    """Do what `cls.load_from_checkpoint` does, which knows no plugins. The module is on the CPU."""
+    """Build a module from a checkpoint, in place of `cls.load_from_checkpoint`.
+
+    That method does not use plugins, so it cannot read an archive.
+
+    Args:
+        cls: A subclass of `LightningModule`.
+        path: The path or URL of a checkpoint that the `Trainer` has saved.
+        trusted: The classes and functions that the checkpoint may use, as in `archiver.load`.
+        strict: False allows keys that only the checkpoint or only the module has.
+        signed_by: Public keys, of which one must have signed the checkpoint.
+        decrypt_with: A private key for an encrypted checkpoint.
+        storage_options: Options for the back end of the URL.
+        **hyperparameters: Values that replace the saved hyperparameters.
+
+    Returns:
+        The module, on the CPU.
+
+    Raises:
+        UsageError: The file is not a checkpoint of the `Trainer`.
+        UntrustedError: The checkpoint needs names that are not in `trusted`.
+        ArchiveError: Any other error that `archiver.load` raises.
+    """
     plugin = ArchiverIO(
         trusted=trusted,
         signed_by=signed_by,

@@ -30,7 +30,8 @@ class PerRank:
     """Wraps a value of a state that differs between ranks, such as the random state.
 
     `Checkpoints.save` keeps the value of every rank. After `restore` or `restore_into`, `value` is
-    what this rank saved. It works on one process too. It must be in dicts, lists and tuples only.
+    what this rank saved. It works on one process too. It must be in dicts, lists and tuples: `save`
+    refuses a `PerRank` that is inside any other object.
 
     Args:
         value: Anything that can be saved, except a distributed tensor.
@@ -108,7 +109,7 @@ def own_values(state: Any, ranks: Ranks, skipped: list[str], place: str = "") ->
 
 def skipped_message(url: str, skipped: list[str], size: int) -> str:
     return (
-        f"{url}: this was not saved by {size} rank{'s' * (size > 1)}, so the PerRank values at "
-        f"{printable(', '.join(skipped) or 'the top')} were not restored. Set them yourself: "
+        f"{url}: this step was not saved by {size} rank{'s' * (size > 1)}, so the PerRank values "
+        f"at {printable(', '.join(skipped) or 'the top')} were not restored. Set them yourself: "
         f"load(step) has those of the earlier ranks, in a list under the key {KEY!r}."
     )

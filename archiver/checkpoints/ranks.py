@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Ranks:
-    """Inside a `call`, every rank takes turns at `gather` and `scatter`, beginning with `gather`.
+    """Inside a `call`, every rank calls `gather` and `scatter` alternately, `gather` first.
 
     Rank 0 decides: it lists the steps, commits them and removes them.
     """

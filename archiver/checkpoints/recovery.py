@@ -1,4 +1,4 @@
-"""Find the latest step that every rank can read, going back past damaged ones."""
+"""Find the latest step that every rank can read, skipping damaged steps."""
 
 from __future__ import annotations
 

@@ -11,10 +11,8 @@ from typing import Any, Literal
 from archiver.arguments import whole_number
 from archiver.checkpoints.steps import Step
 from archiver.container.encryption.envelope import Audience
-from archiver.container.encryption.keys import (
-    Identity,
-)
-from archiver.errors import UsageError
+from archiver.container.encryption.keys import Identity
+from archiver.errors import UsageError, printable
 from archiver.names import public
 
 Mode = Literal["min", "max"]
@@ -28,7 +26,14 @@ def _check_count(policy: object, field: str) -> None:
 @public("archiver.checkpoints")
 @dataclass(frozen=True)
 class Latest:
-    """Keep the `count` steps that were committed last."""
+    """A policy that keeps the steps that were saved last, whatever their numbers.
+
+    Args:
+        count: How many steps to keep.
+
+    Raises:
+        UsageError: `count` is not a whole number from 1.
+    """
 
     count: int
 
@@ -42,9 +47,17 @@ class Latest:
 @public("archiver.checkpoints")
 @dataclass(frozen=True)
 class Best:
-    """Keep the `count` steps with the lowest `metric`, or the highest if `mode` is "max".
+    """A policy that keeps the steps with the best values of a metric.
 
-    In a tie, the step that was committed first is kept.
+    In a tie, the step that was saved first is kept. A value that is NaN or missing is never best.
+
+    Args:
+        count: How many steps to keep.
+        metric: A name that is passed to `Checkpoints.save` in `metrics`.
+        mode: `"min"` if the lowest value is the best, and `"max"` if the highest is.
+
+    Raises:
+        UsageError: `count` is not a whole number from 1, or `metric` or `mode` is not valid.
     """
 
     count: int
@@ -68,7 +81,14 @@ class Best:
 @public("archiver.checkpoints")
 @dataclass(frozen=True)
 class Every:
-    """Keep each step whose number is a multiple of `interval`."""
+    """A policy that keeps steps at regular intervals.
+
+    Args:
+        interval: Each step whose number is a multiple of this is kept.
+
+    Raises:
+        UsageError: `interval` is not a whole number from 1.
+    """
 
     interval: int
 
@@ -114,10 +134,11 @@ def warn_of_unknown_metrics(policies: Iterable[Best], steps: Sequence[Step]) -> 
     known = {name for step in steps for name in step.metrics}
     for policy in policies:
         if known and policy.metric not in known:
-            message = (
-                f"{policy} keeps nothing yet: the steps have only the metrics {sorted(known)}."
+            warnings.warn(
+                f"{policy} keeps nothing yet: the steps have only the metrics "
+                f"{printable(sorted(known))}. Check what is passed to save() as metrics=.",
+                stacklevel=2,
             )
-            warnings.warn(message, stacklevel=2)
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -132,7 +153,7 @@ def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
         except (TypeError, ValueError, RuntimeError, OverflowError):
             raise UsageError(
                 f"the metric {name!r} is a {type(value).__name__}. Give each metric a name and "
-                "one number; other things go in the state or in metadata."
+                "one number, and put other values in the state or in metadata=."
             ) from None
     return numbers
 

@@ -153,7 +153,7 @@ class StepSaver:
     ) -> Step:
         def yield_to_later_call() -> None:
             if step.number in turn.overtaken_by:
-                raise ConflictError(f"{container.url}: a later call has saved this step.")
+                raise ConflictError(f"{container.url}: a later call of save() has saved this step.")
 
         options = self._run.options
         if reentry.depth.get():  # The stopped save may be inside the callback or the bar.

@@ -89,7 +89,7 @@ def latest_of(steps: list[Step]) -> Step | None:
 
 
 def with_known_metrics(steps: list[Step]) -> list[Step]:
-    """Return the steps, or raise rather than take hidden metrics for none."""
+    """Return the steps. Raise if any has encrypted metrics, which would look like no metrics."""
     for step in steps:
         if step.hidden_because:
             raise DecryptionError(f"The metrics of a step cannot be read. {step.hidden_because}")
@@ -183,8 +183,8 @@ class StepFolder:
                 return last
         if not last.steps:
             raise ArchiveChangedError(
-                f"{self.root.url}: the steps are removed faster than they can be listed. Have the "
-                "job that saves them keep more."
+                f"{self.root.url}: the steps are removed faster than they can be listed. Keep "
+                "more steps in the job that saves them, with keep=."
             )
         return last
 

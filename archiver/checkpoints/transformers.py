@@ -74,7 +74,7 @@ class ArchiverCallback(TrainerCallback):
 
     Args:
         checkpoints: Where the steps go. It must have no `process_group`.
-        signed_by: The keys of which one must have signed what `restore` reads.
+        signed_by: Public keys. `restore` reads only steps that one of them has signed.
         decrypt_with: The private key for `restore`. By default, that of `checkpoints`.
 
     Raises:
@@ -113,7 +113,7 @@ class ArchiverCallback(TrainerCallback):
         The Trainer's best checkpoint is brought back too. A folder of the same name is replaced.
 
         Args:
-            output_dir: That of the `TrainingArguments`. It need not exist.
+            output_dir: The `output_dir` of the `TrainingArguments`. It need not exist.
 
         Returns:
             The folder to pass as `resume_from_checkpoint`, or None if no step was ever saved.
@@ -121,6 +121,9 @@ class ArchiverCallback(TrainerCallback):
         Raises:
             CorruptArchiveError: Every step is damaged.
             UsageError: The latest step is not a checkpoint of the Trainer.
+            SignatureError: `signed_by` was given, and that key has not signed the step.
+            DecryptionError: The step is encrypted, and no key opens it.
+            StorageError: The disk or the server failed.
         """
         root, ranks = _local(output_dir), self._ranks
         with ranks.call("restore"), _disk_errors(root), ExitStack() as cleanup:
@@ -183,7 +186,7 @@ class ArchiverCallback(TrainerCallback):
         if not isinstance(files, Folder) or _STATE not in files:
             raise UsageError(
                 f"{self._url}: step {step} is not a checkpoint of the Trainer. Give the callback "
-                "a folder of checkpoints of its own."
+                "a Checkpoints whose folder nothing else saves to."
             )
         with _scratch(root, _RESTORING) as scratch:
             files.extract(new := scratch / "new")
@@ -195,6 +198,7 @@ class ArchiverCallback(TrainerCallback):
     # The Trainer's hooks
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Check the settings, and remove what a killed upload has left. The Trainer calls this."""
         if state.is_hyper_param_search:
             raise UsageError(
                 f"{self._url}: the trials of a search would overwrite each other's steps. Leave "
@@ -212,8 +216,11 @@ class ArchiverCallback(TrainerCallback):
 
     def _check_policies(self, args: Any) -> None:
         if args.save_strategy == "no":
-            message = 'with save_strategy="no", the Trainer writes no checkpoints to save.'
-            warnings.warn(f"{self._url}: {message}", stacklevel=2)
+            warnings.warn(
+                f'{self._url}: with save_strategy="no", the Trainer writes no checkpoints, so '
+                'nothing will be saved. Set it to "steps" or "epoch".',
+                stacklevel=2,
+            )
         if args.load_best_model_at_end and (policies := self._run.policies):
             metric = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
             needed = Best(1, metric, "max" if args.greater_is_better else "min")
@@ -226,11 +233,13 @@ class ArchiverCallback(TrainerCallback):
                 )
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Begin to upload the checkpoint that was just written. The Trainer calls this."""
         with self._ranks.call("on_save"):
             self._wait_for_ranks()  # Each process writes some of the files.
             self._save(_local(args.output_dir), state.global_step, state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Wait for the last upload. The Trainer calls this."""
         root, ranks = _local(args.output_dir), self._ranks
         with ranks.call("on_train_end"):
             # With enable_jit_checkpoint, SIGTERM makes a checkpoint, and no hook tells of it.

@@ -1,7 +1,8 @@
-"""Give saves their turns, in the order of the calls, and never lose a background failure.
+"""Queue the saves in the order of the calls, and report every failure of a background save.
 
 Invariant: a caller holds no lock here, and never waits for a save that is waiting for the caller.
-A signal handler runs on top of the save that it stopped, so the handler's save overtakes that one.
+A save that a signal has interrupted cannot go on until the handler returns, so a save in the
+handler overtakes the interrupted save.
 """
 
 from __future__ import annotations

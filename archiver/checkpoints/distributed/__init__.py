@@ -1,6 +1,6 @@
 """Archives as the storage of `torch.distributed.checkpoint`.
 
-Each rank writes its own parts, and one manifest commits them all. What results is an ordinary
+Each rank writes its own parts, and one manifest commits them all. The result is an ordinary
 archive of the nested state dict, with whole tensors.
 """
 

@@ -73,7 +73,9 @@ class Group(Ranks):
                 "are waiting for. In a signal handler, set a flag, and save from the loop."
             )
         if self._gloo is None:
-            raise RankError(f"{self._url}: a rank was lost in an earlier call. Restart the job.")
+            raise RankError(
+                f"{self._url}: a rank died or timed out in an earlier call. Restart the job."
+            )
         try:
             self._name, self._failure = name, None
             try:
@@ -162,8 +164,8 @@ class Group(Ranks):
         except RuntimeError as error:
             message = (
                 f"{self._url}: rank {rank} has died, or did not answer within the group's timeout, "
-                f"during {self._name}. Every step is whole: restart the job, and check that all "
-                f"ranks make the same calls. The cause: {printable(error, 300)}"
+                f"during {self._name}. No saved step is damaged. Restart the job, and check that "
+                f"all ranks make the same calls. The cause: {printable(error, 300)}"
             )
             return None, _Failure(RankError(message), is_final=True)
         return pickle.loads(data)  # These bytes come from this job's own ranks.

@@ -1,4 +1,4 @@
-"""The `StorageReader`."""
+"""`Reader`: load an archive through `torch.distributed.checkpoint`."""
 
 from __future__ import annotations
 
@@ -27,10 +27,7 @@ from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, SINGLE_THREADED, synchronize
 from archiver.codecs.torch.tensors import dense_dtype
 from archiver.codecs.torch.values import constant
-from archiver.container.encryption.keys import (
-    DecryptWith,
-    identities,
-)
+from archiver.container.encryption.keys import DecryptWith, identities
 from archiver.container.format.records import View
 from archiver.container.read.reader import Read
 from archiver.container.signing.keys import SignedBy, public_keys
@@ -50,10 +47,23 @@ _TENSOR_KINDS = {kinds.PREFIX + name for name in ("torch_tensor", "torch_boxes",
 
 @public("archiver.checkpoints.distributed")
 class Reader(StorageReader):
-    """Pass as `storage_reader=` to `load`. Each rank reads only the chunks that it needs.
+    """The `storage_reader=` for `load` of `torch.distributed.checkpoint`.
 
-    The options are those of `archiver.load`. `trusted` and `rename` concern the values that are
-    not tensors.
+    Each rank reads only the chunks that it needs. Tensors keep their dtypes, and a cast that can
+    lose precision or range gives a warning. torch calls the methods, and wraps their errors in its
+    `CheckpointException`.
+
+    Args:
+        path: An archive that `Writer` has saved.
+        trusted: As in `archiver.load`, for the values that are not tensors.
+        verify: As in `archiver.load`.
+        rename: As in `archiver.load`, for the values that are not tensors.
+        signed_by: The public keys, of which one must have signed the archive.
+        decrypt_with: A private key for an encrypted archive.
+        storage_options: Options for the back end of the URL.
+
+    Raises:
+        UsageError: An argument is not valid.
     """
 
     def __init__(
@@ -73,19 +83,22 @@ class Reader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        """Return whether `checkpoint_id` is a path or a URL."""
         return isinstance(checkpoint_id, str | os.PathLike)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        """Use `checkpoint_id` as the path, if it is given."""
         self._path = checkpoint_id or self._path
 
     def read_metadata(self) -> Metadata:
+        """Open the archive, and describe its tensors and other values."""
         self._contents = contents = Contents(self._path, self._storage_options, *self._keys)
         paths = contents.manifest.content.distributed_keys if contents.manifest else None
         if contents.reader is None or paths is None:
             contents.close()
             raise UsageError(
                 f"{contents.url}: this was not saved through distributed.Writer. Read it with "
-                "archiver.load."
+                "archiver.load, or with Checkpoints.restore_into."
             )
         self._reader, root = contents.reader, first_dump(contents)
         with malformed(contents.url, "the list of keys"):
@@ -101,17 +114,20 @@ class Reader(StorageReader):
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        pass
+        """Do nothing, since `read_metadata` has opened the archive."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        """Note in the plan which archive this rank has opened."""
         return dataclasses.replace(plan, storage_data=self._reader.manifest.content_digest)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """Check that all ranks have opened the same archive."""
         if len({plan.storage_data for plan in plans}) > 1:  # The ranks would mix two saves.
             raise replaced_error(self._contents.url)
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Fill this rank's tensors, and load the other values."""
         values = [item for item in plan.items if item.type is LoadItemType.BYTE_IO]
         with naming_damage(self._contents):
             # One list, so that all missing trust is named at once, before any tensor changes.

@@ -1,4 +1,4 @@
-"""One rank's part in the collective saves of a `Checkpoints`."""
+"""What each rank does in a save of a `Checkpoints` that has a process group."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `StorageWriter`."""
+"""`Writer`: save an archive through `torch.distributed.checkpoint`."""
 
 from __future__ import annotations
 
@@ -22,9 +22,7 @@ from archiver.codecs.torch.boxes import Box
 from archiver.codecs.torch.memory import CPU, synchronize
 from archiver.codecs.torch.shards import ShardedTensor
 from archiver.container.encryption.envelope import audience
-from archiver.container.encryption.keys import (
-    EncryptTo,
-)
+from archiver.container.encryption.keys import EncryptTo
 from archiver.container.signing.keys import SignWith, private_key
 from archiver.container.write.remote import RemoteParts
 from archiver.container.write.writer import ArchiveWriter
@@ -47,10 +45,24 @@ class _Shard(NamedTuple):
 
 @public("archiver.checkpoints.distributed")
 class Writer(StorageWriter):
-    """Pass as `storage_writer=` to `save` or `async_save`. Every rank must reach `path`.
+    """The `storage_writer=` for `save` and `async_save` of `torch.distributed.checkpoint`.
 
-    `metrics` and `public_metrics` are as in `Checkpoints`. The other options are those of `dump`.
-    Only the coordinator needs `sign_with` and `encrypt_to`.
+    The ranks write one archive together. It is always a directory. torch calls the methods, and
+    wraps their errors in its `CheckpointException`.
+
+    Args:
+        path: A URL, or a path on a disk that all ranks share.
+        metadata: As in `archiver.dump`.
+        metrics: Numbers by name, as in `Checkpoints.save`.
+        compression: As in `archiver.dump`.
+        sign_with: A private key that signs the archive. Only the coordinator needs it.
+        encrypt_to: The public keys of the recipients. Only the coordinator needs them.
+        public_metrics: With `encrypt_to`, leave the metrics readable by anyone.
+        durable: As in `archiver.dump`.
+        storage_options: Options for the back end of the URL.
+
+    Raises:
+        UsageError: An argument is not valid.
     """
 
     def __init__(
@@ -80,19 +92,27 @@ class Writer(StorageWriter):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        """Return whether `checkpoint_id` is a path or a URL."""
         return isinstance(checkpoint_id, str | os.PathLike)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        """Use `checkpoint_id` as the path, if it is given."""
         self._path = checkpoint_id or self._path
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Check that torch lets the ranks exchange messages."""
         if not kwargs.get("use_collectives", True):
-            raise UsageError("one manifest commits all ranks, so use_collectives must stay True.")
+            raise UsageError(
+                "the ranks write one archive together, so they must exchange messages. Leave out "
+                "use_collectives=False."
+            )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Return this rank's plan unchanged."""
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """Begin the archive on the coordinator, and tell each rank where to write."""
         if self._archive:
             self._archive.abort()
         self._archive = archive = self._options.writer(self._path)
@@ -103,6 +123,7 @@ class Writer(StorageWriter):
         return [dataclasses.replace(plan, storage_data=remote) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Write this rank's shards."""
         results, shards, cast_bytes = [], [], 0
         for item in plan.items:
             data = planner.resolve_data(item)
@@ -136,6 +157,7 @@ class Writer(StorageWriter):
         return results
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """Commit the archive on the coordinator, when all ranks have written their shards."""
         archive, self._archive = self._archive, None
         assert archive is not None
         self._abort_if_dropped.detach()

@@ -1,4 +1,4 @@
-"""Build JAX arrays. JAX is imported only when one is built, and NumPy stands in if it is absent."""
+"""Load JAX arrays. JAX is imported only when it is needed. Without it, they are NumPy arrays."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ def _build_array(loader: Loader, number: Any, dtype: Any = None) -> Any:
     placement = placement or shardings.saved_placement(view.get("sharding", {}), on_cpu=on_cpu)
     if placement is None:
         loader.warn(
-            "some JAX arrays had devices or a sharding that this process cannot give them, so they "
-            "were loaded whole on the default device. Pass like= to choose their shardings."
+            "this process lacks the saved devices or sharding of some JAX arrays, so they were "
+            "loaded whole on the default device. Pass like= to choose their shardings."
         )
     if shardings.needs_x64(data.dtype):
         loader.warn(

@@ -1,4 +1,4 @@
-"""The caller's side of `like=`: its leaves, and how a saved value is made to fit one."""
+"""Find the leaves of `like=`, and convert a saved value to the type and devices of its leaf."""
 
 from __future__ import annotations
 
