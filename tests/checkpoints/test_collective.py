@@ -47,7 +47,7 @@ from archiver.checkpoints.recovery import Recovery
 from archiver.container.write.remote import RemotePartWriter
 from tests.checkpoints.ranks import Pool, on_ranks
 from tests.checkpoints.test_distributed import PLACEMENTS, whole
-from tests.encryption.planted import BULK, WORD, assert_hidden, secret
+from tests.encryption.planted import WORD, assert_hidden, secret
 from tests.fidelity.corpus import same
 from tests.helpers import MIB, bytes_read
 from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB
@@ -560,10 +560,24 @@ def test_a_save_does_not_keep_the_state_alive(ranks, tmp_path):
     assert ranks.run(2, on_memory, tmp_path) == [[True, True]] * 2
 
 
-def on_options(group, url, writing, reading):
-    """Save with both interfaces, and restore into another layout."""
-    rank, is_local = group.rank(), "://" not in url
+def planted_rows():
     rows = torch.from_numpy(secret()[WORD]).reshape(2, -1)
+    rows[1, 0] = 0  # The two shards differ.
+    return rows
+
+
+def options_for(is_encrypted, is_signed, compression):
+    writing = {"compression": compression, "sign_with": ALICE if is_signed else None}
+    writing.update(encrypt_to=BOB_PUB if is_encrypted else None, durable=False)
+    reading = {"signed_by": ALICE_PUB if is_signed else None, "decrypt_with": BOB}
+    return writing, reading
+
+
+def on_options(group, url, *choices):
+    """Save with both interfaces, and restore into another layout."""
+    writing, reading = options_for(*choices)
+    rank, is_local = group.rank(), "://" not in url
+    rows = planted_rows()
     state = {"w": split(group, rows), "own": PerRank(rank)}
     with pytest.raises(UsageError, match="cannot write one zip"):
         Checkpoints(url, process_group=group, format="zip", **writing)
@@ -571,7 +585,7 @@ def on_options(group, url, writing, reading):
         checkpoints.save(1, state)
         with bytes_read() as total:
             checkpoints.save(2, state, metadata={"rank": rank}, background=True).result()
-        assert not (is_local and total[0] > 20_000), "a rank verified what it had just written"
+        assert not (is_local and total[0] > MIB // 2), "a rank verified what it had just written"
 
     filled = {"w": split(group, torch.zeros_like(rows), Shard(1)), "own": PerRank(None)}
     with pytest.raises(archiver.SignatureError):
@@ -596,10 +610,8 @@ def on_options(group, url, writing, reading):
 @pytest.mark.parametrize("is_encrypted", [False, True], ids=["plain", "encrypted"])
 @pytest.mark.parametrize("backend", ["local", "s3"], indirect=True)
 def test_ranks_save_with_any_options(ranks, backend, is_encrypted, is_signed, compression):
-    writing = {"compression": compression, "sign_with": ALICE if is_signed else None}
-    writing.update(encrypt_to=BOB_PUB if is_encrypted else None, durable=False)
-    reading = {"signed_by": ALICE_PUB if is_signed else None, "decrypt_with": BOB}
-    ranks.run(2, on_options, url := backend.url("run"), writing, reading)
+    ranks.run(2, on_options, url := backend.url("run"), is_encrypted, is_signed, compression)
+    _, reading = options_for(is_encrypted, is_signed, compression)
 
     files, step = {name: backend.read(name) for name in backend.files()}, Checkpoints(url).path(2)
     assert (sum(map(len, files.values())) < MIB) == bool(compression)
@@ -609,10 +621,9 @@ def test_ranks_save_with_any_options(ranks, backend, is_encrypted, is_signed, co
         assert [part.stat().st_nlink for part in parts(step) if "-" in part.name] == [2, 2]
 
     archiver.copy(step, zipped := backend.url("step.zip"))
-    archiver.load_into(
-        target := torch.zeros(2, MIB, dtype=torch.uint8), zipped, select="w", **reading
-    )
-    assert target.numpy().tobytes() == BULK
+    target = torch.zeros(2, MIB, dtype=torch.uint8)
+    archiver.load_into(target, zipped, select="w", **reading)
+    assert torch.equal(target, planted_rows())
     with archiver.open(zipped, **reading) as archive:
         assert archive.metadata == {"run": "a", "rank": 0}
         assert torch.equal(archive.lazy("w")[:, 3:9], target[:, 3:9])

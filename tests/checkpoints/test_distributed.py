@@ -94,6 +94,7 @@ def test_saved_by_two_ranks_and_loaded_by_three_or_by_one_process(backend):
         assert all(0.3 * size < total < 0.42 * size for total in totals.values())
 
 
+@pytest.mark.filterwarnings("ignore:.*a cast can lose")
 def test_an_async_save_is_a_step_like_any_other(tmp_path):
     checkpoints = archiver.Checkpoints(tmp_path, Best(1, "loss"))
     checkpoints.save(1, "worse", metrics={"loss": 0.9})
@@ -163,6 +164,7 @@ class Casting(dcp.DefaultSavePlanner):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.filterwarnings("ignore:.*a cast can lose")
 def test_a_planner_may_cast_what_it_saves(tmp_path, dtype, monkeypatch):
     monkeypatch.setattr(writer, "_MOST_CAST_BYTES", 30)
     state = {name: torch.arange(3, 12).to(dtype) * scale for scale, name in enumerate("abc", 1)}

@@ -221,6 +221,7 @@ def test_torchs_own_hooks_work(tmp_path):
     assert model[2].num_batches_tracked == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*a cast can lose")
 def test_nested_dicts_of_either_library_are_filled_and_cast(tmp_path):
     numbers = np.arange(12, dtype=">f8").reshape(3, 4)
     state = {
@@ -249,6 +250,7 @@ def test_nested_dicts_of_either_library_are_filled_and_cast(tmp_path):
     assert_same(target["net"], Net(1))
 
 
+@pytest.mark.filterwarnings("ignore:.*a cast can lose")
 def test_dotted_keys_fill_nested_dicts(tmp_path):
     path = tmp_path / "flat.safetensors"
     safetensors.torch.save_file({"a.b": torch.ones(2), "a.c.0": torch.full([1], 2)}, path)
@@ -392,6 +394,7 @@ def tensors_of(draw, shape):
     return part.permute([order.index(axis) for axis in range(len(shape))]), whole
 
 
+@pytest.mark.filterwarnings("ignore:.*a cast can lose")
 @settings(max_examples=60)
 @given(st.data(), st.lists(st.integers(0, 4), max_size=3), st.sampled_from([None, "zstd"]))
 def test_any_layout_and_dtype_is_filled_as_torch_would_copy_it(data, shape, compression):
