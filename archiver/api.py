@@ -246,7 +246,8 @@ def load_into(
 ) -> IncompatibleKeys:
     """Read saved arrays into existing ones, without holding a second copy of them in memory.
 
-    Each array is cast to its target's dtype and moved to its target's device.
+    Each array is cast to its target's dtype and moved to its target's device. A cast that can lose
+    precision or range gives a warning.
 
     Args:
         target: A torch module, a tensor, a NumPy array, or nested dicts and lists of them. A number
