@@ -12,7 +12,7 @@ import pickle
 import re
 import sys
 from collections.abc import Callable
-from itertools import compress, repeat
+from itertools import compress, islice, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -98,11 +98,16 @@ def _may_be_too_deep(stream: bytearray) -> bool:
     """A quick test that can give false positives, because it counts bytes and not opcodes.
 
     A pickler can write deep tuples only by deep recursion, or with many references to its memo.
+    Each of those must be put in a new tuple before the next can refer to that tuple.
     """
     most = limits.TUPLE_DEPTH.most
     if sys.getrecursionlimit() < most:
         highest_byte = min(len(stream) >> 25, 255)  # An entry takes at least two bytes.
         reference = rb"(?s)%b...[\0-\x%02x]" % (pickle.LONG_BINGET, highest_byte)
-        if len(set(re.findall(reference, stream))) * _LEVELS_PER_REFERENCE < most:
+        link = rb"%b.*?(?:[%b]%b|\Z)" % (reference, TUPLE_OPCODES, pickle.MEMOIZE)
+        fewest = most // _LEVELS_PER_REFERENCE
+        if len(set(re.findall(reference, stream))) < fewest:
+            return False
+        if len([*islice(re.finditer(link, stream), fewest)]) < fewest:
             return False
     return sum(stream.count(bytes([code]) + pickle.MEMOIZE) for code in TUPLE_OPCODES) >= most
