@@ -161,9 +161,13 @@ class CellWriter:
         measurers: Sequence[Measurer],
         is_small: bool = False,
     ) -> None:
-        """`add_dictionary` records a dictionary's cell, and returns its number."""
+        """`add_dictionary` records a dictionary's cell, and returns its number.
+
+        `is_small` says that the whole frame fits in one chunk.
+        """
         self._partitions, self._add_dictionary = partitions, add_dictionary
         self._measurers = measurers
+        self._is_small = is_small
         self._cells_share_chunks = is_small or columns > _WIDE_COLUMNS
         self._position = 0
         self._starts_part = False
@@ -178,7 +182,7 @@ class CellWriter:
     def _band(self, band: Band) -> Iterator[Piece]:
         records: list[PartitionMeta] = [{"rows": p.stop - p.start, "cells": []} for p in band]
         for tile in tiling.tiles_of(band):
-            self._starts_part = True
+            self._starts_part = not self._is_small
             for (columns, start, stop, _), record in zip(band, records):
                 for number in tile:
                     self._add_cell(record, number, columns[number].take(start, stop))

@@ -67,8 +67,10 @@ def _columns(loader: Loader, number: Any, dtypes: Any, held: Any) -> Columns:
 
 def _flat_index(arrays: list[Any], name: Any, freq: Any) -> pd.Index:
     (values,) = arrays
-    if name is None and freq is None and type(values) is pd.arrays.ArrowStringArray:
-        return pd.Index._simple_new(values)  # Column labels: the constructor is ten times slower.
+    is_ints = type(values) is np.ndarray and values.dtype == np.int64
+    is_plain = is_ints or type(values) is pd.arrays.ArrowStringArray
+    if is_plain and freq is None and (name is None or type(name) is str):
+        return pd.Index._simple_new(values, name)  # The constructor would find nothing to convert.
     index = pd.Index(values, values.dtype, copy=False, name=name, tupleize_cols=False)
     if freq is not None:
         expect(index, pd.DatetimeIndex, pd.TimedeltaIndex)

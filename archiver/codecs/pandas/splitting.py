@@ -195,12 +195,14 @@ def coded(codes: Any, categories: pd.Index, dtype: Any = None) -> Split:
     inner = None if isinstance(plain, pd.MultiIndex) else split(plain._values, "").stored
     if inner is None or writing.has_dictionary(inner.kind):
         return Split(None, dtype, np.array(codes))
-    dictionary = cache(partial(_as_arrow, inner, 0, len(categories)))
+    dictionary: list[pa.Array] = []
     ordered = bool(getattr(dtype, "ordered", False))
 
     def take(start: int, stop: int) -> pa.Array:
-        indices = layouts.from_numpy(_ARROW_TYPES[codes.dtype.str], codes[start:stop])
-        return pa.DictionaryArray.from_arrays(indices, dictionary(), ordered=ordered, safe=False)
+        if not dictionary:  # It is made once, when the first cell is written.
+            dictionary.append(_as_arrow(inner, 0, len(categories)))
+        indices = layouts.from_numpy(kind.index_type, codes[start:stop])
+        return pa.DictionaryArray.from_arrays(indices, dictionary[0], ordered=ordered, safe=False)
 
     kind = pa.dictionary(_ARROW_TYPES[codes.dtype.str], inner.kind, ordered)
     return Split(
