@@ -56,8 +56,8 @@ def collect(
             location.storage.remove_folder(staging.path)
         if not found and not is_directory and location.storage.kind(location.path) != "file":
             raise ArchiveNotFoundError(
-                f"{location.url}: there is no archive here, and no leftovers of one. Give the "
-                "path of the archive itself, not of a folder above it."
+                f"{location.url}: there is no archive here, and no leftovers of one. Name the "
+                "archive itself, not a folder above it."
             )
         return found
 
