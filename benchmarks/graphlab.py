@@ -12,7 +12,7 @@ import pandas as pd
 
 import archiver
 from archiver.foreign.importing import import_files
-from archiver.foreign.text.text_files import TextOptions
+from archiver.foreign.text.options import TextOptions
 from benchmarks import harness
 from benchmarks.harness import Row, medians, timed
 

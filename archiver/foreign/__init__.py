@@ -1,4 +1,4 @@
-"""Read and write other programs' files: the library behind `archiver import` and `export`."""
+"""Read and write the files of other programs, as `archiver import` and `archiver export` do."""
 
 from __future__ import annotations
 
@@ -26,18 +26,16 @@ def read(
     pad: bool = False,
     bare_quotes: bool = False,
 ) -> Any:
-    """Return what a file holds.
+    """Read a file of another format into memory.
 
-    safetensors gives a dict of tensors (of NumPy arrays, where torch is not installed), npy an
-    array, npz a dict of arrays, and Parquet, Feather, CSV and JSON Lines an Arrow Table. Files of
-    `torch.save`, joblib and pickle load as in `archiver.load`. A zarr store gives lazy Datasets or
-    arrays. A warning reports each guess about a text file, and anything that was left out.
+    This reads the same formats as `archiver import`. If it has to guess something about a text
+    file, or leaves something out, it gives a `ConversionWarning`.
 
     Args:
-        path: A path, a URL or a binary file object. For sharded safetensors, the index or its
-            folder. A folder of Parquet files gives one table, with its partition columns.
-        trusted: As in `archiver.load`.
-        storage_options: As in `archiver.load`.
+        path: A path, a URL or a binary file object. For sharded safetensors, name the index or its
+            folder. A folder of Parquet files is read as one table, with its partition columns.
+        trusted: The classes and functions that a pickle may call, as in `archiver.load`.
+        storage_options: Settings for the server of a URL, as in `archiver.load`.
         text_format: "csv", "tsv" or "jsonl", for a text file whose suffix does not say which.
         encoding: The encoding of a text file. By default, it is detected.
         delimiter: CSV: one character, or "tab". By default, it is detected.
@@ -47,13 +45,24 @@ def read(
         pad: CSV: fill short rows with missing values, instead of raising an error.
         bare_quotes: CSV: treat `"` as an ordinary character, which does not enclose a cell.
 
+    Returns:
+        For Parquet, Feather, CSV and JSON Lines, a `pyarrow.Table`. For npy, an array, and for npz,
+            a dict of arrays. For safetensors, a dict of torch tensors, or of NumPy arrays if torch
+            is not installed. For a zarr store, Datasets or arrays that dask reads later. For any
+            other file, what `archiver.load` returns.
+
     Raises:
-        UsageError: An argument is wrong, or a text file is ambiguous without one.
-        CorruptArchiveError: The file is damaged, or of no known format.
+        ArchiveNotFoundError: Nothing is at the path.
+        UsageError: An argument is wrong, a text file is malformed, or a text file is ambiguous
+            without one of the arguments.
+        SelectionError: `text` names a column that a CSV file does not have.
+        CorruptArchiveError: The file is damaged, or its format is unknown.
         UntrustedError: A pickle needs a name that is not in `trusted`.
+        MissingLibraryError: The format needs a library that is not installed.
+        StorageError: The disk or the server failed.
     """
     from archiver.foreign import importing
-    from archiver.foreign.text.text_files import TextOptions
+    from archiver.foreign.text.options import TextOptions
 
     options = TextOptions(
         text_format=text_format,
@@ -76,7 +85,10 @@ def write(
     max_shard_size: int | None = None,
     storage_options: StorageOptions = None,
 ) -> None:
-    """Write an object in the format that the path's suffix names. A failure changes nothing.
+    """Write an object in another program's format, which the suffix of the path chooses.
+
+    This writes the same formats as `archiver export`. An existing file is replaced in one step, so
+    after a failure it is unchanged. If a value has to be converted, it gives a `ConversionWarning`.
 
     Args:
         obj: For `.safetensors` and `.npz`, arrays or tensors in dicts, lists or a torch module. For
@@ -85,13 +97,16 @@ def write(
             a list of them, a DataTree, or arrays in dicts.
         path: A path or a URL.
         raw: CSV and TSV: do not put a `'` before text that a spreadsheet would run as a formula.
-        max_shard_size: safetensors: the most bytes of tensors in one file. A larger model becomes
-            shards and their index, beside the path. The path may also be the folder for them.
-        storage_options: As in `archiver.dump`.
+        max_shard_size: safetensors: the most bytes of tensors in one file. A larger model is
+            written as shards and an index, in the folder of `path`. With this argument, `path` may
+            also be the folder itself.
+        storage_options: Settings for the server of a URL, as in `archiver.dump`.
 
     Raises:
         UsageError: The suffix is unknown, or the format cannot hold a part of the object.
-        StorageError: The file cannot be written.
+        PathInUseError: The path is a folder, or a zarr store there cannot be replaced safely.
+        MissingLibraryError: The format needs a library that is not installed.
+        StorageError: The disk or the server failed.
     """
     from archiver.foreign import exporting
 

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
-from archiver import kinds
 from archiver.arguments import argument, whole_number
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.container.files.opening import NewPath
-from archiver.errors import ArchiveError, UsageError, printable, shown
+from archiver.errors import UsageError, printable, shown
 from archiver.foreign import sharding
 from archiver.foreign.arrays import numpy_files, safetensors_files
 from archiver.foreign.flattening import arrays_under, exported_members, flat_arrays
@@ -22,17 +18,14 @@ from archiver.foreign.in_memory import node_of
 from archiver.foreign.notes import counted, note
 from archiver.foreign.output import Output, check_room, replacing
 from archiver.foreign.torch_export import TorchFile
-from archiver.inspection import tables
 from archiver.inspection.finding import find, folder_at
 from archiver.inspection.numbers import WIDENED
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.load.trust import Trusted
-from archiver.pickling.parse.graph import Call
 from archiver.runtime.progress import Meter, Progress
 from archiver.storage import StorageOptions, is_file_object, locate
 from archiver.storage.fileobj import describe
 from archiver.tree.arrays import Total, check_span
-from archiver.tree.frames import needs_pandas, pandas_of, table_of
 from archiver.tree.node import Node
 from archiver.xds import libraries
 
@@ -42,11 +35,10 @@ OTHER_SUFFIXES = (".safetensors", ".npz", ".npy", *_TABLE_SUFFIXES, ".zarr")
 """The suffixes that an archive never has."""
 _SUFFIXES = (*_TORCH_SUFFIXES, *OTHER_SUFFIXES)
 _UNCHECKED_BYTES = 1 << 20
-_PANDAS = (f"{kinds.PREFIX}pandas_frame", f"{kinds.PREFIX}pandas_series")
 
 
 def value_at(contents: Contents, keys: Sequence[str], dump: int, trusted: Trusted) -> Node:
-    """Follow a command's keys to the value to export. Files are refused: they need no format."""
+    """Follow a command's keys to the value to export. Files and folders are refused."""
     found = find(contents, keys, dump, trusted)
     if not isinstance(found, Node) or found.type == "bytes" or folder_at(found):
         raise UsageError(
@@ -89,7 +81,9 @@ def write(
     output = replacing(path, storage_options)
     with closing(Meter(progress, "Exporting")) as meter:
         if suffix in _TABLE_SUFFIXES:
-            _write_table(root, output, suffix, raw, meter)
+            from archiver.foreign import table_export
+
+            table_export.write(root, output, suffix, raw, meter)
             return
         if suffix in _TORCH_SUFFIXES:
             saved = TorchFile(root)
@@ -111,7 +105,7 @@ def write(
 def _checked_size(
     root: Node, arrays: Collection[Unloaded], path: Any, storage_options: StorageOptions
 ) -> int:
-    """Return the bytes of an export, unless they are out of all proportion, or would not fit."""
+    """Return the export's size. Raise if it is far larger than the source, or exceeds the disk."""
     total = Total()
     total.add(*arrays)
     total.check(f"{root.where}: the export would write")
@@ -133,42 +127,15 @@ def _suffix(path: Any, url: str, format: str | None, *, is_sharded: bool) -> str
             "or a .safetensors file."
         )
     if suffix not in _SUFFIXES:
-        subject = f"the format {shown(format)} is not" if format else "the name must end in"
-        raise UsageError(f"{url}: {subject} one of {', '.join(_SUFFIXES)}.")
+        known = ", ".join(_SUFFIXES)
+        if format:
+            raise UsageError(
+                f"{url}: the format {shown(format)} is not one of {known.replace('.', '')}."
+            )
+        raise UsageError(f"{url}: the name must end in one of {known}.")
     if suffix == ".zarr" and not name:
         raise UsageError(f"{url}: a zarr store is a folder, and not a stream. Name a path.")
     return suffix
-
-
-def _table(node: Node, *, as_text: bool) -> Any:
-    if needs_pandas(node):
-        # Or an array in a cell would be rounded, and lose its middle to "...".
-        with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
-            return tables.from_pandas(pandas_of(node), node.where, as_text=as_text).to_reader()
-    table, raw = table_of(node), node.raw
-    if table is None or type(raw) is not Call or raw.name not in _PANDAS:
-        return table
-    index = raw.args[3]
-    if type(index) is Call and index.name == f"{kinds.PREFIX}pandas_range":
-        start, _, step, name = index.args
-        if name is None and (start, step) != (0, 1):
-            return _with_range(table, start, step)
-    return table
-
-
-def _with_range(table: Any, start: int, step: int) -> Any:
-    """A RangeIndex with no name is in no store, but may still say which rows these are."""
-    import pyarrow as pa
-
-    field = pa.field("__index_level_0__", pa.int64())
-
-    def batches(first: int) -> Iterator[pa.RecordBatch]:
-        for batch in table:
-            labels = first + step * np.arange(batch.num_rows, dtype=np.int64)
-            yield batch.append_column(field, pa.array(labels))
-            first += step * batch.num_rows
-
-    return pa.RecordBatchReader.from_batches(table.schema.append(field), batches(start))
 
 
 def _named_arrays(root: Node, suffix: str) -> dict[str, Unloaded]:
@@ -194,47 +161,5 @@ def _write_numpy(arrays: dict[str, Unloaded], output: Output, suffix: str, meter
         else:
             numpy_files.write_npy(arrays["array"], file, file.name, "the tensor", meter)
     if widened := [array.dtype_name for array in arrays.values() if array.dtype_name in WIDENED]:
-        outcome = f"{counted(len(widened), 'tensor')} went out as float32, with equal values"
+        outcome = f"{counted(len(widened), 'tensor')} became float32, with the same values"
         note(file.name, f"NumPy has no {widened[0]}, so {outcome}.")
-
-
-def _write_table(root: Node, output: Output, suffix: str, raw: bool, meter: Meter) -> None:
-    import pyarrow as pa
-
-    from archiver.foreign import arrow_files
-    from archiver.foreign.text import csv_export
-    from archiver.tree.scanning import spelled
-
-    def metered() -> Iterator[pa.RecordBatch]:
-        for batch in tables.checked(table, root.where) if root.contents.manifest else table:
-            yield batch
-            meter.advance(batch.nbytes)
-
-    try:
-        if (table := _table(root, as_text=suffix in (".csv", ".tsv"))) is None:
-            raise UsageError(
-                f"{root.where} is a {printable(root.type)}, and {suffix} holds one table. Export "
-                "an entry that is a table; arrays go to .safetensors, .pt, .npz or .npy."
-            )
-        if names := spelled(table.schema):
-            raise UsageError(
-                f"{root.where}: its {names[0]}s are not of one type that {suffix} can hold, or "
-                "their class is not trusted. Load the Table, and map them to numbers, text, or "
-                "lists and dicts of those."
-            )
-        meter.expect(root.nbytes)
-        batches = pa.RecordBatchReader.from_batches(table.schema, metered())
-        with output as file:
-            if suffix == ".parquet":
-                arrow_files.write_parquet(batches, file)
-            elif suffix in (".feather", ".arrow"):
-                arrow_files.write_feather(batches, file)
-            else:
-                csv_export.write(batches, file, "," if suffix == ".csv" else "\t", raw=raw)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        if isinstance(error, ArchiveError | MemoryError):
-            raise
-        raise UsageError(
-            f"{root.where} cannot be written as {suffix}: {printable(error, 300)}. Convert that "
-            "column, or try another format."
-        ) from error

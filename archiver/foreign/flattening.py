@@ -8,7 +8,7 @@ import numpy as np
 
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.errors import UsageError, printable
-from archiver.foreign.in_memory import MAX_DEPTH, shard_error
+from archiver.foreign.in_memory import MAX_DEPTH, cycle_error, shard_error
 from archiver.pickling.parse.graph import ATOMS
 from archiver.tree import labelled
 from archiver.tree.arrays import array_of
@@ -40,7 +40,7 @@ def flat_arrays(
 ) -> Iterator[tuple[str, Node, Unloaded]]:
     node.spend(sum(map(len, path)) >> 4)
     if len(path) > MAX_DEPTH:
-        raise UsageError(f"{printable(node.where)} holds itself, so it cannot be exported.")
+        raise cycle_error(printable(node.where))
     if (array := dense_array(node) or (_scalar(node) if scalars else None)) is not None:
         yield ".".join(path), node, array
     elif (members := exported_members(node)) is not None:
@@ -50,12 +50,12 @@ def flat_arrays(
     else:
         raise UsageError(
             f"{node.where} is a {printable(node.type)}, and this format holds only dense arrays. "
-            "Export a part that has nothing else; a table goes to .parquet, .feather or .csv."
+            "Export a part that has only arrays. For a table, use .parquet, .feather or .csv."
         )
 
 
 def arrays_under(node: Node) -> list[Unloaded]:
-    """Return each array under a value once for each way to it, and pass over all other values."""
+    """Return each array under a value once for each path to it. Other values are skipped."""
     found, pending = [], [node]
     while pending:
         node = pending.pop()

@@ -24,23 +24,30 @@ class _NoFile(PickleFile):
         self.url, self.items = url, 0
 
     def stream_size(self) -> int:
-        """What the object would take as a stream, by which a walk of it is bounded."""
+        """Estimate the size of the object's pickle. The limit on a walk depends on it."""
         return _BYTES_PER_ITEM * self.items
 
 
 def node_of(obj: Any, url: str) -> Node:
-    """`url` begins the messages about it. A torch module stands for its `state_dict()`."""
+    """Messages about the node begin with `url`. A torch module is read as its `state_dict()`."""
     file, known = _NoFile(url), dict[Any, Call]()
     root = _graph(obj, url, 0, known)
     file.items = sum(len(node.pairs or node.items or ()) for node in known.values())
     return Node(root, Contents(file, None))
 
 
+def cycle_error(where: str) -> UsageError:
+    return UsageError(
+        f"{where} contains itself, or is nested more than {MAX_DEPTH} levels deep, so it cannot be "
+        "exported. Export a part of it."
+    )
+
+
 def shard_error(where: str) -> UsageError:
     return UsageError(
-        f"{where} is a shard, which this format would show as a whole tensor. Gather the tensors "
-        "first, as full_tensor() does, or export an archive that all ranks saved together with "
-        "archiver.checkpoints.distributed.Writer."
+        f"{where} is a shard, and in this format it would look like a whole tensor. Gather the "
+        "tensors first with full_tensor(), or export an archive that all ranks saved together "
+        "with archiver.checkpoints.distributed.Writer."
     )
 
 
@@ -57,7 +64,7 @@ def _graph(obj: Any, url: str, depth: int, known: dict[Any, Call]) -> Any:
     if id(obj) in known:
         return known[id(obj)]
     if depth > MAX_DEPTH:
-        raise UsageError(f"{url}: the object holds itself, so it cannot be exported.")
+        raise cycle_error(f"{url}: the object")
     torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
     if torch and isinstance(obj, torch.Tensor):
         from archiver.codecs.torch import ranks

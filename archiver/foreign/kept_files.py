@@ -1,4 +1,4 @@
-"""A file of no known format, which goes into an archive as `bytes` without being loaded."""
+"""A file of an unknown format, which goes into an archive as `bytes` without being loaded."""
 
 from __future__ import annotations
 

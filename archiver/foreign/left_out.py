@@ -1,4 +1,4 @@
-"""Find the files of a folder that reading it leaves out. A folder's path ends with a slash."""
+"""Find the files that an import of a folder does not read. A folder's path ends with a slash."""
 
 from __future__ import annotations
 

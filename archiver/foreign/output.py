@@ -45,8 +45,7 @@ class _SinkFile(io.RawIOBase):
 def unused(path: str, storage_options: StorageOptions = None) -> NewPath:
     """Return the path as a `NewPath`, or raise if a file or an archive is there already.
 
-    Other folders that are not empty pass this check: the dump itself refuses them. Only the
-    command calls this function, so the message names its flag.
+    Other folders that are not empty pass this check: the dump itself refuses them.
     """
     location = locate(path, storage_options)
     with storage_errors(location.url, "look at the target"):
@@ -57,6 +56,7 @@ def unused(path: str, storage_options: StorageOptions = None) -> NewPath:
 
 
 def exists_error(url: str) -> PathInUseError:
+    """Only the command refuses to replace a target, so the message names its flag."""
     return PathInUseError(f"{url} exists. Pass --force to replace it.")
 
 

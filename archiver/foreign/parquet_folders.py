@@ -49,7 +49,7 @@ def read(folder: Location) -> pa.RecordBatchReader | None:
             schema = schema.append(pa.field(key, column.type))
     note_left_out(folder.url, "the Parquet files", unread)
     if len(files) > 1 and not first.partition:
-        remedy = "To keep them apart, name each of them."
+        remedy = "To get separate tables, name the files instead of their folder."
         note(folder.url, f"joined {counted(len(files), 'Parquet file')} into one table. {remedy}")
 
     def batches() -> Iterator[pa.RecordBatch]:
@@ -70,7 +70,8 @@ def _walk(
     for name in entries.keys() & _LOGS.keys():
         raise UsageError(
             f"{folder.url}: this is a {_LOGS[name]} table, and only its log says which files "
-            "count. Write it as plain Parquet first, or keep the whole folder with `archiver pack`."
+            "belong to it. Write it as plain Parquet first, or save the whole folder with "
+            "`archiver pack`."
         )
     for name in sorted(entries, key=_natural_order):
         child = folder._replace(path=folder.child(name))

@@ -18,8 +18,9 @@ import numpy as np
 from archiver.codecs.core import table
 from archiver.codecs.numpy.unloaded import Unloaded
 from archiver.errors import UsageError, printable, shown
+from archiver.foreign.arrays.safetensors_files import write_items
 from archiver.foreign.flattening import dense_array, flat_arrays
-from archiver.foreign.in_memory import MAX_DEPTH
+from archiver.foreign.in_memory import MAX_DEPTH, cycle_error
 from archiver.foreign.notes import counted, note
 from archiver.pickling.parse.graph import ATOMS
 from archiver.runtime.progress import Meter
@@ -28,7 +29,7 @@ from archiver.tree.node import Node
 
 _FOLDER = "archive"
 _ALIGNMENT = 64
-"""`torch.load(mmap=True)` uses the bytes where they lie."""
+"""`torch.load(mmap=True)` maps the tensors in place, so they must be aligned."""
 _LOCAL_HEADER_BYTES, _ZIP64_BYTES, _PADDING_ID = 30, 20, b"FB"
 _STORAGES = {dtype: name for name, dtype in table.TORCH_STORAGES.items() if "Untyped" not in name}
 _DTYPES = {name for name in table.TORCH_DTYPES.split() if not name.startswith("q")}
@@ -68,7 +69,7 @@ class TorchFile:
     def __init__(self, root: Node) -> None:
         self.arrays: list[Unloaded] = []
         self._memo: dict[Hashable, bytes] = {}
-        self._held: list[Any] = []  # Or the id of a freed value could come to mean another.
+        self._held: list[Any] = []  # Keeps the values alive, so that their ids are not reused.
         self._pickle = pickle.PROTO + b"\2" + self._value(root, 0) + pickle.STOP
 
     def write(self, file: IO[bytes], meter: Meter) -> None:
@@ -87,13 +88,9 @@ class TorchFile:
                     record.write(data)
             for number, array in enumerate(self.arrays):
                 with member(f"data/{number}") as record:
-                    for block in array.blocks():
-                        record.write(
-                            block.astype(block.dtype.newbyteorder("<"), copy=False).tobytes()
-                        )
-                        meter.advance(block.nbytes)
+                    write_items(array, record, meter)
         if count := sum(not array.is_tensor for array in self.arrays):
-            note(file.name, f"{counted(count, 'NumPy array')} went out as tensors.")
+            note(file.name, f"{counted(count, 'NumPy array')} became tensors.")
 
     def _value(self, node: Node, depth: int) -> bytes:
         if type(node.raw) in ATOMS and operator.length_hint(node.raw) < _SHORT:
@@ -101,7 +98,7 @@ class TorchFile:
         if (known := self._memo.get(node.identity())) is not None:
             return pickle.LONG_BINGET + known
         if depth > MAX_DEPTH:
-            raise UsageError(f"{printable(node.where)} holds itself, so it cannot be exported.")
+            raise cycle_error(printable(node.where))
         code = self._compound(node, depth + 1)
         self._held.append(node.raw)
         number = self._memo[node.identity()] = struct.pack("<I", _FIRST_MEMO + len(self._held))

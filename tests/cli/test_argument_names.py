@@ -86,10 +86,10 @@ def test_a_bad_value(cli, name, flag, value, in_python, in_the_command):
 def test_the_note_about_formulas(cli):
     archiver.dump(table := pa.table({"a": ["=1+1"]}), "a")
 
-    with pytest.warns(ConversionWarning, match=r"run\. raw=True leaves it out"):
+    with pytest.warns(ConversionWarning, match=r"formula\. To turn this off, pass raw=True"):
         foreign.write(table, "python.csv")
 
-    assert "run. --raw leaves it out" in cli("export", "a", "-o", "command.csv").stderr
+    assert "off, pass --raw." in cli("export", "a", "-o", "command.csv").stderr
 
 
 def test_paths_and_cells_that_look_like_arguments_are_shown_as_they_are(cli):

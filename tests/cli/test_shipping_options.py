@@ -69,7 +69,7 @@ def test_a_damaged_file_of_a_known_format_is_not_kept_as_bytes(name, data):
 def test_a_lone_file_of_no_known_format_gets_advice_that_helps():
     os.rename("t.csv", "t.dat")
 
-    assert "give --from csv" in run("import", "t.dat", "a", status=2)
+    assert "with --from." in run("import", "t.dat", "a", status=2)
     run("import", "t.dat", "a", "--from", "csv")
     assert archiver.load("a") == TABLE
 

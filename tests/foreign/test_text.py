@@ -229,7 +229,7 @@ def test_json_types_may_change_late_in_the_file(read):
         {"a": 1.0, "b": "1", "c": None},
         {"a": 0.5, "b": '"1"', "c": True},
     ]
-    assert "'b' is JSON text" in read.notes
+    assert "'b' is kept as JSON text" in read.notes
 
 
 @pytest.mark.parametrize("line", ["{'a': 2}", "[2]", '{"a": 2'])
@@ -410,6 +410,14 @@ def test_a_stray_zero_byte_does_not_make_text_utf_16(read, rows):
     with pytest.raises(archiver.ArchiveError, match="encoding="):
         read(content)
     assert read(content, encoding="utf-8")["b"][0].as_py() == "y\0z"
+
+
+@pytest.mark.parametrize(
+    ("cell", "encoding"),
+    [("ÿþ", "cp1252"), ("NESTLÉ®", "utf-16-be"), ("★★★Ā", "utf-16-le"), ("a\0b", "utf-8-sig")],
+)
+def test_letters_that_look_like_another_encoding(read, cell, encoding):
+    assert read(("name\n" + f"{cell}\n" * 99).encode(encoding))["name"].to_pylist() == [cell] * 99
 
 
 def test_a_byte_order_mark_is_enough(read):

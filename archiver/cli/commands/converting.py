@@ -114,7 +114,7 @@ def _import(
     name.
     """
     from archiver.foreign.importing import import_files
-    from archiver.foreign.text.text_files import TextOptions
+    from archiver.foreign.text.options import TextOptions
 
     for_target = storage_options_of(target_settings)
     if files.count(STANDARD_STREAM) > 1:

@@ -25,23 +25,25 @@ from archiver.storage.local import LocalStorage
 
 @public("archiver")
 class Folder(Mapping[str, bytes]):
-    """The files below a folder: a read-only mapping from each relative path, with `/`, to bytes.
+    """The files of a folder, as a read-only mapping from each relative path to the file's bytes.
 
-    It can stand anywhere in an object that is dumped. The dump saves what the folder holds at that
-    time, with empty folders, links, the executable bit and modification times. It loads with no
-    trust, as a `Folder` that reads and verifies each file when it is asked for. The archive must
-    stay where it is while that is in use.
+    Put a `Folder` anywhere in an object that you dump. The dump saves the files that are in the
+    folder at that time, with empty folders, links, executable bits and modification times.
 
-    The keys are the files, and the links that lead to files, in sorted order. On a disk, they are
-    listed when they are first needed.
+    It loads without trust, as a `Folder` that reads and verifies each file when you ask for it. So
+    the archive must stay where it is while you use the loaded `Folder`.
+
+    The keys are the paths of the files, and of the links to files, in sorted order and with `/`
+    between the names. A folder on a disk is listed when its keys are first needed.
 
     Args:
-        path: A folder on a disk.
-        exclude: Shell patterns for files and folders to leave out. One such as `*.tmp` matches a
-            name at any level, `raw/*.png` or `/raw` matches the path from the top, and one that
-            ends in `/` matches only folders.
-        follow_links: Save what a link points to if that is outside the folder, or is excluded.
-            By default, a link that points outside is an error. Other links are kept as links.
+        path: A folder on a local disk.
+        exclude: Shell patterns for the files and folders to leave out. `*.tmp` matches a name at
+            any level. `raw/*.png` and `/raw` match a path from the top of the folder. A pattern
+            that ends in `/` matches only folders.
+        follow_links: If a link points outside the folder, or to something that is excluded, save
+            what it points to. By default, a link that points outside makes the dump fail. All
+            other links are saved as links.
 
     Raises:
         UsageError: The path is not a local path, or a pattern is not text.
@@ -57,7 +59,7 @@ class Folder(Mapping[str, bytes]):
         patterns = list(exclude) if isinstance(exclude, Iterable) else [exclude]
         self._exclude = [exclude] if isinstance(exclude, str) else patterns
         if not all(isinstance(pattern, str) for pattern in self._exclude):
-            raise UsageError(f"exclude takes patterns such as '*.tmp', not {shown(exclude)}.")
+            raise UsageError(f"exclude= takes patterns such as '*.tmp', not {shown(exclude)}.")
         self._path: str | None = local_path(path)
         self._follow: disk.Follow = "outside" if follow_links else "none"
         self._found: Files | None = None
@@ -83,11 +85,25 @@ class Folder(Mapping[str, bytes]):
         if entry := self._find(name):
             return entry
         raise SelectionError(
-            f"{self._files.url}: the folder has no file {shown(name)}. Its keys are the paths of "
-            "its files from its top, with / between the names."
+            f"{self._files.url}: the folder has no file {shown(name)}. Give the file's path from "
+            "the top of the folder, with / between the names."
         )
 
     def __getitem__(self, name: str | os.PathLike[str]) -> bytes:
+        """Read one file.
+
+        Args:
+            name: The file's path in the folder.
+
+        Returns:
+            All the bytes of the file.
+
+        Raises:
+            SelectionError: There is no such file. This error is also a `KeyError`.
+            ArchiveChangedError: The archive was overwritten after it was loaded.
+            CorruptArchiveError: The file is damaged in the archive.
+            StorageError: The disk or the server failed.
+        """
         entry = self._file(name)
         return self._files.read(entry.offset, entry.offset + entry.size)
 
@@ -111,30 +127,33 @@ class Folder(Mapping[str, bytes]):
         """Open one file for reading, without loading all of it.
 
         Args:
-            name: One of the keys.
+            name: The file's path in the folder.
 
         Returns:
-            A seekable binary file. Whatever is read from it has passed its digest.
+            A seekable binary file. The bytes of an archive are verified as they are read.
 
         Raises:
-            SelectionError: There is no such file. It is a `KeyError`.
+            SelectionError: There is no such file. This error is also a `KeyError`.
         """
         return io.BufferedReader(_OpenFile(self._files, self._file(name), os.fspath(name)))
 
     def extract(
         self, target: str | os.PathLike[str], *, force: bool = False, progress: Progress = False
     ) -> None:
-        """Write all the files, folders and links to a disk. A failure leaves `target` as it was.
+        """Write all the files, folders and links to a disk. After a failure, `target` is unchanged.
 
         Args:
-            target: The folder to fill. It is made if it is missing. If it exists, its other files
-                stay.
-            force: Replace the files and links that are in the way.
+            target: The folder to write to. It is created if it is missing. If it exists, its other
+                files stay.
+            force: Replace files and links that exist already.
             progress: True for a bar, or a function that gets `(done, total)` in bytes.
 
         Raises:
-            PathInUseError: Something is in the way.
-            RefusedError: Two names are the same to the target's file system.
+            PathInUseError: A file exists already and `force` is false, or a file would replace a
+                folder.
+            RefusedError: The target's file system does not allow a name, or treats two names as
+                the same.
+            UsageError: `target` is not a local path.
             CorruptArchiveError: The archive is damaged, or has a name that leads outside.
             StorageError: The disk or the server failed.
         """

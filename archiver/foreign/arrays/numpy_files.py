@@ -97,8 +97,8 @@ def write_npz(arrays: Mapping[str, Unloaded], file: IO[bytes], meter: Meter) -> 
         for name, array in arrays.items():
             if re.search(r"^[/\\]|(^|[/\\])\.\.[/\\]|\0|^\w:", name):
                 raise UsageError(
-                    f"{file.name}: unzipped, the name {shown(name)} would lead out of its folder. "
-                    "Use .safetensors, or leave that array out."
+                    f"{file.name}: the name {shown(name)} would lead outside the folder when the "
+                    "file is unzipped. Use .safetensors, or leave that array out."
                 )
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 write_npy(array, member, file.name, shown(name), meter)

@@ -53,6 +53,11 @@ def write(
     encoded += b" " * (-len(encoded) % 8)
     file.write(len(encoded).to_bytes(SIZE_BYTES, "little") + encoded)
     for _, array in ordered:
-        for block in array.blocks():
-            file.write(block.astype(block.dtype.newbyteorder("<"), copy=False).tobytes())
-            meter.advance(block.nbytes)
+        write_items(array, file, meter)
+
+
+def write_items(array: Unloaded, file: IO[bytes], meter: Meter) -> None:
+    """Write the items in C order and little-endian, as safetensors and torch store them."""
+    for block in array.blocks():
+        file.write(block.astype(block.dtype.newbyteorder("<"), copy=False).tobytes())
+        meter.advance(block.nbytes)

@@ -1,7 +1,7 @@
-"""The archives of GraphLab Create, SFrame and Turi Create, read with none of them installed.
+"""Classes for the archives of GraphLab Create, SFrame and Turi Create.
 
-`archiver.load` opens them by itself. Here are the classes that it may return, and the two that old
-scripts import.
+`archiver.load` opens these archives without the old libraries. It may return a `Graph`, an `Image`
+or a `SavedModel`. `GLPickler` and `GLUnpickler` are for scripts that were written for GraphLab.
 """
 
 from archiver.foreign.graphlab.picklers import GLPickler, GLUnpickler

@@ -15,10 +15,21 @@ from archiver.unpickler import Unpickler
 
 @public("archiver.foreign.graphlab")
 class GLPickler:
-    """Dump objects in turn to an archive of format 2.0, which the old library cannot read.
+    """Write several objects to one archive, like GraphLab's class of the same name.
 
-    It is a directory, as it used to be, unless a file is already at the path. If `close` is never
-    called, it commits when it is collected or when the process exits, unless a dump failed.
+    The archive is in archiver's own format, which the old library cannot read. It is a directory,
+    or a zip if a file is already at the path. If you never call `close`, the archive is committed
+    when the pickler is garbage collected or the process exits, unless a dump failed.
+
+    Args:
+        filename: A path or a URL.
+        protocol: The pickle protocol, as in `archiver.Pickler`.
+        min_bytes_to_save: As in `archiver.Pickler`.
+
+    Raises:
+        PathInUseError: The path is a folder that holds other files and no archive.
+        UsageError: An argument is wrong.
+        StorageError: The disk or the server failed.
     """
 
     def __init__(
@@ -33,7 +44,16 @@ class GLPickler:
         self._commit_later = weakref.finalize(self, _commit, self._pickler, os.getpid())
 
     def dump(self, obj: Any) -> None:
-        """Add an object. A failure leaves the path as it was."""
+        """Add an object to the archive. After a failure, the path is unchanged.
+
+        Args:
+            obj: The object to save.
+
+        Raises:
+            UnpicklableError: A part of the object cannot be saved.
+            UsageError: The pickler is closed.
+            StorageError: The disk or the server failed.
+        """
         try:
             self._pickler.dump(obj)
         except BaseException:
@@ -41,7 +61,11 @@ class GLPickler:
             raise
 
     def close(self) -> None:
-        """Commit. Closing again does nothing."""
+        """Commit the archive, so that it appears at the path. Closing again does nothing.
+
+        Raises:
+            StorageError: The disk or the server failed.
+        """
         self._commit_later.detach()
         self._pickler.close()
 
@@ -60,10 +84,18 @@ def _commit(pickler: Pickler, owner: int) -> None:
 
 @public("archiver.foreign.graphlab")
 class GLUnpickler(Unpickler):
-    """Load the objects of an old or a new archive, or of a plain pickle, in turn.
+    """Load the objects of a GraphLab archive, a new archive or a pickle file, one after another.
 
-    Like the original, this **trusts the file**, which can run any code. For a file from someone
-    else, use `archiver.load` or `archiver.Unpickler`.
+    Like GraphLab's class of the same name, it **trusts the file**, so the file can run any code.
+    For a file from someone else, use `archiver.load` or `archiver.Unpickler`.
+
+    Args:
+        filename: A path or a URL.
+
+    Raises:
+        ArchiveNotFoundError: Nothing is at the path.
+        CorruptArchiveError: The archive is damaged.
+        StorageError: The disk or the server failed.
     """
 
     def __init__(self, filename: str | os.PathLike[str]) -> None:

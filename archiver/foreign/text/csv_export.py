@@ -34,8 +34,8 @@ def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: 
     for name in _period_columns(table.schema):
         note(
             file.name,
-            f"the column {shown(name)} has pandas' periods, which Arrow keeps as counts from "
-            "1970. For their dates, dump the DataFrame itself.",
+            f"the column {shown(name)} has pandas periods, which are written as counts from "
+            "1970. To get their dates, dump the DataFrame instead of an Arrow table.",
         )
     for field in table.schema:
         if _has_bytes(field.type):
@@ -50,8 +50,10 @@ def write(table: pa.RecordBatchReader, file: IO[bytes], delimiter: str, *, raw: 
     for batch in table:
         write_rows([escaped(_writable(column)) for column in batch.columns])
     if marked:
-        count, remedy = counted(marked, "cell"), f"{argument('raw', True)} leaves it out."
-        note(file.name, f"put a ' before {count} that a spreadsheet would run. {remedy}")
+        count, remedy = counted(marked, "cell"), f"To turn this off, pass {argument('raw', True)}."
+        note(
+            file.name, f"put a ' before {count} that a spreadsheet would run as a formula. {remedy}"
+        )
 
 
 def _period_columns(schema: pa.Schema) -> list[str]:

@@ -22,7 +22,8 @@ from archiver.errors import UsageError, shown
 from archiver.foreign.notes import counted, note
 from archiver.foreign.text import csv_types
 from archiver.foreign.text.csv_layout import Layout, layout_of, stray_quote
-from archiver.foreign.text.text_files import TextOptions, undecodable
+from archiver.foreign.text.options import TextOptions
+from archiver.foreign.text.text_files import undecodable
 
 _BLOCK_BYTES = 1 << 20
 _MAX_CELL_CHARACTERS = 16 << 20
@@ -128,7 +129,7 @@ def _unique_names(header: list[str], url: str) -> list[str]:
         while name in names or (name != given and name in taken):
             name = f"{base}_{(copy := copy + 1)}"
         if given and name != given:
-            note(url, f"a second column {shown(given)} is named {shown(name)}.")
+            note(url, f"the name {shown(given)} is taken, so that column is named {shown(name)}.")
         names[name] = None
     return list(names)
 
@@ -188,7 +189,7 @@ def _read_with_python(path: str, url: str, layout: Layout, pad: bool) -> Iterato
 
 def _width_error(url: str, line: int, cells: list[str], width: int, delimiter: str) -> UsageError:
     remedy = (
-        f"Mend or remove that line, or pass {argument('pad', True)} to fill short rows with "
+        f"Correct or remove that line, or pass {argument('pad', True)} to fill short rows with "
         "missing values."
         if len(cells) < width
         else f"Quote the cells that hold a {delimiter!r}, or check {argument('delimiter')} and "

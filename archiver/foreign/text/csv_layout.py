@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from archiver.arguments import argument
 from archiver.errors import UsageError, printable, shown
 from archiver.foreign.notes import counted, note
-from archiver.foreign.text.text_files import TextOptions
+from archiver.foreign.text.options import TextOptions
 
 _SAMPLE_CHARACTERS = 1 << 20
 _SAMPLE_ROWS = 200
@@ -75,7 +75,10 @@ def layout_of(path: str, url: str, options: TextOptions, likely_delimiter: str) 
         names += [""] * (_most_common([len(row.cells) for row in rows]) - len(names))
         if above := [line for line in lines[bool(stated) : first.first_line - 1] if line.strip()]:
             title = shown(above[0].strip())
-            note(url, f"left out {counted(len(above), 'line')} above the header, from {title} on.")
+            note(
+                url,
+                f"left out {counted(len(above), 'line')} above the header, starting at {title}.",
+            )
     spaced = parse_rows(delimiter, spaced=False)
     later = [cell for row in spaced if row.first_line >= first.first_line for cell in row.cells[1:]]
     start = len("".join(lines[:before]).encode()) + 3 * sample.startswith("\ufeff")

@@ -133,10 +133,10 @@ def _parser(text: Collection[str], **hooks: Any) -> _Parse:
 def read(path: str, url: str, text: Collection[str]) -> pa.RecordBatchReader:
     shape = _first_pass(path, url, text)
     if not shape.fields:
-        raise UsageError(f"{url}: the file holds no record with a field. Check the file.")
+        raise UsageError(f"{url}: the file has no records, or only empty ones. Check the file.")
     types = {name: field.arrow_type() for name, field in shape.fields.items()}
     for name in (name for name, kind in types.items() if kind is None):
-        note(url, f"the column {shown(name)} is JSON text: no one type holds its values.")
+        note(url, f"the column {shown(name)} is kept as JSON text, because no single type fits.")
     schema = pa.schema(
         (name, pa.string() if kind is None else kind) for name, kind in types.items()
     )
@@ -150,7 +150,7 @@ def read(path: str, url: str, text: Collection[str]) -> pa.RecordBatchReader:
         except UnicodeError:
             raise UsageError(
                 f"{url}: the column {shown(name)} holds half of a surrogate pair, which "
-                "is not text. Mend that \\u escape."
+                "is not text. Correct that \\u escape."
             ) from None
 
     batches = (

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 
 from archiver.errors import PathInUseError, StorageError, storage_errors
 from archiver.foreign.notes import note, some_paths
+from archiver.foreign.output import exists_error
 from archiver.foreign.zarr.access import copy_access, tree
 from archiver.storage.base import Location, split
 from archiver.storage.local import LocalStorage
@@ -48,7 +49,9 @@ def replacing(target: Folder, create_only: bool) -> Iterator[Folder]:
 def _check_replaceable(target: Folder, create_only: bool) -> None:
     storage, path = target.location
     if storage.kind(path) == "file":
-        raise PathInUseError(f"{target.url} is a file, not a zarr store's folder. Choose another.")
+        raise PathInUseError(
+            f"{target.url} is a file, and a zarr store is a folder. Choose another path."
+        )
     if not target.entries():
         return
     if storage.remote:
@@ -57,8 +60,8 @@ def _check_replaceable(target: Folder, create_only: bool) -> None:
             "first, or choose another path."
         )
     _check_only_store(target, target.url)
-    if create_only:  # Only the command sets this, so the message names its flag.
-        raise PathInUseError(f"{target.url} exists. Pass --force to replace it.")
+    if create_only:
+        raise exists_error(target.url)
     if not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, "it is read-only")
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from archiver.foreign.graphlab import Graph, Image, SavedModel
 from archiver.foreign.importing import import_files
-from archiver.foreign.text.text_files import TextOptions
+from archiver.foreign.text.options import TextOptions
 
 FOLDER = Path(__file__).parent / "data"
 EXPECTED = json.loads((FOLDER / "expected.json").read_bytes())

@@ -1,4 +1,4 @@
-"""What stands in for the old library's own classes."""
+"""The classes that replace GraphLab's images, graphs and models in a loaded archive."""
 
 from __future__ import annotations
 
@@ -48,11 +48,20 @@ class Graph:
     """The columns `__src_id` and `__dst_id`, and the attributes."""
 
     def to_networkx(self) -> Any:
-        """Return a `networkx.MultiDiGraph`. An attribute whose value is missing is left out."""
+        """Convert the graph to networkx. An attribute whose value is missing is left out.
+
+        Returns:
+            A `networkx.MultiDiGraph`.
+
+        Raises:
+            MissingLibraryError: networkx is not installed.
+        """
         try:
             import networkx
         except ImportError:
-            raise MissingLibraryError("to_networkx needs the package networkx.") from None
+            raise MissingLibraryError(
+                "to_networkx needs networkx. Install it with `pip install networkx`."
+            ) from None
 
         graph = networkx.MultiDiGraph()
         graph.add_nodes_from((row.pop(VERTEX_ID), row) for row in _rows(self.vertices))
@@ -84,10 +93,20 @@ class SavedModel:
     name: str
     """The toolkit's name for its class, or "" if the files do not say."""
     files: dict[str, bytes]
-    """By their paths in the model's folder, joined with `/`."""
+    """The bytes of each file, by its path in the model's folder, with `/` between the names."""
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
-        """Write the files to a new or empty folder, which `turicreate.load_model` can open."""
+        """Write the model's files to a folder that `turicreate.load_model` can open.
+
+        Args:
+            path: A new or empty folder: a path or a URL.
+            storage_options: Settings for the server of a URL, as in `archiver.dump`.
+
+        Raises:
+            PathInUseError: The path is a file, or a folder that is not empty.
+            UsageError: A name in `files` leads outside the folder.
+            StorageError: The disk or the server failed.
+        """
         location = locate(path, storage_options)
         storage, url = location.storage, location.url
         for name in self.files:
@@ -98,7 +117,7 @@ class SavedModel:
                 )
         with storage_errors(url, "write the model"):
             if storage.kind(location.path) == "file" or storage.entries(location.path):
-                raise PathInUseError(f"{url}: something is there. Use a new or empty folder.")
+                raise PathInUseError(f"{url}: this path is in use. Use a new or empty folder.")
             for name, data in self.files.items():
                 storage.make_folder(split(location.child(name))[0])
                 storage.create(location.child(name), len(data)).write_whole(data)
