@@ -94,5 +94,5 @@ def _is_plausible(match: Any) -> bool:
         return len(text) - len(text.encode("ascii", "ignore")) < 2 * text.count("\ufffd")
     if match.bom or match.encoding == "utf_8":
         return True
-    text = str(match)  # A table's delimiters and line ends are ASCII.
-    return "\0" not in text and 8 * len(re.findall("[\t-\r -~]", text)) > len(text)
+    text = str(match)  # A table's delimiters and line ends are ASCII. A single one may be chance.
+    return "\0" not in text and len(re.findall("[\t-\r -~]", text)) > max(len(text) / 8, 1)
