@@ -132,7 +132,10 @@ def _suffix(path: Any, url: str, format: str | None, *, is_sharded: bool) -> str
             raise UsageError(
                 f"{url}: the format {shown(format)} is not one of {known.replace('.', '')}."
             )
-        raise UsageError(f"{url}: the name must end in one of {known}.")
+        raise UsageError(
+            f"{url}: the name must end in one of {known}. To write a model into a folder, pass "
+            f"{argument('max_shard_size')}."
+        )
     if suffix == ".zarr" and not name:
         raise UsageError(f"{url}: a zarr store is a folder, and not a stream. Name a path.")
     return suffix

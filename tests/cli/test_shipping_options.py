@@ -153,7 +153,7 @@ def test_a_table_stays_encrypted_from_import_to_export():
     run(*export, "bob.key")
 
     assert pq.read_table("b.parquet").sort_by("id") == TABLE
-    assert "Use `archiver cp`" in run("import", "t.csv", "b", "c", status=2)
+    assert "use `archiver cp`" in run("import", "t.csv", "b", "c", status=2)
 
 
 @pytest.mark.parametrize("keys", [["bytes"], ["folder"], ["folder", "x"]])

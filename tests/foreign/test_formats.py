@@ -188,7 +188,7 @@ def test_csv_spells_the_types_that_it_lacks():
         ({"a": np.ones(1)}, "x.npy", "holds one array"),
         ({"a": np.array(["x"])}, "x.safetensors", "cannot hold 'a'"),
         ({"a": {"b": np.ones(1)}, "a.b": np.ones(1)}, "x.npz", "two arrays"),
-        ({"../a": np.ones(1)}, "x.npz", "out of its folder"),
+        ({"../a": np.ones(1)}, "x.npz", "outside the folder"),
         (np.ma.array([1], mask=[1]), "x.npy", "MaskedArray"),
         (np.ones(1), "x.csv", "holds one table"),
         (pd.DataFrame({"a": [1, "x"]}), "x.parquet", "cannot be written"),

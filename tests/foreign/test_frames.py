@@ -34,7 +34,7 @@ def test_categories_that_are_periods_go_out_as_text(tmp_path):
 
 def test_periods_of_an_arrow_table_go_out_with_a_note(tmp_path):
     table = pa.Table.from_pandas(pd.DataFrame({"month": MONTHS}))
-    with pytest.warns(UserWarning, match="'month' has pandas' periods"):
+    with pytest.warns(UserWarning, match="'month' has pandas periods"):
         foreign.write(stored(table, tmp_path), tmp_path / "x.csv")
 
 

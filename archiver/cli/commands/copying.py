@@ -123,7 +123,7 @@ def _shuffle(
     source_settings: SourceSettings = None,
     target_settings: TargetSettings = None,
 ) -> None:
-    """Write a table's rows to a new archive, in a repeatable random order.
+    """Save a table's rows in a repeatable random order.
 
     The rows are sorted by a hash of --salt and the column --key. The table may be larger than
     memory.
