@@ -299,7 +299,7 @@ def test_rows_are_counted_before_the_filter_and_columns_may_be_named_in_any_way(
         ("rows", [("name", "in", "abc")], UsageError, "a list or a set"),
         ("rows", [("id", "<", "1")], UsageError, "cannot apply"),
         ("rows", [("at", "<", dt.datetime(2020, 1, 1))], UsageError, "tz=Asia/Tokyo"),
-        ("rows", pc.field("id") + 1, UsageError, "not true or false"),
+        ("rows", pc.field("id") + 1, UsageError, "must be boolean"),
     ],
 )
 def test_a_bad_filter_is_refused_at_once(ordered, select, filters, error, match):
