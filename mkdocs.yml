@@ -75,7 +75,11 @@ nav:
       - selecting.md
       - objects.md
       - pickle.md
-      - storage.md
+      - Storage:
+          - storage.md
+          - s3.md
+          - other-storage.md
+          - storage-failures.md
       - profiles.md
       - lazy.md
       - arrays.md
@@ -115,6 +119,7 @@ nav:
       - format.md
   - Explanation:
       - architecture.md
+      - test-servers.md
       - security.md
       - Performance:
           - performance.md

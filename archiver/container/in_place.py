@@ -58,8 +58,9 @@ def _checked_location(reader: ArchiveReader) -> Location:
         )
     if others := reader.container.other_files(source.parts):
         raise UsageError(
-            f"{reader.url}: this writes the zip again, which would lose {printable(others[0])} "
-            "and any other file that is not the archive's. Use a copy from `archiver cp`."
+            f"{reader.url}: signing or sharing rewrites the zip, which would lose "
+            f"{printable(others[0])} and any other file that is not the archive's. Make a copy "
+            "with `archiver cp`, and use that."
         )
     return location
 
@@ -119,5 +120,5 @@ def _check_unchanged(reader: ArchiveReader, location: Location) -> None:
             return
     raise ConflictError(
         f"{reader.url}: the archive changed while it was being signed or shared, and was left as "
-        "it is now. Look at it, and try again."
+        "it is now. Check the new archive, and try again."
     )

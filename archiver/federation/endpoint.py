@@ -1,4 +1,4 @@
-"""`Federation`: one party's end of one job."""
+"""`Federation`: the object with which one party sends and receives the messages of one job."""
 
 from __future__ import annotations
 
@@ -39,15 +39,20 @@ class Federation:
     Args:
         url: The folder that all parties reach, as a path or a URL.
         job_id: Any text. Jobs in one folder do not see each other's messages.
-        party: Who this is.
-        session: Where received Tables live. By default, where `archiver.load` would put them.
+        party: The party that this process acts as.
+        session: Where received Tables are kept. By default, where `archiver.load` would put them.
         sign_with: This party's private key, or the path of it.
-        peers: Each sender's public key, or several. With it, a message must bear one's signature.
+        peers: Each sender's public key, or several. With it, every message must be signed by its
+            sender.
         encrypt_to: Each recipient's public key, or several. It is often the same as `peers`. With
-            it, every message is encrypted, and a party that has no key here is sent nothing.
+            it, every message is encrypted, and sending to a party without a key is an error.
         decrypt_with: This party's private key, for the encrypted messages that it receives.
         trusted: What loading a message may call, as in `archiver.load`.
         storage_options: Credentials and settings for the URL's back end.
+
+    Raises:
+        UsageError: An argument has the wrong type, or a key cannot be read.
+        MissingLibraryError: The URL or the keys need a package that is not installed.
     """
 
     def __init__(
@@ -78,10 +83,24 @@ class Federation:
         self._receiver = receiving.Receiver(identities(decrypt_with))
 
     def remote(self, value: Any, name: str, tag: str, parties: Iterable[Party]) -> None:
-        """Send anything that `dump` takes. On return it is stored, and the caller may change it.
+        """Send a value to each of the parties.
 
-        If one of the parties has not yet read this party's last message of that name and tag,
-        this raises `ConflictError` and sends nothing.
+        This returns when the message is stored, and you may then change the value. It does not
+        wait for a reader.
+
+        Args:
+            value: Anything that `archiver.dump` accepts.
+            name: What the value is, such as `"gradient"`. Any text.
+            tag: Tells apart the messages that have one name, such as `"epoch-3"`. Any text.
+            parties: The recipients.
+
+        Raises:
+            ConflictError: A recipient has not yet read this party's last message with that name
+                and tag. Nothing is sent.
+            UnpicklableError: The value cannot be saved.
+            UsageError: An argument has the wrong type, or `encrypt_to` lacks a recipient.
+            StorageError: The message could not be written. If some recipients did get it, the
+                error names them.
         """
         name, tag = checked_text(name, "name"), checked_text(tag, "tag")
         recipients = dict.fromkeys(checked_parties(parties, "parties"))
@@ -102,14 +121,33 @@ class Federation:
     ) -> list[Any]:
         """Wait for a message from each party, and return their values in the same order.
 
-        The messages are consumed only when all have loaded. After `timeout` seconds of waiting,
-        this raises a `TimeoutError` that names who is missing; None waits for ever.
+        The messages are removed only when all have loaded. After an error they are still there.
+
+        Args:
+            name: The name that the senders gave to `remote`.
+            tag: The tag that the senders gave to `remote`.
+            parties: The senders.
+            timeout: How many seconds to wait. None waits forever, and 0 checks once.
+
+        Returns:
+            A list with one value for each of `parties`.
+
+        Raises:
+            MessageTimeoutError: A message did not arrive in time. This is a `TimeoutError`.
+            SignatureError: With `peers`, a message is not signed by its sender, or the sender
+                has no key there.
+            DecryptionError: A message is encrypted, and not to a key in `decrypt_with`.
+            UntrustedError: A message needs a class or a function that `trusted` does not allow.
+            CorruptArchiveError: A message is damaged, or was moved from another slot.
+            UsageError: An argument has the wrong type.
+            StorageError: The storage could not be read.
         """
         name, tag = checked_text(name, "name"), checked_text(tag, "tag")
         senders = checked_parties(parties, "parties")
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
             raise UsageError(
-                f"timeout={timeout!r} is not a number of seconds. None waits for ever."
+                f"timeout={timeout!r} is not a number of seconds. "
+                "Pass 0 or more, or None to wait forever."
             )
         keys = {
             Slot(self._root, self._job_id, name, tag, sender, self._party): self._keys_of(sender)
@@ -130,7 +168,14 @@ class Federation:
         return None if self._peers is None else self._peers[sender]
 
     def destroy(self) -> None:
-        """Remove this job's unread messages to this party, and nothing else."""
+        """Remove this job's unread messages to this party.
+
+        The unfinished files of senders that were killed are removed too. Other jobs, and messages
+        to other parties, are left alone.
+
+        Raises:
+            StorageError: The messages could not be listed or removed.
+        """
         receiving.clear(inbox(self._root, self._party), self._job_id)
 
     def __repr__(self) -> str:
@@ -143,7 +188,7 @@ def _loading_into(session: Any) -> Callable[[], AbstractContextManager[None]]:
     from archiver.tables.session import Session, loading_into
 
     if not isinstance(session, Session):
-        raise UsageError(f"session={session!r} is not a Session of archiver.tables.")
+        raise UsageError(f"session={session!r} is not a session. Use archiver.tables.Session.")
     return partial(loading_into, session)
 
 
@@ -154,7 +199,7 @@ def _checked_keys(
         return None
     if not isinstance(given, Mapping):
         raise UsageError(
-            f"{name} must map parties to public keys, and is a {type(given).__name__}."
+            f"{name} must be a dict from parties to public keys, not a {type(given).__name__}."
         )
     checked = {}
     for party in checked_parties(list(given), f"the keys of {name}"):

@@ -1,4 +1,4 @@
-"""`Party`: who sends and receives."""
+"""`Party`, a sender or recipient of messages, and the checks of arguments that name parties."""
 
 from __future__ import annotations
 
@@ -14,7 +14,17 @@ from archiver.names import public
 @public("archiver.federation")
 @dataclass(frozen=True, eq=False, repr=False)
 class Party:
-    """A role, such as "guest", and an id. The ids `9999` and `"9999"` are the same party's."""
+    """One of the organisations that exchange messages.
+
+    Two parties are equal if they have the same role and id.
+
+    Args:
+        role: Any text, such as `"guest"` or `"host"`.
+        party_id: A whole number or text. `9999` and `"9999"` are the same id.
+
+    Raises:
+        UsageError: The role or the id has another type.
+    """
 
     role: str
     party_id: int | str
@@ -22,7 +32,7 @@ class Party:
     def __post_init__(self) -> None:
         is_id = isinstance(self.party_id, Integral | str) and not isinstance(self.party_id, bool)
         if not isinstance(self.role, str) or not is_id:
-            raise UsageError(f"{self!r}: a role is text, and an id is a whole number or text.")
+            raise UsageError(f"{self!r}: role must be text, and party_id a whole number or text.")
 
     def __eq__(self, other: object) -> bool:
         return texts_of(self) == texts_of(other) if isinstance(other, Party) else NotImplemented
@@ -52,8 +62,7 @@ def checked_parties(parties: Any, what: str) -> list[Party]:
     listed = list(parties) if isinstance(parties, Iterable) else None
     if listed is None or not all(isinstance(party, Party) for party in listed):
         raise UsageError(
-            f"{what} must hold only parties, as [Party('host', 10000)] does, and is "
-            f"{shown(parties)}."
+            f"{what} must hold only parties, such as [Party('host', 10000)], not {shown(parties)}."
         )
     return listed
 

@@ -82,7 +82,9 @@ class Receiver:
         try:
             _remove(slot, write_id, self._decrypt_with)
         except ArchiveError as error:
-            warnings.warn(f"a message was received, and may be there still. {error}", stacklevel=4)
+            warnings.warn(
+                f"a message was received, but may not have been removed. {error}", stacklevel=4
+            )
 
 
 def _wait(awaited: Sequence[Slot], start: float, limit: float) -> None:
@@ -98,7 +100,8 @@ def _pause(awaited: Sequence[Slot], start: float, limit: float) -> None:
         raise MessageTimeoutError(
             f"{first.root.url}: after {limit:g} s, {first.recipient!r} has no message with "
             f"{first.subject} from {listing(slot.sender for slot in awaited)}. Nothing was "
-            "consumed. Check that the senders run and use the same words, or wait again."
+            "consumed. Check that the senders are running and use the same job_id, name and tag, "
+            "or wait again."
         )
     shortest, share, longest = _PAUSES[first.root.storage.remote]
     time.sleep(min(max(shortest, waited * share), longest, limit - waited))
@@ -112,7 +115,9 @@ def _opened(slot: Slot, keys: Sequence[PublicKey] | None, decrypt_with: DecryptW
         found = open_file(location.storage.open(location.path), location.url, location)
     if not isinstance(found, ContainerReader):
         found.file.close()
-        raise refusal(f"{location.url}: this file is not a message. Remove it, and ask again.")
+        raise refusal(
+            f"{location.url}: this file is not a message. Remove it, and have it sent again."
+        )
     found.location = None  # The file is about to go, so no value may count on reading it later.
     contents = Contents(found, None, keys, decrypt_with)
     if contents.is_locked:
@@ -123,10 +128,10 @@ def _opened(slot: Slot, keys: Sequence[PublicKey] | None, decrypt_with: DecryptW
         version = contents.metadata.get("federation")
         if type(version) is int and version > slots.VERSION:
             raise UnsupportedVersionError(
-                f"{location.url}: the message is of a newer kind. {UPGRADE}"
+                f"{location.url}: the message has a newer layout. {UPGRADE}"
             )
         raise refusal(
-            f"{location.url}: this message was not sent to this slot, for these differ: "
+            f"{location.url}: this message was not sent to this slot. These fields differ: "
             f"{', '.join(misfits)}. `archiver info` shows where it belongs. Remove it, and find "
             "out who moved it."
         )
@@ -169,7 +174,7 @@ def clear(inbox: Location, job_id: str) -> None:
 
 
 def _folders(parent: Location) -> list[Location]:
-    """A link is not among them."""
+    """Return the subfolders, without symbolic links."""
     entries = parent.storage.entries(parent.path)
     return [parent._replace(path=parent.child(name)) for name in entries if entries[name] is None]
 

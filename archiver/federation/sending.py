@@ -24,8 +24,8 @@ from archiver.storage.base import Buffer, Job, Sink
 
 
 def send(value: Any, slots: Mapping[Slot, Audience | None], key: PrivateKey | None) -> None:
-    """Either every slot has an audience, or none has."""
-    # Messages are nobody's base, so their keys must not push out those of this process's archives.
+    """Send a value. `slots` has the recipients' keys: for every slot, or for none."""
+    # A message is never a base, so its key must not evict another from `envelope.own_keys`.
     keys: list[ArchiveKey] = []
     slots = {slot: to and to._replace(on_key=keys.append) for slot, to in slots.items()}
     first = next(iter(slots))
@@ -47,8 +47,9 @@ def _zip_for(slot: Slot) -> ZipFileWriter:
     except ConflictError:
         if slot.is_empty_file():
             raise PathInUseError(
-                f"{slot.location.url}: an empty file is there, which is no message. Unless another "
-                "send is ending just now, one was killed: remove the file, and send again."
+                f"{slot.location.url}: an empty file is in this message's place. A sender was "
+                "killed, or is finishing right now. If the file stays empty, remove it and send "
+                "again."
             ) from None
         raise _unread(slot) from None
 
@@ -100,7 +101,7 @@ class _Zips(ContainerWriter):
                     target.commit(data, parts)
             except ArchiveError as error:
                 if isinstance(error, GaveUpError):
-                    error.args = (f"{error} It may have reached {slot.recipient!r} all the same.",)
+                    error.args = (f"{error} It may still have reached {slot.recipient!r}.",)
                 failures[number] = _unread(slot) if isinstance(error, ConflictError) else error
 
         run_all((partial(deliver, number) for number in range(len(self._slots))), self.threads)

@@ -1,4 +1,4 @@
-"""Where a message lies, and what it says of itself, as `docs/federation.md` specifies them.
+"""The path and the metadata of a message, as `docs/federation.md` specifies them.
 
 Invariant: different slots have different paths, on a disk that ignores case too, and no text leads
 out of its folder.
@@ -24,7 +24,7 @@ _PLAIN = re.compile(r"[a-z0-9_-]{1,40}")
 
 
 def _spelled(*texts: str) -> str:
-    """Plain texts stand as they are. Others gain a field, so the two forms never meet."""
+    """Encode texts for a path. Only unusual texts get a hash, so the two forms never collide."""
     if all(map(_PLAIN.fullmatch, texts)):
         return ".".join(texts)
     encoded = (text.encode(errors="surrogatepass") for text in texts)

@@ -71,12 +71,13 @@ def locate(path: Any, options: StorageOptions = None, *, durable: bool = True) -
         return _remote(url[1].lower(), text[url.end() :], options, durable)
     if chain := _CHAINED.match(text):
         raise UsageError(
-            f"{chain[1]}::...: a chained URL could serve a stale manifest. Use the last URL alone."
+            f"{chain[1]}::...: chained URLs are not supported, because a cache could return an "
+            "old manifest. Use only the last URL of the chain."
         )
     if one_slash := _ONE_SLASH_URL.match(text):
         raise UsageError(
-            f"{one_slash[0]}...: this looks like a URL that pathlib has taken a slash from. Pass "
-            "a URL as a str. For a local folder of that name, put ./ in front."
+            f"{one_slash[0]}...: this looks like a URL that has lost a slash, as pathlib does. "
+            "Pass a URL as a str. For a local folder of that name, put ./ in front."
         )
     if options:
         raise UsageError(f"{text}: storage_options apply to URLs only. Leave them out.")

@@ -378,8 +378,8 @@ def shown_url(url: str) -> str:
 def check_option_names(options: Mapping[str, Any], known: Collection[str], url: str) -> None:
     if unknown := sorted(str(name) for name in options if name not in known):
         raise UsageError(
-            f"{url}: storage_options has no key {printable(', '.join(map(repr, unknown)))} here. "
-            f"The keys are {', '.join(known)}."
+            f"{url}: storage_options has no key {printable(', '.join(map(repr, unknown)))} for "
+            f"this kind of URL. The valid keys are {', '.join(known)}."
         )
 
 

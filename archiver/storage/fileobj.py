@@ -53,7 +53,7 @@ class FileObjectSink(Sink):
                 piece = rest[:_PIECE_BYTES].tobytes() if keeps else rest
                 count: int | None = self._file.write(piece)
                 if count == 0 or (count is None and isinstance(self._file, io.RawIOBase)):
-                    raise OSError("the file took no bytes, as a non-blocking one may")
+                    raise OSError("the file accepted no bytes, and may be in non-blocking mode")
                 rest = rest[len(piece) if count is None else count :]
 
     def finish(self) -> None:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _OBJECT_STORES = {"memory", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
 _ALWAYS_FLAT = {"memory", "oss", "oci"}
-"""Object stores that never have real folders. Their `rmdir` is not for us: it is for buckets."""
+"""Object stores that never have real folders. Their `rmdir` removes buckets."""
 _REVISION_KEYS = (
     *("ino", "generation", "etag", "ETag", "mtime", "created"),
     *("updated", "modify", "last_modified", "LastModified", "blob_id", "xet_hash"),
@@ -53,7 +53,7 @@ def locate(
     except ValueError:
         raise UsageError(
             f"{shown}: no back end serves the scheme {scheme!r}. Check the URL, or install the "
-            "package that brings it to fsspec."
+            "fsspec package for that scheme."
         ) from None
     login = re.match(r"[^/]*//[^/:]*:([^/]+)@", url)
     secrets = [*_option_strings(options), *(login.groups() if login else ())]

@@ -83,7 +83,7 @@ class HubStorage(generic.GenericStorage):
         return super().entries(folder)
 
     def _is_absent(self, folder: str) -> bool:
-        return True
+        return True  # `_attempt` has checked that the repository exists.
 
     def once(self, function: Callable[..., T], *arguments: Any) -> T:
         try:

@@ -308,7 +308,7 @@ class _Writer(Sink):
             arrived = min(rest.size, max(0, (found.size or 0) - start)) if found else 0
             # These bytes could also be an earlier piece, which has arrived a second time.
             if arrived and storage.open(path).read(start, arrived) != b"".join(rest.take(arrived)):
-                raise OSError("a request arrived twice, and has spoiled a new file")
+                raise OSError("a request arrived twice, and has damaged a new file")
             if rest.size:
                 storage.send("POST", "APPEND", path, rest.take(rest.size)).close()
 
@@ -322,7 +322,7 @@ class _Writer(Sink):
         if self._backlog.size or not self._length:
             self._flush()
         if self._length_on_server() != self._length:
-            raise OSError("a file did not arrive whole, or not under its own name")
+            raise OSError("the server stored a file with the wrong length, or under another name")
         self._storage.set_access(self._path, self._access)
 
     def abort(self) -> None:

@@ -22,7 +22,7 @@ def test_an_archive_is_checked_without_a_key_and_shared_with_one(cli, tmp_path, 
     assert (info["recipients"], info["locked"]) == ([bob], True)
     assert f"to {bob}" in cli("info", name).stdout
     for command in (["ls"], ["show"], ["extract", "-o", "x"], ["diff", name]):
-        assert f"encrypted to {bob}. Name one" in cli.error(*command, name)
+        assert f"encrypted to {bob}. Pass the private key" in cli.error(*command, name)
 
     as_eve = "--decrypt-with", "eve.key", "--signed-by", "alice.pub"
     assert f"not encrypted to {eve}" in cli.error("share", name, *as_eve, "--encrypt-to", "eve.pub")

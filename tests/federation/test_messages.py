@@ -150,7 +150,7 @@ def test_a_message_in_another_slot_is_refused(tmp_path, field, old, new):
     job, name, tag, sender, recipient = (asked | {field: moved.get(field, ARBITER)}).values()
 
     for peers, error in ({sender: ALICE_PUB}, SignatureError), (None, archiver.ArchiveError):
-        with pytest.raises(error, match=f"these differ: {field}\\."):
+        with pytest.raises(error, match=f"fields differ: {field}\\."):
             join(tmp_path, recipient, job, peers=peers).get(name, tag, [sender])
 
 
@@ -169,7 +169,7 @@ def test_a_file_that_is_no_message_is_refused_and_an_empty_one_is_not_yet_there(
     file.write_bytes(b"")
     with pytest.raises(TimeoutError):
         join(tmp_path, HOST).get("n", "t", [GUEST], timeout=0)
-    with pytest.raises(FileExistsError, match="no message"):  # A ConflictError would say it is.
+    with pytest.raises(FileExistsError, match="an empty file"):  # A ConflictError would say it is.
         join(tmp_path, GUEST).remote(1, "n", "t", [HOST])
 
 
@@ -200,7 +200,7 @@ def test_a_commit_with_no_answer_says_that_it_may_have_arrived(tmp_path, monkeyp
         raise GaveUpError("the server does not answer.")
 
     monkeypatch.setattr(os, "link", give_up)
-    with pytest.raises(OSError, match=r"may have reached Party\('host', 10000\)"):
+    with pytest.raises(OSError, match=r"may still have reached Party\('host', 10000\)"):
         join(tmp_path, GUEST).remote(5, "n", "t", [HOST])
 
 
@@ -215,7 +215,10 @@ def test_a_message_that_cannot_be_removed_costs_no_value(tmp_path, monkeypatch):
             raise PermissionError(errno.EACCES, "Permission denied")
         unlink(path)
 
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="may be there still"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.warns(UserWarning, match="may not have been removed"),
+    ):
         patch.setattr(os, "unlink", refuse_the_hosts)
         assert arbiter.get("n", "t", [GUEST, HOST]) == [1, 2]
     assert len(messages(tmp_path)) == 1
@@ -354,11 +357,11 @@ def test_a_party_is_known_by_its_texts():
 def test_wrong_arguments_are_explained_before_anything_happens(tmp_path):
     guest = join(tmp_path, GUEST)
     for call, complaint in [
-        (lambda: Party(9999, "guest"), "a role is text"),
-        (lambda: Party("guest", 1.5), "an id is"),
+        (lambda: Party(9999, "guest"), "role must be text"),
+        (lambda: Party("guest", 1.5), "party_id a whole"),
         (lambda: Federation(tmp_path, 42, GUEST), "job_id=42 is not text"),
         (lambda: Federation(tmp_path, "job", "guest"), "is not a party"),
-        (lambda: join(tmp_path, GUEST, peers=[ALICE_PUB]), "must map parties"),
+        (lambda: join(tmp_path, GUEST, peers=[ALICE_PUB]), "must be a dict from parties"),
         (lambda: join(tmp_path, GUEST, peers={"host": ALICE_PUB}), "only parties"),
         (lambda: join(tmp_path, GUEST, peers={HOST: None}), "None for"),
         (lambda: guest.remote(1, "n", 3, [HOST]), "tag=3 is not text"),

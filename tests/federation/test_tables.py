@@ -55,7 +55,7 @@ def test_a_tables_values_need_trust_and_a_running_session(tmp_path, sessions):
     ours.stop()
     with pytest.raises(archiver.ArchiveError, match="stopped"):
         stopped.get("n", "t", [GUEST])
-    with pytest.raises(ValueError, match="is not a Session"):
+    with pytest.raises(ValueError, match="is not a session"):
         join(tmp_path / "x", HOST, session="job-42")
 
     host = join(tmp_path / "x", HOST, session=theirs, trusted=[Reading])

@@ -234,7 +234,7 @@ def test_a_signature_over_weak_digests_does_not_count(tmp_path):
         message = f"archiver content signature 1\n{blake3.blake3(content).hexdigest()}".encode()
         record = {"key": ALICE_PUB.public_bytes_raw().hex(), "signature": ALICE.sign(message).hex()}
         manifest["signatures"] = [{"scheme": "ed25519", **record}]
-    with pytest.raises(SignatureError, match="does not hold"):
+    with pytest.raises(SignatureError, match="is not valid"):
         archiver.load(tmp_path, signed_by=ALICE_PUB)
 
 

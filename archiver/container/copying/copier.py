@@ -53,7 +53,7 @@ def copy_archive(
     if to and base:
         warnings.warn(
             f"{target.url} is copied in full, because a copy that encrypts cannot use a base. "
-            "Encrypt when you dump, with base=, and then copy the result as it is.",
+            "Encrypt when you dump, with a base, and then copy the encrypted archive.",
             stacklevel=3,
         )
     place, is_revised = target.location, manifest is not reader.manifest
@@ -122,7 +122,7 @@ def _open_base(
             return None  # This is the first of the copies that replace each other.
         cause = str(error)
     warnings.warn(
-        f"{target.url} is copied in full, because its base is of no use. {cause}", stacklevel=4
+        f"{target.url} is copied in full, because its base cannot be used. {cause}", stacklevel=4
     )
     return None
 

@@ -1,4 +1,4 @@
-"""Make the manifest of an archive that has the same chunks, and more metadata or another signer.
+"""Make a new manifest for the same chunks, with added metadata or an added signature.
 
 Invariant: a key signs only chunks that were read and verified here.
 """
@@ -63,7 +63,10 @@ def revised(
         return result
     if len(result.signatures) >= signatures.MOST:
         count = len(result.signatures)
-        raise UsageError(f"{reader.url}: it has {count} signatures, and can take no more.")
+        raise UsageError(
+            f"{reader.url}: it has {count} signatures, and can take no more. Dump the object "
+            "again to start with none."
+        )
     record = signatures.record(result.content_bytes, key)
     return dataclasses.replace(result, signatures=[*result.signatures, record])
 

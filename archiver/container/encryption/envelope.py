@@ -1,4 +1,4 @@
-"""Hide an archive's content inside its manifest, and bring it back, as `docs/format.md` specifies.
+"""Encrypt and decrypt the content of a manifest, as `docs/format.md` specifies.
 
 An encrypted archive has two manifests. The outer one is what is stored: it describes the encrypted
 chunks as any manifest describes plain ones, so whatever only checks, copies, signs or removes bytes
@@ -19,6 +19,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from archiver import limits
+from archiver.arguments import argument
 from archiver.checks import malformed, require, require_version
 from archiver.container.encryption.keys import (
     DecryptWith,
@@ -179,7 +180,7 @@ def locked_error(outer: Manifest, url: str, keys: Keys | None = None) -> Decrypt
     names = [printable(name, 80) for name in fingerprints(outer)]
     more = f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else ""
     given = " or ".join(key.fingerprint for key in keys or () if isinstance(key, Identity))
-    remedy = "Name one of their private keys with decrypt_with=, or --decrypt-with in a command."
+    remedy = f"Pass the private key of one of them with {argument('decrypt_with')}."
     if given:
         remedy = f"It is not encrypted to {given}. Ask a recipient to run `archiver share` for you."
     shown = ", ".join(names[:_MOST_SHOWN]) or "nobody"

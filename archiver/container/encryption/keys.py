@@ -1,4 +1,4 @@
-"""The keys of `encrypt_to=` and `decrypt_with=`: Ed25519 keys, and the keys of age.
+"""The keys of `encrypt_to=` and `decrypt_with=`: Ed25519 keys, and age keys.
 
 This is the only module that imports `pyrage`. A key is held as text, so that options with a key in
 them can be sent to another process.
@@ -44,7 +44,7 @@ def _pyrage() -> ModuleType:
 @dataclass(frozen=True)
 class Recipient:
     fingerprint: str
-    """That of an Ed25519 key is as `ssh-keygen -l` prints it. A key of age is its own."""
+    """For an Ed25519 key, as `ssh-keygen -l` prints it. For an age key, the key's text."""
     text: str
 
     def _parsed(self) -> Any:
@@ -109,7 +109,7 @@ def _each(given: Any, argument: str) -> list[Any]:
     several = isinstance(given, Iterable) and not isinstance(given, str | bytes | bytearray)
     keys = list(given) if several else [given]
     if not keys or any(key is None for key in keys):
-        raise UsageError(f"{argument} names no key, or has None among them. Give one or more.")
+        raise UsageError(f"{argument} names no key, or contains None. Give one or more keys.")
     return keys
 
 
@@ -152,4 +152,6 @@ def _identities(given: Any) -> list[Identity]:
             for text in texts
         ]
     except _pyrage().IdentityError:
-        raise UsageError(f"{os.fsdecode(given)}: this key of age is damaged.") from None
+        raise UsageError(
+            f"{os.fsdecode(given)}: the age key in this file is damaged. Restore it from a backup."
+        ) from None

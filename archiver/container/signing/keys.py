@@ -250,7 +250,8 @@ def _read_private(path: Any) -> Any:
             ) from error
         cause = "the passphrase is wrong, or " if passphrase else ""
         raise UsageError(
-            f"{shown}: {cause}the key is damaged or of an unknown kind ({printable(error, 80)})."
+            f"{shown}: {cause}the key is damaged or of an unknown kind ({printable(error, 80)}). "
+            "Check that this is the right file."
         ) from None
 
 

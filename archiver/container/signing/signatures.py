@@ -60,7 +60,7 @@ def _is_ours(each: Any) -> bool:
 
 
 def signers(manifest: Manifest, among: Sequence[PublicKey] | None = None) -> list[PublicKey]:
-    """Return the keys whose signatures hold."""
+    """Return the keys whose signatures are valid."""
     claimed = [claim for claim in claims(manifest) if among is None or claim[0] in among]
     if not claimed or (manifest.outer or manifest).codec.algorithm != STRONG:
         return []
@@ -75,7 +75,7 @@ def check(manifest: Manifest, keys: Sequence[PublicKey], url: str) -> PublicKey:
     claimed = [key for key, _ in claims(manifest)]
     if broken := [key for key in keys if key in claimed]:
         raise SignatureError(
-            f"{url}: the signature of {_some(broken)} does not hold: the archive was changed "
+            f"{url}: the signature of {_some(broken)} is not valid: the archive was changed "
             "after it was signed. Do not load it; ask its sender for another copy."
         )
     if claimed:

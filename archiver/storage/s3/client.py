@@ -1,4 +1,4 @@
-"""Send requests to S3, and say what a refusal means.
+"""Send requests to S3, and turn its error replies into exceptions.
 
 No message repeats the text of boto3's errors about requests, nor chains them: they quote URLs.
 """
@@ -55,7 +55,7 @@ _PERMISSIONS = {
 }
 _REMEDIES = {
     "KeyTooLongError": "Choose a shorter path: with a part's name, a key may have 1,024 bytes",
-    "RequestTimeTooSkewed": "Set this machine's clock right",
+    "RequestTimeTooSkewed": "Correct this machine's clock",
 }
 _PROOFS = {
     "ListObjectsV2": ("Name", "KeyCount", "IsTruncated", "Contents"),
@@ -300,12 +300,12 @@ class Client:
         if code == "404":
             return _BareNotFoundError(
                 f"{self.url}: {self.endpoint} answered {operation} with a 404 that is not S3's. "
-                "Check the endpoint, and any gateway before it."
+                "Check the endpoint, and any gateway in front of it."
             )
         if code == "InvalidObjectState":
             return ColdStorageError(
-                f"{self.url}: a file of it is in an archival storage class, such as Glacier. "
-                "Restore its files from there first."
+                f"{self.url}: one of its files is in an archival storage class, such as Glacier. "
+                "Restore the files from there first."
             )
         text = self._reason(reply.get("Error", {}).get("Message"))
         if code in ("AccessDenied", "403"):

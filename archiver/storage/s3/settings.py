@@ -114,7 +114,9 @@ class Connection:
         session = boto3.Session(profile_name=options.get("profile"))
         self.client = session.client("s3", config=merged, **arguments)
         with suppress(AttributeError):  # botocore has no public way to its connections.
-            pace_pools(self.client._endpoint.http_session._manager)
+            http = self.client._endpoint.http_session
+            pace_pools(http._manager)
+            http._pool_classes_by_scheme = http._manager.pool_classes_by_scheme  # For proxies.
 
 
 def connect(options: Mapping[str, Any], stale: Connection | None = None) -> Connection:

@@ -1,4 +1,4 @@
-"""Write one object: in one request, or in equal pieces that go side by side.
+"""Write one object: in one request, or in equal pieces that are uploaded in parallel.
 
 Invariant: when the reply to the request that completes an object is lost, the request is not
 sent again until we have looked at what the key holds.
