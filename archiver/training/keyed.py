@@ -67,19 +67,35 @@ class KeyedTensor(Movable):
         self._keys, self._widths, self._values = list(keys), list(length_per_key), values
 
     def keys(self) -> list[str]:
-        """Return the names of the features, in order."""
+        """List the features.
+
+        Returns:
+            Their names, in order.
+        """
         return list(self._keys)
 
     def length_per_key(self) -> list[int]:
-        """Return the width of each feature."""
+        """List the widths of the features.
+
+        Returns:
+            The number of columns of each feature, in the order of `keys()`.
+        """
         return list(self._widths)
 
     def values(self) -> torch.Tensor:
-        """Return the matrix, which has the rows of the batch and the columns of all features."""
+        """Get all features at once.
+
+        Returns:
+            A matrix with the rows of the batch and the columns of all features.
+        """
         return self._values
 
     def to_dict(self) -> dict[str, torch.Tensor]:
-        """Return each feature's columns of the matrix, by name."""
+        """Split the matrix into its features.
+
+        Returns:
+            Each feature's columns, by name.
+        """
         return dict(zip(self._keys, self._values.split(self._widths, dim=1)))
 
     def __getitem__(self, key: str) -> torch.Tensor:
@@ -110,26 +126,46 @@ class _Jagged(Movable):
         self._values, self._lengths, self._weights = values, lengths, weights
 
     def values(self) -> torch.Tensor:
-        """Return the values of all rows, one row after another."""
+        """Get the values.
+
+        Returns:
+            A tensor with the values of all rows, one row after another.
+        """
         return self._values
 
     def lengths(self) -> torch.Tensor:
-        """Return the number of values in each row."""
+        """Get the lengths of the rows.
+
+        Returns:
+            A tensor with the number of values in each row.
+        """
         return self._lengths
 
     def offsets(self) -> torch.Tensor:
-        """Return the start of each row in `values()`, followed by the end of the last row."""
+        """Compute where each row starts in `values()`.
+
+        Returns:
+            A tensor with the start of each row, followed by the end of the last row.
+        """
         ends = self._lengths.cumsum(0, dtype=self._lengths.dtype)
         return torch.cat([ends.new_zeros(1), ends])
 
     def weights(self) -> torch.Tensor:
-        """Return a weight for each value. They are all 1 if the features have no weights."""
+        """Get the weights.
+
+        Returns:
+            A weight for each value. They are all 1 if the features have no weights.
+        """
         if self._weights is None:
             return self._values.new_ones(len(self._values), dtype=torch.float32)
         return self._weights
 
     def weights_or_none(self) -> torch.Tensor | None:
-        """Return a weight for each value, or None if the features have no weights."""
+        """Get the weights, if there are any.
+
+        Returns:
+            A weight for each value, or None if the features have no weights.
+        """
         return self._weights
 
     def _changed(self, change: Change) -> tuple[Any, Any, Any]:
@@ -166,19 +202,35 @@ class KeyedJaggedTensor(_Jagged):
         self._keys, self._counts = list(keys), list(length_per_key)
 
     def keys(self) -> list[str]:
-        """Return the names of the features, in order."""
+        """List the features.
+
+        Returns:
+            Their names, in order.
+        """
         return list(self._keys)
 
     def length_per_key(self) -> list[int]:
-        """Return the total number of values of each feature."""
+        """Count the values of each feature.
+
+        Returns:
+            The totals over all rows, in the order of `keys()`.
+        """
         return list(self._counts)
 
     def stride(self) -> int:
-        """Return the number of rows in the batch."""
+        """Count the rows.
+
+        Returns:
+            The number of rows in the batch.
+        """
         return len(self._lengths) // max(len(self._keys), 1)
 
     def to_dict(self) -> dict[str, JaggedTensor]:
-        """Return each feature as a `JaggedTensor`, by name."""
+        """Split this into its features.
+
+        Returns:
+            Each feature as a `JaggedTensor`, by name.
+        """
         parts = [
             self._values.split(self._counts),
             self._lengths.split([self.stride()] * len(self._keys)),

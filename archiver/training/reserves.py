@@ -17,7 +17,11 @@ class Reserves:
         self._columns = columns
 
     def get(self) -> pa.RecordBatch | None:
-        """Return the reserved columns as a `pyarrow.RecordBatch`, or None if there are none."""
+        """Get the reserved columns.
+
+        Returns:
+            A `pyarrow.RecordBatch`, or None if there are no such columns.
+        """
         return self._columns
 
     def __repr__(self) -> str:

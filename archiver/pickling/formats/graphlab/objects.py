@@ -26,26 +26,35 @@ if TYPE_CHECKING:
 @public("archiver.foreign.graphlab")
 @dataclass(frozen=True)
 class Image:
-    """One value of an image column."""
+    """One value of an image column.
+
+    Attributes:
+        width: The width in pixels.
+        height: The height in pixels.
+        channels: The number of channels, such as 3 for RGB.
+        format: One of "jpeg", "png", "raw" and "undefined".
+        data: A whole JPEG or PNG file. If raw, a byte for each channel of each pixel, row by row.
+    """
 
     width: int
     height: int
     channels: int
     format: str
-    """One of "jpeg", "png", "raw" and "undefined"."""
     data: bytes = field(repr=False)
-    """A whole JPEG or PNG file. If raw, a byte for each channel of each pixel, row by row."""
 
 
 @public("archiver.foreign.graphlab")
 @dataclass(eq=False, repr=False)
 class Graph:
-    """An SGraph: a directed graph that may have loops and parallel edges."""
+    """An SGraph: a directed graph that may have loops and parallel edges.
+
+    Attributes:
+        vertices: A DataFrame with the column `__id`, and the attributes.
+        edges: A DataFrame with the columns `__src_id` and `__dst_id`, and the attributes.
+    """
 
     vertices: pandas.DataFrame
-    """The column `__id`, and the attributes."""
     edges: pandas.DataFrame
-    """The columns `__src_id` and `__dst_id`, and the attributes."""
 
     def to_networkx(self) -> Any:
         """Convert the graph to networkx. An attribute whose value is missing is left out.
@@ -88,12 +97,15 @@ def _rows(frame: pandas.DataFrame) -> list[dict[Any, Any]]:
 @public("archiver.foreign.graphlab")
 @dataclass(repr=False)
 class SavedModel:
-    """A toolkit model, kept as its files. Only the old library can run it."""
+    """A toolkit model, kept as its files. Only the old library can run it.
+
+    Attributes:
+        name: The toolkit's name for its class, or "" if the files do not say.
+        files: The bytes of each file, by its path in the model's folder, with `/` between names.
+    """
 
     name: str
-    """The toolkit's name for its class, or "" if the files do not say."""
     files: dict[str, bytes]
-    """The bytes of each file, by its path in the model's folder, with `/` between the names."""
 
     def save(self, path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> None:
         """Write the model's files to a folder that `turicreate.load_model` can open.
