@@ -114,6 +114,11 @@ nav:
           - api/errors.md
       - Commands:
           - cli.md
+          - inspecting.md
+          - managing.md
+          - importing.md
+          - exporting.md
+          - cli-json.md
       - errors.md
       - limits.md
       - format.md

@@ -135,11 +135,12 @@ def facts(report: Report) -> list[Line]:
         add("created", str(report["created"]))
         add("writer", ", ".join(f"{name} {version}" for name, version in report["writer"].items()))
         packed = f", with {', '.join(report['compression'])}" if report["compression"] else ""
-        sizes = format_size(report["nbytes"]), format_size(report["stored_nbytes"])
-        inside = (
-            "" if "locked" in report else f"{sizes[0]} in {counted(report['stores'], 'store')}; "
-        )
-        add("size", f"{inside}{sizes[1]} stored{packed}")
+        size = f"{format_size(report['stored_nbytes'])} stored{packed}"
+        if "locked" not in report:
+            size = (
+                f"{format_size(report['nbytes'])} in {counted(report['stores'], 'store')}; {size}"
+            )
+        add("size", size)
         add("digests", report["digests"])
         signers = [each["fingerprint"] + _VALIDITY[each["valid"]] for each in report["signers"]]
         add("signers", *signers or ["none"])

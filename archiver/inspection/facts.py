@@ -27,7 +27,9 @@ _VERSION = re.compile(r"[0-9][A-Za-z0-9.!]*")
 def facts_of(contents: Contents) -> dict[str, Any]:
     """The names come from the stream itself: the manifest's list could be wrong or forged."""
     if contents.is_locked:
-        return {"path": contents.url, **_of_archive(contents), "locked": True}
+        hidden = ("metadata", "stores", "nbytes")
+        known = {key: each for key, each in _of_archive(contents).items() if key not in hidden}
+        return {"path": contents.url, **known, "locked": True}
     names: set[str] = set()
     code: dict[int, dict[str, Any]] = {}
     roots = []

@@ -134,30 +134,44 @@ def _photos():
     return {}
 
 
-folders = _photos
+folders = cli = _photos
 
 
-def cli():
-    _photos()
+def _step():
     state = _state()
     state["losses"] = [round(4 / (1 + step / 50), 3) for step in range(100)]
     state["step"] = state.pop("step")
     archiver.dump(state, "step-100")
+    return {"state": state}
 
+
+exporting = cli_json = _step
+
+
+def inspecting():
+    state = _step()["state"]
     shutil.copytree("step-100", "flipped")
     part = max(Path("flipped").rglob("*.bin"), key=os.path.getsize)
     part.write_bytes(b"?" + part.read_bytes()[1:])
-
-    then = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(days=5, hours=1)
-    (dead := Path(f"step-100/w-{then:%Y%m%dT%H%M%SZ}-{'0' * 20}")).mkdir()
-    (dead / "0.bin").write_bytes(bytes(5_000_000))
 
     state["model"]["norm.weight"][:3] += 0.125
     script = {"__name__": "__main__", "WARMUP": 100, "math": math}
     schedule = eval("lambda step: min(step / WARMUP, math.sqrt(WARMUP / step))", script)
     state.update(step=200, schedule=schedule)
     archiver.dump(state, "step-200.zip", metadata={"run": "baseline"}, compression="zstd")
+    return {}
 
+
+def managing():
+    _photos()
+    _step()
+    then = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(days=5, hours=1)
+    (dead := Path(f"step-100/w-{then:%Y%m%dT%H%M%SZ}-{'0' * 20}")).mkdir()
+    (dead / "0.bin").write_bytes(bytes(5_000_000))
+    return {}
+
+
+def importing():
     pq.write_to_dataset(pa.table({"id": [1, 2], "year": [2023, 2024]}), "orders", ["year"])
     Path("README.md").write_text("# Orders\n")
 

@@ -88,7 +88,7 @@ def run_page(page, steps, folder, report):
     failures = ""
     try:
         if page.parent.name != "guides":  # A reader must be able to paste a guide.
-            vars(main).update(getattr(scenes, page.stem.lower(), dict)())
+            vars(main).update(getattr(scenes, page.stem.lower().replace("-", "_"), dict)())
         for line, kind, source, output in steps:
             if kind == "python" and (name := re.match(r"# (\w+\.py)\n", source)):
                 (folder / name[1]).write_text(source, "utf-8")
