@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, Any
 
+from archiver.container.files import old_format
 from archiver.container.files.atomic_file import AtomicFile
 from archiver.container.files.directory import read_manifest
 from archiver.container.files.opening import NewPath
@@ -50,9 +51,18 @@ def unused(path: str, storage_options: StorageOptions = None) -> NewPath:
     location = locate(path, storage_options)
     with storage_errors(location.url, "look at the target"):
         kind = None if is_device(location) else location.storage.kind(location.path)
-        if kind == "file" or (kind == "folder" and read_manifest(location)):
+        if kind == "file" or (kind == "folder" and _holds_archive(location)):
             raise exists_error(location.url)
     return NewPath(path)
+
+
+def _holds_archive(folder: Location) -> bool:
+    """Whether a dump would replace an archive of ours, or one of GraphLab's `GLPickler`."""
+    if read_manifest(folder):
+        return True
+    return old_format.has_version(folder) and bool(
+        folder.storage.kind(folder.child(old_format.STREAM))
+    )
 
 
 def exists_error(url: str) -> PathInUseError:

@@ -202,7 +202,8 @@ class Column:
         except UntrustedError as error:
             raise UntrustedError(
                 f"{self.folder.url}: the chunk {key} is a pickle that could run code: it names "
-                f"{printable(', '.join(error.names))}. Leave the column out with columns=.",
+                f"{printable(', '.join(error.names))}. To leave the column out, read the store "
+                "with archiver.xds.xds_from_zarr and columns=.",
                 error.names,
             ) from None
         except ArchiveError as error:

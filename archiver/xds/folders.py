@@ -185,7 +185,7 @@ def _check_codec(codec: Any, url: str) -> None:
 def unfinished(folder: Folder, cause: str, remedy: str = "") -> CorruptArchiveError:
     return CorruptArchiveError(
         f"{folder.url}: a write of this column did not finish: {cause}. Write the "
-        f"column again, or leave it out with columns=.{remedy}"
+        f"column again, or leave it out with the columns= of xds_from_zarr.{remedy}"
     )
 
 

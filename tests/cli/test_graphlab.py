@@ -1,6 +1,7 @@
 """The commands on GraphLab's files. pandas cannot be imported."""
 
 import os
+import shutil
 from pathlib import Path
 from random import Random
 
@@ -83,3 +84,14 @@ def test_frame_larger_than_the_budget_is_streamed(cli):
         (last,) = archive.scan(rows=slice(count * rows - 1, None)).read_all().to_pylist()
     assert (last["n"], last["image"], last["text"]) == (7, vars(image), columns["text"][1][-1])
     os.remove("old/m_0.0000")
+
+
+def test_an_old_archive_is_replaced_only_with_force(cli):
+    shutil.copytree(FOLDER / "sf21_several_dumps", "old")
+
+    assert "Pass --force" in cli.error("import", "old", "old")
+    cli("import", "old", "old", "--force")
+
+    with archiver.Unpickler("old") as unpickler:
+        assert tagged(list(unpickler)) == expected("sf21_several_dumps")
+    assert not os.path.exists("old/pickle_archive")

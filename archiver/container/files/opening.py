@@ -58,7 +58,7 @@ class OtherFolder(NamedTuple):
 
 def check_format(format: Format | None) -> None:
     if format not in (None, "directory", "zip"):
-        raise UsageError(f"format={format!r} is unknown. Use 'directory' or 'zip'.")
+        raise UsageError(f"{argument('format', format)} is unknown. Use 'directory' or 'zip'.")
 
 
 class NewPath(str):

@@ -94,7 +94,8 @@ def _arrays(obj: Any, store: FolderStore, path: str, where: str) -> Iterator[tup
         for name, member in obj.items():
             layout.check_name(name, "member", where)
             inner = f"{path}/{name}".lstrip("/")
-            yield from _arrays(member, store, inner, f"{where}[{shown(name)}]")
+            place = f"{where.removesuffix('the object')}[{shown(name)}]"
+            yield from _arrays(member, store, inner, place)
         return
     obj = obj.data if isinstance(obj, xr.Variable) else obj
     if not isinstance(obj, np.ndarray | da.Array) or np.ma.isMaskedArray(
