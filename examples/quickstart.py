@@ -1,4 +1,4 @@
-"""Save a mixed object, look inside, load a part, and see what damage and code meet with."""
+"""Save a mixed object, look inside, load a part, and see how damage and code are refused."""
 
 import datetime
 import tempfile

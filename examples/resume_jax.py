@@ -4,7 +4,7 @@
     python examples/resume_jax.py s3://bucket/demo   # or under any path or URL
 
 It trains a small transformer on the text of Python's manual, sharded over four CPU devices, and
-needs flax and optax. `train` is the part to copy. The rest plays the scheduler that kills it.
+needs flax and optax. `train` is the part to copy. The rest simulates a scheduler that kills it.
 """
 
 from __future__ import annotations

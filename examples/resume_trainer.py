@@ -4,7 +4,7 @@
     python examples/resume_trainer.py s3://bucket/demo   # or under any path or URL
 
 It trains a small GPT-2 on the text of Python's manual, and needs transformers and accelerate.
-`train` is the part to copy. The rest plays the scheduler, which kills the job and starts it again
+`train` is the part to copy. The rest acts as a scheduler, which kills the job and starts it again
 with an empty disk, as on a new machine.
 """
 

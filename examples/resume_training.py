@@ -3,7 +3,7 @@
     python examples/resume_training.py                    # in a temporary folder
     python examples/resume_training.py s3://bucket/demo   # or under any path or URL
 
-`train` is the part to copy. The rest plays the scheduler that kills it.
+`train` is the part to copy. The rest simulates a scheduler that kills it.
 """
 
 from __future__ import annotations

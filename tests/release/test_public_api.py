@@ -88,5 +88,5 @@ def test_a_dump_names_no_private_module(tmp_path):
     assert archive.untrusted() == ["archiver.checkpoints.Latest", "archiver.federation.Party"]
 
     for working in (archiver.Checkpoints(tmp_path / "steps"), archive, archive.outline()):
-        with pytest.raises(archiver.UnpicklableError, match=r"at \['run'\].*part of archiver"):
+        with pytest.raises(archiver.UnpicklableError, match=r"at \['run'\].*internal object"):
             archiver.dumps({"run": working})
