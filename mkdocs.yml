@@ -128,6 +128,7 @@ nav:
       - security.md
       - Performance:
           - performance.md
+          - performance/tensors.md
           - performance/arrays.md
           - performance/checkpoints.md
           - performance/cli.md

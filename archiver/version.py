@@ -1,3 +1,3 @@
 """The library's version. The format has its own, in `container.manifest`."""
 
-VERSION = "1.0.0"
+VERSION = "1.1.0"

@@ -191,7 +191,7 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    harness.main(PARTS, "performance.md")
+    harness.main(PARTS, "performance/tensors.md")
     if "--write" in sys.argv:
         from benchmarks import plot
 

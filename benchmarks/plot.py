@@ -1,4 +1,4 @@
-"""Draw the times in docs/performance.md that have a target, as docs/performance.png."""
+"""Draw the times in docs/performance/tensors.md that have a target, as tensors.png beside it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _ROW = re.compile(rf"\| (.+?) \| (.+?) \| {_TIME} \| (.+?): {_TIME} \| (\S+)× \
 
 
 def draw() -> None:
-    rows = _ROW.findall((DOCS / "performance.md").read_text().replace("`", ""))[::-1]
+    rows = _ROW.findall((DOCS / "performance/tensors.md").read_text().replace("`", ""))[::-1]
     labels = [f"{work}: {what}  vs  {peer}" for work, what, peer, _, _ in rows]
     ratios, targets = ([float(row[column]) for row in rows] for column in (3, 4))
     colours = ["#2a7ab0" if ratio <= most else "#d0702c" for ratio, most in zip(ratios, targets)]
@@ -30,7 +30,7 @@ def draw() -> None:
     axes.margins(y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper right", frameon=False)
-    figure.savefig(DOCS / "performance.png", dpi=90)
+    figure.savefig(DOCS / "performance/tensors.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -138,3 +138,13 @@ def test_links_lead_somewhere(page):
 def test_every_example_has_a_test():
     tests = "".join(file.read_text("utf-8") for file in ROOT.glob("tests/**/test_*.py"))
     assert [file.name for file in ROOT.glob("examples/*.py") if file.name not in tests] == []
+
+
+def test_the_readme_quotes_only_ratios_that_were_measured():
+    def ratios(*pages):
+        text = "".join(page.read_text("utf-8") for page in pages)
+        return set(re.findall(r"\| (\d+\.\d+) ?× \|", text.replace("|", "||")))
+
+    quoted = ratios(ROOT / "README.md")
+    measured = ratios(ROOT / "docs/performance.md", *ROOT.glob("docs/performance/*.md"))
+    assert quoted and quoted - measured == set()
