@@ -161,6 +161,10 @@ class Turns:
     def __init__(self) -> None:
         self._queue: list[Turn] = []
 
+    def __reduce__(self) -> tuple[type[Turns], tuple[()]]:
+        """A copy starts with an empty queue. The original finishes and reports its own saves."""
+        return Turns, ()
+
     def take(self, work: Callable[[Turn], _T]) -> _T:
         """Call `work` when the earlier turns are over, or cannot go on before it returns."""
         turn = Turn()

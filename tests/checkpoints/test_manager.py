@@ -1,7 +1,9 @@
 import argparse
+import copy
 import gc
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -415,3 +417,16 @@ def test_restore_goes_back_past_a_damaged_dask_array(root):
     with pytest.warns(UserWarning, match="step 2 is damaged"):
         step, state = checkpoints.restore()
     assert (step, state.sum().compute()) == (1, 1000)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda obj: pickle.loads(pickle.dumps(obj))])
+def test_a_copy_made_after_a_background_save_works_and_holds_no_state(duplicate, tmp_path):
+    with archiver.Checkpoints(tmp_path, keep=Latest(1)) as original:
+        original.save(1, np.ones(1 << 20), background=True)
+        original.wait()
+        assert len(pickle.dumps(original)) < 10_000
+
+        with duplicate(original) as other:
+            other.save(2, "later", background=True)
+
+        assert original.steps() == [2] and original.restore() == (2, "later")

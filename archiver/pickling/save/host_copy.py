@@ -22,6 +22,10 @@ class HostCopy:
     def __init__(self) -> None:
         self._memory: Any = None
 
+    def __reduce__(self) -> tuple[type[HostCopy], tuple[()]]:
+        """A copy starts with no buffer. The bytes in this one belong to an earlier save."""
+        return HostCopy, ()
+
     def release(self) -> None:
         self._memory = None
 
