@@ -80,6 +80,7 @@ nav:
           - s3.md
           - other-storage.md
           - storage-failures.md
+      - placeholders.md
       - profiles.md
       - lazy.md
       - arrays.md

@@ -90,6 +90,9 @@ def security():
     return {"archiver": archiver, "mypackage": package, "path": "received"}
 
 
+placeholders = security
+
+
 def profiles():
     import joblib
     from omegaconf import OmegaConf
