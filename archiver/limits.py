@@ -1,4 +1,4 @@
-"""The limits in `docs/limits.md`. Writers check them as readers do, so every dump can load."""
+"""The limits that `docs/limits.md` lists, each with the cause and the remedy for its error."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ _SPLIT = "Save small arrays stacked into larger ones, or in several archives."
 MANIFEST_BYTES = Limit(1 << 30, "the manifest is larger than {} bytes", _SPLIT)
 STORES = Limit(4_000_000, "there are more than {} stores", _SPLIT)
 RECIPIENTS = Limit(1_000, "there are more than {} recipients", "Let a group share one key.")
-METADATA_DEPTH = Limit(100, "it holds itself, or is more than {} levels deep", "Save it flatter.")
+METADATA_DEPTH = Limit(100, "it holds itself, or is more than {} levels deep", "Nest it less.")
 TUPLE_DEPTH = Limit(10_000, "tuples are nested more than {} deep", "Save them as lists.")
 DEPTH = Limit(
     20_000,
-    "tuples, deques, dtypes or the like are made of one another more than {} levels deep",
+    "tuples, deques, dtypes or similar values are nested more than {} levels deep",
     "If you trust the writer, pass trusted=True.",
 )
 OBJECTS = Limit(
@@ -43,13 +43,18 @@ OBJECTS = Limit(
 )
 HASHED_ITEMS = Limit(
     1 << 27,
-    "its keys repeat their parts, and hashing them would take more than {} steps",
+    "its keys repeat their parts, and hashing or comparing them would take more than {} steps",
+    "If you trust the writer, pass trusted=True.",
+)
+DTYPE_FIELDS = Limit(
+    1 << 20,
+    "a dtype has more than {} fields, counting those inside its fields",
     "If you trust the writer, pass trusted=True.",
 )
 WALK_STEPS = Limit(
     1_000_000,
-    "its values share their parts so often that this would take more than {} steps",
-    "Name the key of a smaller part.",
+    "its values repeat or share their parts so often that this would take more than {} steps",
+    "Name the key of a smaller part, or set $ARCHIVER_MAX_OBJECTS to a higher number of steps.",
 )
 REPEATED_ITEMS = Limit(
     200_000,
@@ -59,18 +64,23 @@ REPEATED_ITEMS = Limit(
 TOTAL_BYTES = Limit(
     1 << 30,
     "that is more than {} bytes beyond 16 times the stored data",
-    "Name a smaller part, or load it in Python, where views stay views.",
+    "Name a smaller part, or load it in Python, which does not copy views.",
 )
 UNSTORED_CELLS = Limit(
     1 << 26,
-    "the table has more than {} cells beyond those that it has bytes for",
+    "the table has more than {} cells that take no bytes, such as nulls or runs",
     "Read some of its rows with scan().",
+)
+REPEATED_TEXT = Limit(
+    1 << 28,
+    "its rows repeat long values, for more than {} bytes beyond 16 KiB in each cell",
+    "Export it as .parquet or .feather, or load it in Python, where the values stay shared.",
 )
 FOLDER_DEPTH = Limit(200, "folders are nested more than {} deep", "Save a flatter folder.")
 UNUSED_SLOTS = Limit(
     1 << 26,
     "the arrays of Python objects span more than {} items that are not saved",
-    "Save copies of the arrays, not views that lie far apart.",
+    "Save copies of the arrays, not views of distant parts of one array.",
 )
 MODULE_NAMES = Limit(
     1_000,
@@ -98,7 +108,11 @@ def memory_errors(url: str) -> Iterator[None]:
     except MemoryError as error:
         if isinstance(error, ArchiveError):
             raise
-        raise OutOfMemoryError(
-            f"{url}: there is not enough memory for what this holds, or claims to hold. Look at "
-            "its outline, and select only the parts that you need."
-        ) from error
+        raise out_of_memory(url) from error
+
+
+def out_of_memory(url: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"{url}: there is not enough memory for what this file holds, or claims to hold. Look at "
+        "its outline, and select only the parts that you need."
+    )

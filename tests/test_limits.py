@@ -65,23 +65,23 @@ STREAMS = {
     "tuple through the memo": (repeated(b"N", b"h\0N\x86", DEPTH + 1), "tuples are nested"),
     "tuple of a list": (
         repeated(b"N", b"cbuiltins\ntuple\n]h\0a\x85R", limits.DEPTH.most + 1),
-        "made of one another",
+        "values are nested",
     ),
-    "slice": (repeated(b"N", b"cbuiltins\nslice\nh\0\x85R", 3 * DEPTH), "made of one another"),
+    "slice": (repeated(b"N", b"cbuiltins\nslice\nh\0\x85R", 3 * DEPTH), "values are nested"),
     "dtype": (
         repeated(
             b"Vu1\n",
             SUBARRAY,
             VALUES + 1,
         ),
-        "made of one another",
+        "values are nested",
     ),
-    "deque": (repeated(b"N", b"ccollections\ndeque\n)Rh\0a", VALUES + 2), "made of one another"),
+    "deque": (repeated(b"N", b"ccollections\ndeque\n)Rh\0a", VALUES + 2), "values are nested"),
     "defaultdict": (
         repeated(b"N", b"ccollections\ndefaultdict\n)RNh\0s", VALUES + 2),
-        "made of one another",
+        "values are nested",
     ),
-    "array of objects": (repeated(b"N", HOLDING_ARRAY, VALUES + 2), "made of one another"),
+    "array of objects": (repeated(b"N", HOLDING_ARRAY, VALUES + 2), "values are nested"),
     "long bytes": (b"\x8e" + struct.pack("<Q", 1 << 40) + b".", "cut short"),
 }
 

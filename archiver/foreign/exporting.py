@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from archiver.arguments import argument, whole_number
@@ -83,7 +84,8 @@ def write(
         if suffix in _TABLE_SUFFIXES:
             from archiver.foreign import table_export
 
-            table_export.write(root, output, suffix, raw, meter)
+            check_disk = partial(_check_disk, path, storage_options)
+            table_export.write(root, output, suffix, raw, meter, check_disk)
             return
         if suffix in _TORCH_SUFFIXES:
             saved = TorchFile(root)
@@ -111,9 +113,13 @@ def _checked_size(
     total.check(f"{root.where}: the export would write")
     for array in arrays:
         check_span(array, root.where)
-    if total.nbytes > _UNCHECKED_BYTES and not is_file_object(path):
-        check_room(locate(path, storage_options), total.nbytes)
+    _check_disk(path, storage_options, total.nbytes)
     return total.nbytes
+
+
+def _check_disk(path: Any, storage_options: StorageOptions, size: int) -> None:
+    if size > _UNCHECKED_BYTES and not is_file_object(path):
+        check_room(locate(path, storage_options), size)
 
 
 def _suffix(path: Any, url: str, format: str | None, *, is_sharded: bool) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,23 +15,33 @@ from archiver.foreign import arrow_files
 from archiver.foreign.output import Output
 from archiver.foreign.text import csv_export
 from archiver.inspection import tables
+from archiver.inspection.sizes import can_repeat
 from archiver.pickling.parse.graph import Call
 from archiver.runtime.progress import Meter
 from archiver.tree.frames import needs_pandas, pandas_of, table_of
 from archiver.tree.node import Node
-from archiver.tree.scanning import spelled
+from archiver.tree.scanning import scan_node, spelled
 
 _PANDAS = (f"{kinds.PREFIX}pandas_frame", f"{kinds.PREFIX}pandas_series")
 
 
-def write(root: Node, output: Output, suffix: str, raw: bool, meter: Meter) -> None:
+def write(
+    root: Node,
+    output: Output,
+    suffix: str,
+    raw: bool,
+    meter: Meter,
+    check_disk: Callable[[int], None],
+) -> None:
+    as_text = suffix in (".csv", ".tsv")
+
     def metered() -> Iterator[pa.RecordBatch]:
         for batch in tables.checked(table, root.where) if root.contents.manifest else table:
-            yield batch
+            yield from tables.in_slices(batch) if as_text else [batch]
             meter.advance(batch.nbytes)
 
     try:
-        if (table := _table(root, as_text=suffix in (".csv", ".tsv"))) is None:
+        if (table := _table(root, as_text=as_text)) is None:
             raise UsageError(
                 f"{root.where} is a {printable(root.type)}, and {suffix} holds one table. Export "
                 "an entry that is a table; arrays go to .safetensors, .pt, .npz or .npy."
@@ -42,6 +52,12 @@ def write(root: Node, output: Output, suffix: str, raw: bool, meter: Meter) -> N
                 "their class is not trusted. Load the Table, and map them to numbers, text, or "
                 "lists and dicts of those."
             )
+        if as_text and needs_pandas(root):  # It is in memory already.
+            whole = table.read_all()
+            check_disk(tables.text_size(whole.to_reader(), root.where))
+            table = whole.to_reader()
+        elif as_text and root.contents.manifest:
+            check_disk(_least_text_size(root, table.schema))
         meter.expect(root.nbytes)
         batches = pa.RecordBatchReader.from_batches(table.schema, metered())
         with output as file:
@@ -58,6 +74,15 @@ def write(root: Node, output: Output, suffix: str, raw: bool, meter: Meter) -> N
             f"{root.where} cannot be written as {suffix}: {printable(error, 300)}. Convert that "
             "column, or try another format."
         ) from error
+
+
+def _least_text_size(root: Node, schema: pa.Schema) -> int:
+    """Return the least size of a saved table as CSV. Only columns that can repeat are read."""
+    names = {field.name: None for field in schema if can_repeat(field.type)}
+    rows = scan_node(root, names, None) if names else None
+    size = 0 if rows is None else tables.text_size(rows, root.where)
+    count = root.shape[0] if root.shape and type(root.shape[0]) is int else 0
+    return size + count * sum(name not in names for name in schema.names)
 
 
 def _table(node: Node, *, as_text: bool) -> Any:

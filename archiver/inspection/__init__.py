@@ -1,1 +1,1 @@
-"""Answers about an archive that need no trust and none of its libraries, as plain data."""
+"""The reports of `ls`, `info`, `show`, `verify` and `diff`, as plain data. They need no trust."""

@@ -11,13 +11,13 @@ from archiver.checks import malformed
 from archiver.container.format.records import CHUNK_BYTES
 from archiver.inspection import tables, tree
 from archiver.inspection.finding import folder_at
+from archiver.inspection.likeness import plainly_same, same_atom, text_steps
 from archiver.pickling.load.contents import Contents
 from archiver.pickling.parse.graph import (
     ATOMS,
     Call,
     Supplied,
     Symbol,
-    is_flat,
     persistent_id,
     references,
 )
@@ -43,6 +43,7 @@ _RANDOM_ARGUMENTS = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
 """Where cloudpickle puts an id that is new in each process."""
 _KEY_DEPTH = 6
 _SHORT = 8
+_ABSENT: Any = object()
 
 
 def differences(old: Contents, new: Contents, progress: Progress = False) -> list[Change]:
@@ -82,6 +83,7 @@ class _Comparison:
         self._total = Total()
         self._met: set[tuple[int, int]] = set()
         """Pairs of nodes whose differences, if they have any, are dealt with."""
+        self._same_classes: set[tuple[int, int]] = set()
 
     def add(self, old: Node | None, new: Node | None) -> None:
         old, new = (each and each.walked(self._work) for each in (old, new))
@@ -93,12 +95,16 @@ class _Comparison:
                 pending.append(self._compare(*pair))
 
     def _compare(self, old: Node | None, new: Node | None) -> Iterator[Any]:
+        if old and new and type(old.raw) is type(new.raw) in (list, tuple):
+            if self._meet(old.raw, new.raw):
+                yield from self._paired_items(old, new)
+            return
+        if old and new and (type(old.raw) in ATOMS or type(new.raw) in ATOMS):
+            if not same_atom(old.raw, new.raw):
+                self.changes.append(_change(old, new))
+            return
         if old is None or new is None or old.type != new.type:
             self.changes.append(_change(old, new))
-            return
-        if type(old.raw) in ATOMS or type(new.raw) in ATOMS:
-            if not self._same(old, new):
-                self.changes.append(_change(old, new))
             return
         if not self._meet(old.raw, new.raw):
             return
@@ -113,9 +119,37 @@ class _Comparison:
                 self.changes.append(_change(old, new, requires_grad=requires_grad(new)))
             elif not (old.contents.manifest and new.contents.manifest) and _has_data(old, new):
                 return  # Each format has its own way to spell the rest.
-        yield from _paired(old, new, self._work)
+        yield from self._paired_members(old, new)
         if len(self.changes) == count and not self._same(old, new):
             self.changes.append(_change(old, new))
+
+    def _paired_items(self, old: Node, new: Node) -> Iterator[tuple[Node | None, Node | None]]:
+        for index, (a, b) in enumerate(zip_longest(old.raw, new.raw, fillvalue=_ABSENT)):
+            if a is _ABSENT:
+                yield None, new.child(Member(index, b))
+            elif b is _ABSENT:
+                yield old.child(Member(index, a)), None
+            elif not self._is_settled(a, b):
+                yield old.child(Member(index, a)), new.child(Member(index, b))
+
+    def _paired_members(self, old: Node, new: Node) -> Iterator[tuple[Node | None, Node | None]]:
+        before, after = _by_key(old.members(), self._work), _by_key(new.members(), self._work)
+        for key, member in before.items():
+            if (other := after.get(key)) is None:
+                yield old.child(member), None
+            elif not self._is_settled(member.raw, other.raw):
+                yield old.child(member), new.child(other)
+        yield from ((None, new.child(each)) for key, each in after.items() if key not in before)
+
+    def _is_settled(self, a: Any, b: Any) -> bool:
+        """Whether a pair needs no closer look, because it was met before or is plainly the same."""
+        if type(a) not in ATOMS and (id(a), id(b)) in self._met:
+            self._work.skim(3)
+            return True
+        is_same = plainly_same(a, b, self._work, self._same_classes)
+        if is_same and type(a) not in ATOMS and _length(a) > _SHORT:
+            self._meet(a, b)
+        return is_same
 
     def _meet(self, a: Any, b: Any) -> bool:
         """Return whether a pair is new."""
@@ -162,28 +196,42 @@ class _Comparison:
         for (key, a), (other_key, b) in zip(old, new):
             if key != other_key:
                 return {"columns": ["key"]}
-            if details is None and not _plainly_same(a.raw, b.raw):
-                comparison = _Comparison(self._meter, Work(a.contents, b.contents))
-                comparison.add(a, b)
-                details = {"columns": ["value"]} if comparison.changes else None
+            if details is None and not self._same_row(a, b):
+                details = {"columns": ["value"]}
         return details
+
+    def _same_row(self, old: Node, new: Node) -> bool:
+        """Each value has a count of its own, since the rows are not part of the stream."""
+        if type(old.raw) in ATOMS and same_atom(old.raw, new.raw):
+            return True
+        work = Work(old.contents, new.contents)
+        if plainly_same(old.raw, new.raw, work):
+            return True
+        comparison = _Comparison(self._meter, work)
+        comparison.add(old, new)
+        return not comparison.changes
 
     def _same(self, old: Node, new: Node) -> bool:
         """Whether two values are made in the same way, apart from pairs that have been met."""
         pending = [(old.raw, new.raw)]
         seen: set[tuple[int, int]] = set()
+        classes = []
         while pending:
             a, b = pending.pop()
             self._work.spend(1 + _length(a))
             if type(a) is not type(b):
                 return False
             if type(a) in ATOMS:
-                if not _same_atom(a, b):
+                if not same_atom(a, b):
                     return False
                 continue
             is_root = a is old.raw and not seen
             if (pair := (id(a), id(b))) in seen or (pair in self._met and not is_root):
                 continue
+            if type(a) is Symbol:
+                if pair in self._same_classes:
+                    continue
+                classes += [pair] * (a.definition is not None)
             seen.add(pair)
             if _is_opaque(old.at(a)) or _is_opaque(new.at(b)):
                 both = old.at(a), new.at(b)
@@ -199,6 +247,7 @@ class _Comparison:
             if len(parts[0]) != len(parts[1]):
                 return False
             pending += zip(*parts)
+        self._same_classes.update(classes)
         return True
 
     def _same_bulk(self, old: Node, new: Node, a: Any, b: Any) -> bool:
@@ -274,38 +323,7 @@ def _same_blocks(old: Node, new: Node) -> bool:
 
 def _length(node: Any) -> int:
     """Return the steps that a quick look at a node takes, beyond the first."""
-    if type(node) in (str, bytes, bytearray):
-        return len(node) >> 10
-    return len(node) if type(node) in (list, tuple, dict) else 0
-
-
-def _paired(old: Node, new: Node, work: Work) -> Iterator[tuple[Node | None, Node | None]]:
-    before, after = _by_key(old.members(), work), _by_key(new.members(), work)
-    same: set[tuple[int, int]] = set()
-    for key, member in before.items():
-        other = after.get(key)
-        if other is None:
-            yield old.child(member), None
-        elif (pair := (id(member.raw), id(other.raw))) not in same:
-            work.spend(_length(member.raw) // 2)
-            if not _plainly_same(member.raw, other.raw):
-                yield old.child(member), new.child(other)
-            elif _length(member.raw) > _SHORT:
-                same.add(pair)
-    yield from ((None, new.child(member)) for key, member in after.items() if key not in before)
-
-
-def _plainly_same(a: Any, b: Any) -> bool:
-    """A quick test for atoms, and for lists and dicts of them. False leaves the question open."""
-    if type(a) is dict and type(b) is dict:
-        a, b = [*a, *a.values()], [*b, *b.values()]
-    if type(a) in (list, tuple) and type(a) is type(b):
-        return len(a) == len(b) and is_flat(a) and all(map(_same_atom, a, b))
-    return type(a) in ATOMS and _same_atom(a, b)
-
-
-def _same_atom(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and (repr(a) == repr(b) if type(a) is float else a == b)
+    return len(node) if type(node) in (list, tuple, dict) else text_steps(node)
 
 
 def _by_key(members: list[Member], work: Work) -> dict[Hashable, Member]:

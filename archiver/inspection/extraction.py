@@ -42,7 +42,7 @@ def files_of(found: Node | Inside, last_key: str | None) -> tuple[Files, bool]:
             return folder.files, False
         raise _no_files(found)
     if (entry := found.files.resolve(found.entry)) is None:
-        raise SelectionError(f"{found.where} is a link to nothing. Name a file or a folder.")
+        raise SelectionError(f"{found.where} is a broken link. Name a file or a folder.")
     return Subtree(found.files, entry, found.last_name), entry.is_file
 
 
@@ -54,7 +54,9 @@ def _file_name(value: Node, key: str) -> str:
     try:
         index.check_name(name := key.rpartition("/")[2], FILE)
     except ValueError:
-        raise UsageError(f"{value.where}: {shown(key)} cannot be the name of a file.") from None
+        raise UsageError(
+            f"{value.where}: {shown(key)} cannot be the name of a file. Load it in Python instead."
+        ) from None
     return name
 
 
@@ -65,7 +67,7 @@ def _no_files(value: Node) -> UsageError:
     if places:
         remedy = f"Name the keys of one that it holds: {', '.join(places[:_MOST_PLACES_SHOWN])}."
     return UsageError(
-        f"{value.where} is a {printable(value.type)}, and not a Folder or a key's bytes. {remedy}"
+        f"{value.where} is a {printable(value.type)}, and not a Folder or bytes. {remedy}"
     )
 
 

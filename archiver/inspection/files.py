@@ -55,8 +55,8 @@ class Inside(NamedTuple):
             folder = here.files.resolve(here.entry)
             if folder is None or folder.kind != FOLDER:
                 raise SelectionError(
-                    f"{here.where} is not a folder, so it has no {shown(step)}. The keys lead to "
-                    "one file or folder, each from the key before it."
+                    f"{here.where} is not a folder, so it has no {shown(step)}. Each key goes one "
+                    "level deeper, so name one file or folder at a time."
                 )
             name = folder.name + step
             if (entry := here.files.get(name) or here.files.get(f"{name}/")) is None:
@@ -191,7 +191,7 @@ def _first_rows(here: Inside, rows: int) -> dict[str, Any]:
                 break
         head = pa.Table.from_batches(batches, schema).slice(0, rows)
         shape = parquet.metadata.num_rows, len(schema)
-    return {"shape": shape} | tables.first_rows(head.to_reader())
+        return {"shape": shape} | tables.first_rows(head.to_reader(), here.where)
 
 
 def _same_bytes(old: Inside, new: Inside, meter: Meter) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from archiver import limits
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 _CELLS_PER_BYTE = 64
 _REPEATS_PER_CELL = 256
+_TEXT_PER_CELL = 16 << 10
+_SLICE_BYTES = 32 << 20
 _PRINTED_CELL_COST = 32
 """A cell that becomes a Python object takes so many times as long as one that Arrow handles."""
 
@@ -39,6 +42,10 @@ def from_pandas(obj: Any, where: str, *, as_text: bool, rows: int | None = None)
         dtype = getattr(column.dtype, "categories", column).dtype
         if not pd.api.types.is_object_dtype(dtype) and not isinstance(dtype, pd.PeriodDtype):
             return pa.array(column)
+        if isinstance(column.dtype, pd.CategoricalDtype):  # Its rows share their texts.
+            codes = column.cat.codes.to_numpy()
+            labels = converted(column.cat.categories.to_series())
+            return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes < 0), labels)
         texts = [None if missing else str(cell) for cell, missing in zip(column, column.isna())]
         return pa.array(texts, pa.string())
 
@@ -76,10 +83,12 @@ def checked(reader: pa.RecordBatchReader, where: str, cells: bool = False) -> pa
     """
     import pyarrow as pa
 
+    from archiver.inspection import sizes
+
     def batches() -> Iterator[pa.RecordBatch]:
         unstored = 0
         for batch in reader:
-            count = max(sum(map(_cell_count, batch.columns)), batch.num_rows)
+            count = max(sizes.total(batch.columns, text=False), batch.num_rows)
             unstored += count - _CELLS_PER_BYTE * batch.get_total_buffer_size()
             limits.UNSTORED_CELLS.check(unstored * (_PRINTED_CELL_COST if cells else 1), where)
             yield batch
@@ -87,20 +96,34 @@ def checked(reader: pa.RecordBatchReader, where: str, cells: bool = False) -> pa
     return pa.RecordBatchReader.from_batches(reader.schema, batches())
 
 
-def _cell_count(column: Any) -> int:
-    """Return an upper bound on the values in a column, with those inside lists and structs."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
+def text_size(reader: pa.RecordBatchReader, where: str) -> int:
+    """Return the least size of some rows as text. Refuse them if they repeat too much text."""
+    from archiver.inspection import sizes
 
-    column = getattr(column, "storage", column)
-    if pa.types.is_struct(column.type):
-        return len(column) + sum(
-            _cell_count(column.field(n)) for n in range(column.type.num_fields)
-        )
-    if not hasattr(column, "value_lengths") or pa.types.is_map(column.type):
-        return len(column)
-    inside, values = pc.sum(pc.list_value_length(column)).as_py() or 0, column.values
-    return len(column) + inside * _cell_count(values) // max(len(values), 1)
+    size = allowed = 0
+    for batch in checked(reader, where):
+        size += sizes.total(batch.columns, text=True)
+        allowed += _TEXT_PER_CELL * batch.num_rows * batch.num_columns
+        allowed += _CELLS_PER_BYTE * batch.get_total_buffer_size()
+    doing = f"{where}: as text it would take at least {size:,} bytes"
+    limits.REPEATED_TEXT.check(size - allowed, doing)
+    return size
+
+
+def in_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Cut a batch so that the text of each slice fits in memory."""
+    import numpy as np
+
+    from archiver.inspection import sizes
+
+    columns = [column for column in batch.columns if sizes.can_repeat(column.type)]
+    if sizes.total(columns, text=True) <= _SLICE_BYTES:
+        yield batch
+        return
+    rows = sum((sizes.row_sizes(each, text=True) for each in columns), np.zeros(batch.num_rows))
+    _, starts = np.unique(np.cumsum(rows) // _SLICE_BYTES, return_index=True)
+    for start, stop in pairwise([*starts.tolist(), batch.num_rows]):
+        yield batch.slice(start, stop - start)
 
 
 def _without_odd_categories(frame: Any) -> Any:
@@ -124,10 +147,11 @@ def _without_odd_categories(frame: Any) -> Any:
     return frame
 
 
-def first_rows(reader: pa.RecordBatchReader) -> dict[str, Any]:
+def first_rows(reader: pa.RecordBatchReader, where: str) -> dict[str, Any]:
     from archiver.inspection.cells import cells
 
-    table = reader.read_all()
+    table = checked(reader, where, cells=True).read_all()
+    text_size(table.to_reader(), where)
     columns = [cells(column) for column in table.columns]
     return {"header": table.column_names, "rows": [list(row) for row in zip(*columns)]}
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from archiver.inspection.finding import folder_at
 from archiver.pickling.parse.graph import ATOMS
 from archiver.tree import labelled
 from archiver.tree.distributed import Distributed, distributed_of
-from archiver.tree.members import Member
+from archiver.tree.members import Items, Member
 from archiver.tree.node import Node
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ def describe(value: Node) -> dict[str, Any]:
         if type(node) is str:
             found["value"] = node
             value.spend(len(node) >> 6)
+    if type(node) in ATOMS:
+        size = {"nbytes": len(node)} if type(node) in (bytes, bytearray) and node else {}
+        return {**found, **size, "text": value.short_text()}
     columns = value.columns if value.dtype is None else None  # A Series is its one column.
     value.spend(len(columns or ()))
     partitions = value.view.get("partitions")
@@ -76,40 +80,40 @@ class _Walk:
     def __init__(self, fold: bool) -> None:
         self._fold = fold
         self._places: dict[Hashable, str] = {}
-        self._members: dict[int, tuple[list[Member], int]] = {}
+        self._members: dict[int, tuple[list[Member] | Items, int]] = {}
 
     def entry(self, value: Node, depth: int) -> dict[str, Any]:
         found = describe(value)
         if type(value.raw) in ATOMS:
             return found
         if id(value.raw) not in self._members:
-            members = value.members(private=not self._fold)
-            length = sum(not member.is_attribute for member in members) or len(members)
-            self._members[id(value.raw)] = members, length
-        members, length = self._members[id(value.raw)]
+            listing = value.listing(private=not self._fold)
+            items = 0 if type(listing) is Items else sum(not each.is_attribute for each in listing)
+            self._members[id(value.raw)] = listing, items or len(listing)
+        listing, length = self._members[id(value.raw)]
         if value.is_mapping or value.is_sequence:
             found["length"] = length
         is_short = 0 < len(found.get("text", "")) <= _INLINE_WIDTH
-        if members and not (is_short and self._fold and not value.is_mapping):
+        if listing and not (is_short and self._fold and not value.is_mapping):
             found.pop("text", None)
         if columns := found.get("columns"):
             shown = 0 if not depth else _FOLDED_COLUMNS if self._fold else len(columns)
             found |= {"columns": columns[:shown], "omitted": len(columns[shown:])}
-        if "text" in found or not (members or "nbytes" in found):
+        if "text" in found or not (listing or "nbytes" in found):
             return found
         if (first := self._places.get(value.identity())) is not None:
             return {**found, "same_as": first}
         if folder := folder_at(value):
             self._places[value.identity()] = value.place
             return folder.tree(depth, self._fold)
-        if depth or not members:
+        if depth or not listing:
             self._places[value.identity()] = value.place
-        if members:
+        if listing:
             limit, shown = _FOLD["list" if value.is_sequence else "other"]
-            shown = shown if self._fold and len(members) > limit else len(members)
-            listed = members[:shown] if depth else []
+            shown = shown if self._fold and len(listing) > limit else len(listing)
+            listed = [*islice(listing, shown if depth else 0)]
             found["members"] = [self._member(value, member, depth - 1) for member in listed]
-            found["omitted"] = len(members) - len(listed)
+            found["omitted"] = len(listing) - len(listed)
         return found
 
     def _member(self, owner: Node, member: Member, depth: int) -> dict[str, Any]:

@@ -14,8 +14,6 @@ from archiver.tree import selection
 from archiver.tree.node import Node, dumps_of, first_dump
 from archiver.tree.scanning import has_rows
 
-_LONGEST_PLACE = 500
-
 
 class Found(NamedTuple):
     store: int
@@ -47,7 +45,6 @@ def _tables(start: Node) -> Iterator[Node]:
     waiting, seen = [start], set()
     while waiting:
         node = waiting.pop()
-        node.place = node.place[:_LONGEST_PLACE]  # Deep nesting must not take quadratic memory.
         if (store := node.store()) is not None and store.kind == KIND:
             # A series or an array counts as a table only if it was selected. A dask bag never does.
             if has_rows(node) and (node is start or len(node.view["shape"]) == 2):

@@ -1,4 +1,4 @@
-"""Reach the bytes of a node that is an array, without its library. Each read is verified."""
+"""Read the bytes of a node that is an array, without its library. Each read is verified."""
 
 from __future__ import annotations
 

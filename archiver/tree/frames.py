@@ -1,4 +1,4 @@
-"""Reach the rows of a node that is a table, whichever library saved it."""
+"""Read the rows of a node that is a table, whichever library saved it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
 
 from archiver import kinds
+from archiver.checks import malformed, require
 from archiver.codecs.core import registry, table
 from archiver.pickling.parse.graph import Call, reachable
 from archiver.tree.node import Node
@@ -24,6 +25,8 @@ def needs_pandas(node: Node) -> bool:
         return bool(is_frame) and not node.view.keys() - {"type"}
     if store.kind != "frame" or node.view.get("library") not in ("pandas", "dask"):
         return False
+    if node.view["library"] == "dask" and node.columns is None:  # A bag or a scalar.
+        return False
     calls = (each for each in reachable(node.raw) if type(each) is Call)
     dtypes = [each.args[:1] for each in calls if each.name == f"{kinds.PREFIX}pandas_dtype"]
     return bool(store.meta.get("objects")) or ("period",) in dtypes
@@ -32,7 +35,12 @@ def needs_pandas(node: Node) -> bool:
 def pandas_of(node: Node, first: int | None = None) -> Any:
     """Build a frame that `needs_pandas`. Of a dask frame, read only enough for its `first` rows."""
     frame = node.build()
-    if node.view.get("library") != "dask":
+    expected = "dask" if node.view.get("library") == "dask" else "pandas"
+    with malformed(node.contents.url, "a view"):
+        libraries = {base.__module__.partition(".")[0] for base in type(frame).__mro__}
+        is_frame = expected in libraries or "dask_expr" in libraries
+        require(is_frame and hasattr(frame, "memory_usage") and hasattr(frame, "index"), "no frame")
+    if expected == "pandas":
         return frame
     if first is not None and (store := node.store()) is not None:
         rows = iter(partition["rows"] for partition in store.meta["partitions"])

@@ -13,11 +13,12 @@ from archiver.errors import RefusedError, UntrustedError, printable
 from archiver.pickling.formats.raw_data import RawData
 from archiver.pickling.load.loading import Building
 from archiver.pickling.load.options import LoadOptions
-from archiver.pickling.parse.graph import ATOMS, Call, Supplied, Symbol, references
+from archiver.pickling.parse.graph import ATOMS, IMMUTABLE, Call, Supplied, Symbol, references
 from archiver.storage.base import Source
 from archiver.storage.fileobj import MemorySource
 from archiver.tree import arrays, selection
 from archiver.tree.lazy_array import LazyArray, Origin
+from archiver.tree.members import Member
 from archiver.tree.node import Node
 from archiver.tree.outline import Outline
 from archiver.tree.transfer import threads_for
@@ -83,9 +84,10 @@ class _Tree:
         if node.is_mapping:
             is_ordered = type(raw) is Call and raw.name == "collections.OrderedDict"
             result = self._made[id(raw)] = OrderedDict() if is_ordered else {}
-            for member in node.items():
+            self._check_keys(entries := node.items())
+            for member in entries:
                 is_plain = id(member.key) not in self._unbuilt
-                key = self._key(node, member.key) if is_plain else selection.ObjectKey(node, member)
+                key = self._key(member.key) if is_plain else selection.ObjectKey(node, member)
                 result[key] = self.value(node.child(member))
         elif type(raw) is list or (node.is_sequence and type(raw) is Call and raw.items):
             result = self._made[id(raw)] = []
@@ -101,12 +103,15 @@ class _Tree:
             result = Outline(node)
         return result
 
-    def _key(self, node: Node, raw: Any) -> Any:
-        if type(raw) in ATOMS and type(raw) is not bytearray:
-            return raw
-        with self._building.failures():
-            hash(key := self._building.build(raw))
-        return key
+    def _check_keys(self, entries: list[Member]) -> None:
+        """Build the keys as those of one dict, which refuses any that are too slow to hash."""
+        keys = [key for key, *_ in entries if type(key) not in IMMUTABLE]
+        if plain := [key for key in keys if id(key) not in self._unbuilt]:
+            with self._building.failures():
+                self._building.build(dict.fromkeys(plain))
+
+    def _key(self, raw: Any) -> Any:
+        return raw if type(raw) in IMMUTABLE else self._building.build(raw)
 
     def _array(self, node: Node) -> LazyArray | None:
         saved = None

@@ -85,7 +85,9 @@ class LazyArray:
             ArgumentTypeError: The array has no axes.
         """
         if not self._shape:
-            raise ArgumentTypeError(f"{self._origin.where} has no axes, so no len(). Use read().")
+            raise ArgumentTypeError(
+                f"{self._origin.where} has no axes, so it has no len(). Use read()."
+            )
         return self._shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -149,8 +151,8 @@ class LazyArray:
             raise UsageError(f"{where} has to be read into new memory. Leave out copy=False.")
         if dtype is None and saved.is_tensor and saved.dtype not in NUMPY_HAS:
             raise ArgumentTypeError(
-                f"{where} is of {saved.dtype}, which NumPy lacks. Pass dtype=np.float32, or use "
-                "read() for a tensor."
+                f"{where} has the dtype {saved.dtype}, which NumPy lacks. Pass dtype=np.float32, "
+                "or use read() for a tensor."
             )
         with _failures(where):
             result = self._new(self._shape, saved.dtype if dtype is None else dtype, None, False)
@@ -170,7 +172,9 @@ class LazyArray:
                 chosen = self.dtype if dtype is None else dtype
                 result = targets.new_tensor(shape, chosen, targets.checked_device(device))
             elif self._library == "numpy" and device not in (None, "cpu"):
-                raise UsageError(f"{where} is a NumPy array, which has no device. Leave it out.")
+                raise UsageError(
+                    f"{where} is a NumPy array, which has no device. Leave out device=."
+                )
             else:  # The padding of records is never written.
                 chosen = saved.dtype if dtype is None else np.dtype(dtype)
                 result = (np.zeros if chosen.names else np.empty)(shape, chosen)
@@ -184,8 +188,8 @@ class LazyArray:
             raise MemoryError from error
         if dtype is not None and not transfer.can_cast(saved, result):
             raise UsageError(
-                f"{where} is of {printable(saved.dtype_name)}, which {result.dtype} cannot hold. "
-                "Read it as it is, and convert it yourself."
+                f"{where} has the dtype {printable(saved.dtype_name)}, which {result.dtype} cannot "
+                "hold. Read it as it is, and convert it yourself."
             )
         return result
 

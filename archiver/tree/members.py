@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from archiver import kinds
@@ -14,6 +16,7 @@ MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 """The attributes in which a `torch.nn.Module` keeps its members, in the order of `state_dict`."""
 BOXED_NAMES = ("value", "_raw_value", "raw_value")
 """The attribute in which a variable of flax keeps its array, in one version or another."""
+_MOST_STATE_PARTS = 100
 _NOT_SEQUENCES = {"builtins.set", "builtins.frozenset", "collections.OrderedDict"}
 
 
@@ -25,6 +28,19 @@ class Member(NamedTuple):
     is_attribute: bool = False
 
 
+class Items:
+    """The members of a list or a tuple, each made only when it is reached."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Member]:
+        return starmap(Member, enumerate(self._items))
+
+
 def entries_of(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return the pairs of a dict, or of what looks like a subclass of dict."""
     if type(node) is dict:
@@ -32,7 +48,7 @@ def entries_of(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if type(node) is not Call or table.kind_info(node.name):
         return None
     if node.name == "flax.nnx.statelib.State":
-        held = dict(state_of(node)).get("_mapping")
+        held = _attributes(node).get("_mapping")
         return held.items() if type(held) is dict else None
     if node.pairs is None and len(node.args) == 1 and type(node.args[0]) is dict:
         return node.args[0].items()  # How a Counter pickles.
@@ -87,17 +103,29 @@ def _class_name(node: Any) -> str:
 def state_of(node: Any) -> Iterator[tuple[str, Any]]:
     """Yield an object's saved attributes."""
     yield from labelled.members(node)
+    for part in _state_dicts(node):
+        yield from ((name, each) for name, each in part.items() if type(name) is str)
+
+
+def _state_dicts(node: Any) -> list[dict[Any, Any]]:
+    found = []
     for setter, state in node.states if type(node) is Call else ():
-        for part in state if type(state) is tuple else (state,):
-            if setter is None and type(part) is dict:
-                yield from ((name, each) for name, each in part.items() if type(name) is str)
+        parts = state[:_MOST_STATE_PARTS] if type(state) is tuple else (state,)
+        found += [part for part in parts if setter is None and type(part) is dict]
+    return found
+
+
+def _attributes(node: Any) -> Mapping[Any, Any]:
+    """Return its saved attributes without copying them, since many objects may share a state."""
+    parts = _state_dicts(node)
+    return parts[0] if len(parts) == 1 else ChainMap(*reversed(parts))
 
 
 def boxed(node: Any) -> Any:
     """Return the array in an `nnx.Variable` or a `Partitioned` of flax, or else None."""
     if type(node) is not Call or not node.states:
         return None
-    state = dict(state_of(node))
+    state = _attributes(node)
     if "_var_metadata" not in state and node.name != "flax.core.meta.Partitioned":
         return None
     held = next((state[name] for name in BOXED_NAMES if name in state), None)
@@ -118,8 +146,8 @@ def module_members(node: Any, *, persistent_only: bool = False) -> list[Member] 
 
     `persistent_only` leaves out the buffers that `state_dict` leaves out.
     """
-    state = dict(state_of(node))
-    if not state.keys() >= {*MODULE_GROUPS}:
+    state = _attributes(node)
+    if not all(group in state for group in MODULE_GROUPS):
         return None
     left_out = _texts_in(state.get("_non_persistent_buffers_set")) if persistent_only else ()
     return [

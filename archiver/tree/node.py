@@ -33,12 +33,12 @@ from archiver.pickling.parse import plain_views
 from archiver.pickling.parse.graph import ATOMS, Call, SuppliedView, persistent_id, reachable
 from archiver.storage.base import Source
 from archiver.tree import labelled, members, short_texts
-from archiver.tree.members import Member
+from archiver.tree.members import Items, Member
 from archiver.tree.work import NODE_STEPS, Work
 
 _MOST_WRAPPERS = 8
 _MOST_PLACES_SHOWN = 10
-_LONGEST_PLACE = 4000
+_LONGEST_PLACE, _LONGEST_UNSHARED_PLACE = 4000, 100
 
 
 class Node:
@@ -50,8 +50,8 @@ class Node:
         self.raw = raw
         """The value's node in the inert graph."""
         self.contents, self.trusted = contents, trusted
-        self.place = place
-        """The way here from the root, such as `['model'].bias`."""
+        self._start, self._end = place, ""
+        """The two parts of `place`. Nodes share the first, so a deep walk takes little memory."""
         self.indexes: dict[Hashable, Any] = {}
         """The lookup tables of values and stores by id, and other caches. A tree shares them."""
         self.work: Work | None = None
@@ -60,12 +60,20 @@ class Node:
     def __reduce__(self) -> Any:
         return Node, (self.raw, self.contents, self.trusted, self.place)  # The ids would be stale.
 
+    @property
+    def place(self) -> str:
+        """The way here from the root, such as `['model'].bias`."""
+        return self._start + self._end
+
     def at(self, raw: Any, label: str = "") -> Node:
         """Return the node for another value of the same graph."""
-        if len(place := self.place + label) > _LONGEST_PLACE:
-            place = f"{place[: _LONGEST_PLACE // 4]}...{place[-_LONGEST_PLACE // 4 :]}"
-        node = Node(raw, self.contents, self.trusted, place)
-        node.indexes, node.work = self.indexes, self.work
+        start, end = self._start, self._end + label
+        if len(end) > _LONGEST_UNSHARED_PLACE:
+            start, end = start + end, ""
+            if len(start) > _LONGEST_PLACE:
+                start = f"{start[: _LONGEST_PLACE // 4]}...{start[-_LONGEST_PLACE // 4 :]}"
+        node = Node(raw, self.contents, self.trusted, start)
+        node._end, node.indexes, node.work = end, self.indexes, self.work
         return node
 
     def walked(self, work: Work | None = None) -> Node:
@@ -143,7 +151,7 @@ class Node:
         return known[0]
 
     def _reachable(self) -> Iterator[Any]:
-        return reachable(self.raw, spend=self.work.spend if self.work else None)
+        return reachable(self.raw, spend=self.work.skim if self.work else None)
 
     def _nbytes(self) -> int:
         if (manifest := self.contents.manifest) is None:
@@ -193,6 +201,11 @@ class Node:
             state.append(Member("value", held, True))
         return [*(members.module_members(self.raw) or ()), *state]
 
+    def listing(self, *, private: bool = True) -> list[Member] | Items:
+        """Like `members`, for a caller who may need only their count or the first few."""
+        is_plain = type(self.raw) in (list, tuple)
+        return Items(self.raw) if is_plain else self.members(private=private)
+
     def members(self, *, private: bool = True) -> list[Member]:
         """Return the items and attributes that a listing shows.
 
@@ -224,6 +237,8 @@ class Node:
 
     def key_text(self, member: Member) -> str:
         """Return a member's key as Python would print it."""
+        if type(member.key) is int and member.key.bit_length() < 64:
+            return str(member.key)
         key = self.at(member.key)
         return key.short_text() or f"{printable(key.type)}(...)"
 

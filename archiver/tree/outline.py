@@ -1,8 +1,9 @@
-"""`Outline`: the public face of a `Node`."""
+"""`Outline`: the public class that describes a `Node`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from archiver.errors import ArgumentTypeError, printable
@@ -121,8 +122,10 @@ class Outline:
             ArgumentTypeError: The value is of another type. For an array, use `shape`.
         """
         node = self._node
-        if node.is_mapping or node.is_sequence:
+        if node.is_mapping:
             return len(node.items())
+        if node.is_sequence:
+            return len(members.items_of(node.raw) or ())
         raise ArgumentTypeError(
             f"{node.where} is a {printable(node.type)}, and only the outline of a dict, a list or "
             "a tuple has a len(). For an array, use its shape."
@@ -150,8 +153,8 @@ class Outline:
 
     def _lines(self, label: str, indent: str, depth: int) -> Iterator[str]:
         yield f"{indent}{label}{self._summary()}"
-        rows = self._node.members(private=False) if depth else []
-        for row in rows[:_SHOWN_CHILDREN]:
+        rows = self._node.listing(private=False) if depth else []
+        for row in islice(rows, _SHOWN_CHILDREN):
             name = f".{row.key}" if row.is_attribute else repr(self._key(row))
             child = Outline(self._node.at(row.raw))
             yield from child._lines(f"{printable(name, 60)}: ", f"{indent}  ", depth - 1)

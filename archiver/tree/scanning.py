@@ -1,4 +1,4 @@
-"""Find the frame store that a scan means, and check what is asked of it."""
+"""Find the table to scan, check the columns, rows and filters, and read its batches."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def scan_table(
     assert batches is not None
     if names := spelled(batches.schema):
         warnings.warn(
-            f"{node.where}: Arrow has no one type for {_some(names)}, so the scan gives each "
+            f"{node.where}: Arrow has no single type for {_some(names)}, so the scan gives each "
             "cell's repr, which may be cut short. Load the Table for the cells themselves.",
             stacklevel=4,
         )
@@ -87,7 +87,7 @@ def scan_node(
         reader = stored.batches([*numbers, *named], wanted)
     if described := spelled(pa.schema([*reader.schema][len(numbers) :])):
         raise UsageError(
-            f"{where}: Arrow has no one type for {_some(described)}, so a filter cannot compare "
+            f"{where}: Arrow has no single type for {_some(described)}, so a filter cannot compare "
             "its cells. Load the Table, and use its `filter`."
         )
     schema = pa.schema([*reader.schema][: len(numbers)])
@@ -197,7 +197,7 @@ def _not_a_frame(root: Node, node: Node) -> UsageError:
     places = root.places_of(frames)
     remedy = f"There are tables in {_some(places, str)}." if places else "This archive has none."
     kind = printable(node.type)
-    return UsageError(f"{where} is a {kind}, and scan takes the way to a table. {remedy}")
+    return UsageError(f"{where} is a {kind}, and not a table. Select a table. {remedy}")
 
 
 def _columns(names: list[str], objects: list[str], wanted: Any, where: str) -> list[int]:
@@ -214,7 +214,7 @@ def _columns(names: list[str], objects: list[str], wanted: Any, where: str) -> l
         if name in objects:
             raise SelectionError(
                 f"{where}: the column {shown(label)} holds Python objects, or values of several "
-                "types, which Arrow cannot. Load the frame to get it, or leave it out."
+                "types, which Arrow cannot hold. Load the frame to get it, or leave it out."
             )
         if name not in by_name:
             nearest = selection.nearest(name, [*names, *objects])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -67,10 +68,12 @@ class _Index:
         groups = [pairs]
         while groups:  # All at once is much faster. If that fails, one at a time.
             group = groups.pop()
-            keys = [key for key, _ in group]
+            # As the keys of a dict, they are refused if they would take too long to hash.
+            numbers = {key: number for number, (key, _) in enumerate(group)}
             with suppress(ArchiveError, TypeError):
-                if not (needed := needs(keys, building.trust))[1]:
-                    built.update(zip(building.build(keys, needed), (raw for _, raw in group)))
+                if not (needed := needs(numbers, building.trust))[1]:
+                    for key, number in building.build(numbers, needed).items():
+                        built[key] = group[number][1]
                     continue
             if len(group) > 1:
                 groups += ([pair] for pair in group)
@@ -105,7 +108,7 @@ def entry(node: Node, key: Any, build: Build = None) -> Node | None:
             return node.at(found[key], key_label(key))
         for candidate, raw in index.object_keys[1]:
             with suppress(UntrustedError, TypeError):
-                if build and key in {build(candidate)}:
+                if build and key in build({candidate: None}):
                     return node.at(raw, key_label(key))
     return None
 
@@ -146,21 +149,21 @@ def child(node: Node, key: Any, build: Build = None) -> Node:
     """Like `lookup`, but raise a `SelectionError` that says which keys there are."""
     if found := lookup(node, key, build):
         return found
-    where, wanted, keys = node.where, shown(key), [member.key for member in node.members()]
-    if node.is_mapping:
-        raise SelectionError(f"{where} has no key {wanted}. {nearest(key, keys)}")
+    where, wanted = node.where, shown(key)
     if node.is_sequence:
         fields = members.fields_of(node.raw)
         remedy = nearest(key, fields) if fields else "Use an index below that."
-        raise SelectionError(
-            f"{where} has {len(node.items())} items, and no item {wanted}. {remedy}"
-        )
+        count = len(members.items_of(node.raw) or ())
+        raise SelectionError(f"{where} has {count} items, and no item {wanted}. {remedy}")
+    keys = [member.key for member in node.members()]
+    if node.is_mapping:
+        raise SelectionError(f"{where} has no key {wanted}. {nearest(key, keys)}")
     start = f"{where} is a {printable(node.type)}"
     if keys and isinstance(key, str):
         raise SelectionError(f"{start}, and has no attribute {wanted}. {nearest(key, keys)}")
     raise SelectionError(
-        f"{start}, so it has no {wanted} to select. select takes keys, indices and the names of "
-        "attributes: load this value whole."
+        f"{start}, so it has no {wanted} to select. Only keys, indices and the names of "
+        "attributes can be selected. Load this value whole."
     )
 
 
@@ -183,17 +186,21 @@ def typed_child(node: Node, text: str) -> tuple[Any, Node]:
     """Follow a key as a person types it, with no quotes. Also return it as `select=` takes it."""
     if found := lookup(node, text):
         return text, found
-    if node.is_sequence and text.removeprefix("-").isdecimal():
-        count = len(members.items_of(node.raw) or ())
-        if -count <= int(text) < count:
-            return int(text), node.child(node.members()[int(text) % count])
+    if node.is_sequence and re.fullmatch(r"-?[0-9]{1,20}", text):
+        items, fields = members.items_of(node.raw) or (), members.fields_of(node.raw)
+        if -(count := len(items)) <= int(text) < count:
+            index = int(text) % count
+            is_named = len(fields) == count and type(fields[index]) is str
+            member = Member(fields[index] if is_named else index, items[index], is_named)
+            return int(text), node.child(member)
         raise SelectionError(f"{node.where} has {count} items. Use an index below that.")
-    listed = node.members()
+    listed = [] if type(node.raw) in (list, tuple) else node.members()
     names = [each.key if type(each.key) is str else node.key_text(each) for each in listed]
     if text in names:
         member = listed[names.index(text)]
         return member.key, node.child(member)
-    remedy = nearest(text, names) if names else "Leave that key out."
+    remedy = "Give an index." if node.is_sequence else "Leave that key out."
+    remedy = nearest(text, names) if names else remedy
     raise SelectionError(
         f"{node.where} ({printable(node.type)}) has no key {shown(text)}. {remedy}"
     )
@@ -208,7 +215,8 @@ def find(contents: Contents, keys: Iterable[str], dump: int = 0, trusted: Truste
                 _, node = typed_child(node, text)
             return node
     raise SelectionError(
-        f"{contents.url}: there is no dump {dump}: it holds {count}, counted from 0."
+        f"{contents.url}: there is no dump {dump}: it holds {count}, counted from 0. Choose a "
+        "lower number."
     )
 
 

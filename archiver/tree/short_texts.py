@@ -13,6 +13,8 @@ from archiver.errors import printable
 from archiver.pickling.parse.graph import ATOMS, Call, Supplied, Symbol, references
 
 _MOST_NODES_TO_BUILD = 32
+_LONGEST_TO_BUILD = 20_000
+"""The most bits of an int, or characters of a string, in a value that is built to be shown."""
 _LONGEST_TEXT = 200
 
 
@@ -43,6 +45,10 @@ def _is_small_and_standard(root: Any) -> bool:
         if count > _MOST_NODES_TO_BUILD or type(node) is Supplied:
             return False
         if type(node) is Symbol and table.ALLOWED.get(node.name or "") != "python.stdlib":
+            return False
+        if type(node) is int and node.bit_length() > _LONGEST_TO_BUILD:
+            return False  # A Fraction or a range of huge numbers takes long to make.
+        if type(node) in (str, bytes) and len(node) > _LONGEST_TO_BUILD:
             return False
         if type(node) not in ATOMS:
             pending += islice(references(node), _MOST_NODES_TO_BUILD)

@@ -9,6 +9,7 @@ NODE_STEPS = 20
 """What it takes to describe one value. A step is one item of a container."""
 _STEPS_PER_BYTE = 32
 _MOST_INFLATION = 16
+_FREE_SKIMS_PER_BYTE = 2
 
 
 class Work:
@@ -17,11 +18,23 @@ class Work:
     def __init__(self, *archives: Contents) -> None:
         self._url, self._steps = archives[0].url, 0
         most = limits.WALK_STEPS.most + _STEPS_PER_BYTE * sum(map(_size, archives))
-        self._limit = limits.WALK_STEPS._replace(most=most)
+        self.most = max(most, *(each.max_objects or 0 for each in archives))
+        sizes = (min(each.stream_size, each.most_objects) for each in archives)
+        self._free_skims = _FREE_SKIMS_PER_BYTE * sum(sizes)
 
     def spend(self, steps: int) -> None:
         self._steps += steps
-        self._limit.check(self._steps, self._url)
+        if self._steps > self.most:
+            limits.WALK_STEPS._replace(most=self.most).check(self._steps, self._url)
+
+    def skim(self, steps: int) -> None:
+        """Count steps that only glance at items, and so are about as quick as parsing them.
+
+        A few passes over the graph are free, since a million equal records take few stored bytes.
+        """
+        self._free_skims -= steps
+        if self._free_skims < 0:
+            self.spend(min(steps, -self._free_skims))
 
 
 def _size(contents: Contents) -> int:

@@ -16,8 +16,9 @@ import archiver
 from archiver import limits
 from archiver.checkpoints import Checkpoints
 from archiver.pickling.parse import object_limit
-from fuzz import commands
+from fuzz import commands, memory
 from tests import expendable
+from tests.helpers import forge_stream
 from tests.release.released_code import check_out_release
 
 WRITE_EQUAL_VALUES = """
@@ -68,6 +69,21 @@ def test_a_bomb_whose_limit_is_above_the_memory_to_spare(tmp_path):
     padding = pickle.dumps(np.random.default_rng(0).bytes(4000), 3)[2:-1]
     (tmp_path / "a").write_bytes(zstandard.compress(b"\x80\4(" + padding + b"\x8f" * 10**7 + b"l."))
     assert "max_objects=, or trusted=True" in expendable.run(refusal, tmp_path / "a")
+
+
+def test_a_stream_that_does_not_fit_in_memory_is_not_called_damaged(tmp_path):
+    archiver.dump(None, tmp_path / "a", durable=False)
+    forge_stream(tmp_path / "a", b"\x80\4(" + b"\x8f" * 10**6 + b"l.")
+    with pytest.raises(archiver.OutOfMemoryError):
+        expendable.run(load_in_little_memory, tmp_path / "a")
+
+
+def load_in_little_memory(path):
+    memory.cap(50 << 20)
+    try:
+        archiver.load(path, select=0)
+    finally:
+        memory.cap(1 << 30)
 
 
 def test_a_dump_warns_if_a_load_would_not_fit_in_memory(tmp_path, low_floor, monkeypatch):

@@ -3,11 +3,14 @@
 import gzip
 import os
 import pickle
+import random
 import resource
 import shutil
 import signal
 import zipfile
+from base64 import b64decode, b64encode
 from collections import OrderedDict, namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -17,11 +20,12 @@ import zstandard
 
 import archiver
 from archiver import foreign, limits
+from archiver.inspection import sizes, tables
 from archiver.tables import Session
 from archiver.tables.backends import environments
 from fuzz import commands, memory
 from tests import expendable
-from tests.helpers import forged_manifest
+from tests.helpers import forge_stream, forged_manifest
 
 LIMIT = "which is archiver's limit"
 EXPORTS = ("npz", "safetensors", "pt", "zarr", "csv", "parquet")
@@ -131,6 +135,28 @@ def test_cells_that_arrow_has_no_type_for(tmp_path):
     assert "cannot be written" in command("export", sparse, "-o", tmp_path / "out.parquet")
 
 
+def test_a_frame_s_view_whose_value_is_no_frame(tmp_path):
+    path = saved(pd.DataFrame({"a": [{}]}), tmp_path / "a")
+    with forged_manifest(path) as manifest:
+        manifest["content"]["views"][0]["library"] = "dask"
+    assert "malformed" in command("show", path)
+
+
+def test_an_array_that_a_stream_has_given_items(tmp_path):
+    (tmp_path / "a").write_bytes(pickle.dumps(np.ones(3), 2)[:-1] + b"K\7a.")
+    assert "7" in command("show", tmp_path / "a", "0")
+
+
+def test_a_time_zone_that_is_not_text(tmp_path):
+    path = saved(
+        pa.table({"a": pa.array([[1]], pa.list_(pa.timestamp("s", "UTC")))}), tmp_path / "a"
+    )
+    with forged_manifest(path) as manifest:
+        meta = manifest["content"]["stores"][0]["meta"]
+        meta["schema"] = b64encode(b64decode(meta["schema"]).replace(b"UTC", b"U\xb8C")).decode()
+    assert "malformed" in command("show", path)
+
+
 def test_cells_that_take_no_bytes(tmp_path):
     lists = pa.LargeListArray.from_arrays(
         [0, 1 << 40], pa.NullArray.from_buffers(pa.null(), 1 << 40, [None])
@@ -138,6 +164,47 @@ def test_cells_that_take_no_bytes(tmp_path):
     path = saved(pa.table({"a": lists}), tmp_path / "a.zip")
     assert LIMIT in command("show", path)
     assert LIMIT in command("export", path, "-o", tmp_path / "out.parquet")
+
+
+@pytest.mark.parametrize("kind", ["dictionary", "runs", "lists", "objects"])
+def test_rows_that_repeat_a_long_text(kind, tmp_path):
+    rows, text = 10_000, pa.array(["a" * 10**6])
+    zeros = np.zeros(rows, "i4")
+    column = {
+        "dictionary": lambda: pa.DictionaryArray.from_arrays(zeros, text),
+        "runs": lambda: pa.RunEndEncodedArray.from_arrays([rows], text),
+        "lists": lambda: pa.ListArray.from_arrays(
+            [0, rows], pa.DictionaryArray.from_arrays(zeros, text)
+        ),
+        "objects": lambda: pd.Categorical.from_codes(zeros, ["a" * 10**6, 1]),
+    }[kind]()
+    path = saved((pd.DataFrame if kind == "objects" else pa.table)({"a": column}), tmp_path / "a")
+    refusal = command("export", path, "-o", tmp_path / "out.csv")
+    assert "would take at least 10,000,0" in refusal and LIMIT in refusal
+    assert kind != "lists" or LIMIT in command("show", path)
+
+
+def test_a_table_that_the_disk_has_no_room_for(tmp_path, monkeypatch):
+    labels = pd.Categorical.from_codes(np.arange(3000) % 2, ["a" * 999, "b" * 999])
+    path = saved(pd.DataFrame({"label": labels, "n": range(3000)}), tmp_path / "a")
+    monkeypatch.setattr(tables, "_SLICE_BYTES", 100_000)
+    commands.run("export", path, "-o", tmp_path / "whole.csv")
+    assert pd.read_csv(tmp_path / "whole.csv")["label"].tolist() == list(labels)
+    usage = namedtuple("usage", "total used free")(10**9, 10**9 - 5, 5)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(archiver.ArchiveError, match="3,003,000 bytes, and the disk has 5"):
+        commands.run("export", path, "-o", tmp_path / "out.csv")
+
+
+@pytest.mark.parametrize("make", [lambda: None, lambda: SimpleNamespace(a=1, b=[0.5])])
+def test_looking_at_many_equal_values_that_are_compressed(make, tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    for path, last in (a, 1), (b, 2):
+        archiver.dump(
+            [*(make() for _ in range(20_000)), np.ones(1), last], path, compression="zstd"
+        )
+    assert LIMIT not in quickly("ls", a)
+    assert "[20001]" in quickly("diff", a, b)
 
 
 def test_many_owners_of_one_large_value(tmp_path):
@@ -163,8 +230,95 @@ def test_a_key_that_doubles(start, tmp_path):
     for use in uses:
         (tmp_path / "a").write_bytes(start + use % key + b".")
         assert LIMIT not in command("ls", tmp_path / "a")
-        with pytest.raises(archiver.RefusedError, match=r"hashing them.*limit"):
+        with pytest.raises(archiver.RefusedError, match=r"hashing or comparing.*limit"):
             expendable.run(load, tmp_path / "a")
+
+
+def equal_frozensets(between=b""):
+    """Opcodes that leave two frozensets on the stack, each made of its own copies of the parts."""
+    opcodes, index = b"", 0
+    for start in (b"", between):
+        opcodes += start + b"(N\x91\x94"
+        for _ in range(60):
+            below = b"j" + index.to_bytes(4, "little")
+            opcodes += b"0(%bK\0\x86\x94%bK\1\x86\x94\x91\x94" % (below, below)
+            index += 3
+        index += 1
+    return opcodes
+
+
+def refusal(path, how):
+    memory.cap(1 << 30)
+    signal.setitimer(signal.ITIMER_PROF, 10)
+    try:
+        return len(archiver.open(path).lazy() if how == "lazy" else archiver.load(path, select=how))
+    except archiver.ArchiveError as error:
+        return str(error)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"(%b\x91\x94" % equal_frozensets(),
+        b"\x8f(%b\x90" % equal_frozensets(),
+        b"cbuiltins\nset\n(%bl\x85R" % equal_frozensets(),
+        b"}(%bNu" % equal_frozensets(between=b"N"),
+    ],
+    ids=["frozenset", "set", "call", "dict"],
+)
+def test_equal_frozensets_that_repeat_their_parts(body, tmp_path):
+    stream = b"\x80\4" + b"N0" * 5000 + body + b"."  # Long enough for a sealed load.
+    (tmp_path / "plain").write_bytes(stream)
+    forge_stream(saved(None, tmp_path / "archive"), stream)
+    for path in tmp_path / "plain", tmp_path / "archive":
+        assert "hashing or comparing" in expendable.run(refusal, path, None)
+        assert LIMIT not in command("ls", path)
+
+
+def test_frozensets_that_repeat_their_parts_load_if_none_are_compared():
+    def link(inner):
+        return frozenset({(inner, 0), (inner, 1)})
+
+    for value in archiver.loads(archiver.dumps([doubled(1, link), doubled(1, link)])):
+        for _ in range(60):
+            (value, first), (other, second) = value
+            assert value is other and first + second == 1
+        assert value == 1
+
+
+def test_a_key_that_doubles_is_not_hashed_to_find_another(tmp_path):
+    key = b"N" + b"2\x86" * 60
+    array = pickle.dumps(np.ones(1), 2)[2:-1]
+    (tmp_path / "a").write_bytes(b"\x80\2}%b%bs." % (key, array))
+    for how in (1.5, "lazy"):
+        assert "hashing or comparing" in expendable.run(refusal, tmp_path / "a", how)
+
+
+@pytest.mark.parametrize("part", ["formats", "titles"])
+def test_a_dtype_that_doubles(part, tmp_path):
+    struct = (
+        b"carchiver.kinds\nnumpy_dtype\n(Vnames\n]Va\naVb\naVformats\n]%baVoffsets\n]K\0aK\0a"
+        b"Vtitles\n]%baNaVitemsize\nK\1Valigned\n\x89Vbase\ncnumpy\nvoid\nd\x85Rq\x000"
+    )
+    body = b"Vu1\nq\x000" + struct % (b"h\0ah\0", b"N") * 60
+    if part == "titles":
+        body = struct % (b"Vu1\naVu1\n", b"N" + b"2\x86" * 60)
+    (tmp_path / "a").write_bytes(b"\x80\4" + body + b"}h\0Ns.")
+    assert "fields, which is archiver's limit" in expendable.run(refusal, tmp_path / "a", None)
+
+
+@pytest.mark.parametrize("state", [b"Nb", b"h\0h\1N\x86R0"], ids=["build", "setter"])
+def test_an_object_that_gets_state_after_state(state, tmp_path):
+    (tmp_path / "a").write_bytes(b"cx\ny\nq\0)Rq\1" + state * 1000 + b".")
+    assert "more than 100 times" in command("ls", tmp_path / "a")
+
+
+def test_a_listing_does_no_arithmetic_on_huge_numbers(tmp_path):
+    numbers = (pickle.dumps(random.Random(n).getrandbits(10**7), 2)[2:-1] for n in (1, 2))
+    (tmp_path / "a").write_bytes(b"cfractions\nFraction\n%b%b\x86R." % (*numbers,))
+    assert "fractions.Fraction" in command("ls", tmp_path / "a")
 
 
 def test_doubling_tuples_load_with_their_sharing():
@@ -322,3 +476,34 @@ def test_a_table_whose_last_pages_were_never_written_opens(tmp_path):
         assert os.path.getsize(file) < (environment.handle.info()["last_pgno"] + 1) * 4096
         environment.close()
         assert list(table.collect()) == [(1, "2")]
+
+
+def size_as_text(value):
+    if isinstance(value, dict | list):
+        return 1 + sum(map(size_as_text, value.values() if isinstance(value, dict) else value))
+    return 1 + len(value) if isinstance(value, str) else 1
+
+
+def test_the_size_of_each_row_in_any_nesting_of_types():
+    choose = random.Random(0)
+
+    def column(rows, depth):
+        if not depth:
+            kind = choose.choice([pa.string(), pa.large_string(), pa.string_view()])
+            return pa.array(["a" * choose.randrange(30) for _ in range(rows)], kind)
+        inner = column(2 * rows + 3, depth - 1).slice(3)
+        picks = pa.array([choose.randrange(rows) for _ in range(rows + 1)], pa.int32())
+        return choose.choice(
+            [
+                lambda: pa.DictionaryArray.from_arrays(picks[1:], inner),
+                lambda: pa.RunEndEncodedArray.from_arrays([1, rows + 1], inner[:2]).slice(1),
+                lambda: pa.StructArray.from_arrays([inner[:rows], inner[rows:]], ["a", "b"]),
+                lambda: pa.FixedSizeListArray.from_arrays(inner, 2),
+                lambda: pa.ListArray.from_arrays(picks.sort(), inner),
+                lambda: pa.ListViewArray.from_arrays(picks[:-1], picks.sort()[:-1], inner),
+            ]
+        )()
+
+    for _ in range(100):
+        made = column(4, choose.randrange(4)).slice(1)
+        assert [*sizes.row_sizes(made, text=True)] == [*map(size_as_text, made.to_pylist())]

@@ -168,7 +168,7 @@ def test_a_scan_of_many_partitions_reads_several_blocks_at_a_time(session):
         assert read.call_count < sum(map(len, records(archive)[0].meta["partitions"])) / 2
 
 
-@pytest.mark.filterwarnings("ignore:.*Arrow has no one type")
+@pytest.mark.filterwarnings("ignore:.*Arrow has no single type")
 def test_scan_spells_what_arrow_cannot_hold_and_builds_nothing_untrusted(session):
     cycle = []
     cycle.append(cycle)

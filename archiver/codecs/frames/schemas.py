@@ -104,9 +104,18 @@ def decode(data: bytes) -> pa.Schema:
 
 def _parse(data: bytes) -> pa.Schema:
     try:
-        return pa.ipc.read_schema(pa.py_buffer(data))
+        schema = pa.ipc.read_schema(pa.py_buffer(data))
+        _check_text(schema)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"bad Arrow schema ({error})") from error
+    return schema
+
+
+def _check_text(schema: pa.Schema) -> None:
+    """Raise ValueError unless all names and time zones are UTF-8. Arrow checks them on use."""
+    if "\ufffd" in schema.to_string(show_field_metadata=False, show_schema_metadata=False):
+        for kind in walk(pa.struct(schema)):
+            _ = getattr(kind, "tz", None), [field.name for field in children(kind)]
 
 
 def _is_built_in(field: pa.Field) -> bool:

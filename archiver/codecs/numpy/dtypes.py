@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from archiver import kinds
+from archiver import kinds, limits
 from archiver.checks import require
 from archiver.codecs.arrays.strided import Interval
 from archiver.codecs.core.loader import Loader
@@ -103,6 +103,7 @@ def _reduce_dtype(dtype: np.dtype[Any], saver: Saver) -> Any:
 
 def build_dtype(loader: Loader, spec: Any, metadata: Any = None) -> np.dtype[Any]:
     dtype: np.dtype[Any]
+    fields = _count_fields(loader, spec) if loader.restricted and type(spec) is not str else 0
     if isinstance(spec, type) and issubclass(spec, np.generic):
         dtype = np.dtype(spec)
     elif type(spec) is list:
@@ -118,7 +119,28 @@ def build_dtype(loader: Loader, spec: Any, metadata: Any = None) -> np.dtype[Any
         dtype = _struct(spec)
     else:
         dtype = from_code(spec)
-    return dtype if metadata is None else np.dtype(dtype, metadata=expect(metadata, dict))
+    if metadata is not None:
+        dtype = np.dtype(dtype, metadata=expect(metadata, dict))
+    if fields:
+        loader.field_counts[id(dtype)] = fields, dtype
+    return dtype
+
+
+def _count_fields(loader: Loader, spec: Any) -> int:
+    """Count the fields and titles at all levels. NumPy visits each, however often it is shared."""
+    pending = [spec] if type(spec) is tuple else []
+    if type(spec) is dict and "formats" in spec:
+        titles = [title for title in expect(spec["titles"], list) if title is not None]
+        pending = [*expect(spec["formats"], list), *titles]
+    count = len(pending)
+    while pending:
+        if isinstance(part := pending.pop(), tuple | frozenset):
+            count += len(part)
+            pending += part
+        elif id(part) in loader.field_counts:
+            count += loader.field_counts[id(part)][0]
+        limits.DTYPE_FIELDS.check(count, loader.url)
+    return count
 
 
 def _struct(spec: dict[str, Any]) -> np.dtype[Any]:

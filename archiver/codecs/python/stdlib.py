@@ -212,7 +212,7 @@ RULES = {
     "builtins.bytearray": Rule(_binary(bytearray), bytearray),
     "builtins.bytes": Rule(_binary(bytes), bytes),
     "builtins.complex": _typed(complex, float, float),
-    "builtins.frozenset": _typed(frozenset, _CONTAINER),
+    "builtins.frozenset": _typed(frozenset, (*_CONTAINER, frozenset)),
     "builtins.object": _typed(object),
     "builtins.range": _typed(range, int, int, int),
     "builtins.set": _typed(set, _CONTAINER),

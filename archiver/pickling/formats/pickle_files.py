@@ -15,9 +15,12 @@ from archiver.errors import CorruptArchiveError
 from archiver.pickling.formats.joblib_files import WRAPPERS, read_inline
 from archiver.pickling.parse.graph import Call
 from archiver.pickling.parse.parser import Parser, is_old_protocol
+from archiver.pickling.parse.tally import tally_of
 
 _PICKLES_LOOKED_AT = 1000
 _BUFFER_BYTES = 1 << 20
+_INSPECTED_OPCODE_BYTES = 96
+"""What an opcode counts for while the memos are looked at. That is slow, so it must stop soon."""
 
 
 class PickleFile:
@@ -65,15 +68,17 @@ class PickleFile:
     def has_more(self, stream: IO[bytes], dumps_read: int) -> bool:
         return stream.tell() < self.file.size
 
-    def has_separate_memos(self) -> bool:
+    def has_separate_memos(self, stream: IO[bytes]) -> bool:
         """True unless a pickle uses a memo entry that it did not define: the file has no flag."""
         if self.has_one_memo:
             return False
-        stream, count = self.stream(), 0
+        tally, count = tally_of(stream), 0
         with suppress(ValueError, OverflowError, MemoryError):  # Damage is the parser's to report.
             while self.has_more(stream, count) and count < _PICKLES_LOOKED_AT:
                 put, count = set[Any](), count + 1
                 for opcode, argument, _ in pickletools.genops(stream):
+                    if tally.share:
+                        tally.add(_INSPECTED_OPCODE_BYTES)
                     if opcode.name.endswith(("PUT", "MEMOIZE")):
                         put.add(len(put) if argument is None else argument)
                     elif opcode.name.endswith("GET") and argument not in put:

@@ -20,6 +20,7 @@ from archiver.codecs.core.rules import NO_VALUE, Rule, set_attributes
 from archiver.errors import ArchiveError, RefusedError, printable
 from archiver.pickling.load import devices
 from archiver.pickling.load.depth import Depth
+from archiver.pickling.load.keys import Keys
 from archiver.pickling.load.trust import Trust
 from archiver.pickling.parse.graph import (
     CONTAINERS,
@@ -61,6 +62,7 @@ class Builder:
         self._open: dict[int, tuple[Any, deque[Any]]] = {}
         """For each container that is being filled: the object, and what it still lacks."""
         self._depth = Depth(loader.url) if loader.restricted else None
+        self._keys = Keys(loader.url) if loader.restricted else None
         self.invoke: Callable[[Any, list[Any], dict[str, Any] | None], Any] | None = None
         """Makes the calls of trusted code, if set. Its last argument is as in `Call.kwargs`."""
 
@@ -147,7 +149,7 @@ class Builder:
             if type(value) in IMMUTABLE and type(key) in IMMUTABLE:
                 result[key] = rest.popleft()[1]
                 continue
-            key = key if type(key) in IMMUTABLE else self._key((yield key))
+            key = key if type(key) in IMMUTABLE else self._key((yield key), node)
             value = value if type(value) in IMMUTABLE else (yield value)
             if len(rest) == count:
                 rest.popleft()
@@ -164,15 +166,15 @@ class Builder:
             item = rest[0] if type(rest[0]) in IMMUTABLE else (yield rest[0])
             if len(rest) == count:
                 rest.popleft()
-                add(self._key(item) if type(node) is set else item)
+                add(self._key(item, node) if type(node) is set else item)
                 if self._depth and id(result) in self._depth.held:
                     self._depth.put(result, (item,))
         self._open.pop(id(node), None)
         return result
 
-    def _key(self, key: Any) -> Any:
-        if self._depth and self._depth.slow_keys:
-            self._depth.hashing([key])
+    def _key(self, key: Any, container: Any) -> Any:
+        if self._keys:
+            self._keys.admit(key, container)
         return key
 
     def _complete_arguments(self, start: int, unfinished: list[Any]) -> _Steps:
@@ -200,7 +202,8 @@ class Builder:
         items = []
         for item in node:
             items.append(item if type(item) in IMMUTABLE else (yield item))
-        result = tuple(items) if type(node) is tuple else frozenset(map(self._key, items))
+        is_tuple = type(node) is tuple
+        result = tuple(items) if is_tuple else frozenset(self._key(item, node) for item in items)
         if self._depth and type(result) is tuple:
             self._depth.add_tuple(result)
         # A cycle may have built this node while its items were being built.
@@ -271,8 +274,9 @@ class Builder:
         if id(node) in self._built:  # A cycle through the arguments has built it.
             return self._built[id(node)]
         if rule is not None:
-            if self._depth and self._depth.slow_keys:
-                self._depth.hashing(_keys_among(node.name, args))
+            if self._keys and not is_leaf and isinstance(args[0], list | tuple | dict):
+                for key in _keys_among(node.name, args[0]):
+                    self._keys.admit(key, node)
             obj = self._checked(node, _create, rule, self._loader, node, args)
             if self._depth and not is_leaf:
                 if obj is None or obj is args[0]:  # A setter, which a stream can call like this.
@@ -308,7 +312,7 @@ class Builder:
             if rule and self._depth:
                 self._depth.put(obj, items)
         for key, value in node.pairs or ():
-            key = key if type(key) in IMMUTABLE else self._key((yield key))
+            key = key if type(key) in IMMUTABLE else self._key((yield key), node)
             value = value if type(value) in IMMUTABLE else (yield value)
             if rule is None:
                 self._before_trusted_code()
@@ -372,12 +376,12 @@ def _create(rule: Rule, loader: Loader, node: Call, args: list[Any]) -> Any:
     return rule.build(loader, *args)
 
 
-def _keys_among(name: str | None, args: list[Any]) -> list[Any]:
-    """Return what a built-in container would hash, of the arguments that it is made from."""
-    items = args[0] if args and isinstance(args[0], list | tuple | dict) else ()
+def _keys_among(name: str | None, items: Any) -> Iterable[Any]:
+    """Return what a call may hash, of the items in its first argument."""
     if name in ("builtins.dict", "collections.OrderedDict") and not isinstance(items, dict):
         return [key for pair in items if isinstance(pair, Iterable) for key in islice(pair, 1)]
-    return [] if name in ("builtins.tuple", "builtins.list", "collections.deque") else [*items]
+    is_sequence = name in ("builtins.tuple", "builtins.list", "collections.deque")
+    return () if is_sequence or IMMUTABLE.issuperset(map(type, items)) else items
 
 
 def _copied_bytes(state: Any) -> int:

@@ -190,7 +190,7 @@ class Contents:
         stream = self._uncounted_stream()
         if not self.is_trusted:
             to_count = 0 if self._is_within_limit else self.stream_size
-            tally_of(stream).start(self.url, self._most_objects, to_count)
+            tally_of(stream).start(self.url, self.most_objects, to_count)
         return stream
 
     def _uncounted_stream(self) -> IO[bytes]:
@@ -199,13 +199,13 @@ class Contents:
     @cached_property
     def _is_within_limit(self) -> bool:
         """Whether the stream is known to make few enough objects. Raises if it makes too many."""
-        if is_too_short(self.stream_size, self._most_objects):
+        if is_too_short(self.stream_size, self.most_objects):
             return True
         if self.plain and not self.plain.has_only_pickles:
             return False
         with storage_errors(self.url, "read the archive"):
             return object_limit.check_ahead(
-                self._uncounted_stream(), self.url, self._most_objects, is_plain=bool(self.plain)
+                self._uncounted_stream(), self.url, self.most_objects, is_plain=bool(self.plain)
             )
 
     @cached_property
@@ -223,14 +223,14 @@ class Contents:
         return self._file_size if self._file_size < sys.maxsize else self.stream_size
 
     @property
-    def _most_objects(self) -> int:
+    def most_objects(self) -> int:
         return self.max_objects or object_limit.default_limit(self.stored_size)
 
     @property
     def most_copies(self) -> int:
         """The limit on the objects that rules make by copying parts of the stream."""
         in_proportion = limits.OBJECTS.most + 4 * self.stream_size
-        return self.max_objects or min(self._most_objects, in_proportion)
+        return self.max_objects or min(self.most_objects, in_proportion)
 
     def parser(self, stream: IO[bytes]) -> Parser:
         with storage_errors(self.url, "read the archive"):
@@ -240,7 +240,7 @@ class Contents:
     def has_separate_memos(self) -> bool:
         """Whether the dumps come from separate calls of `pickle.dump`."""
         with storage_errors(self.url, "read the archive"):
-            return self.plain is not None and self.plain.has_separate_memos()
+            return self.plain is not None and self.plain.has_separate_memos(self.stream())
 
     def is_ordinary_pickle(self) -> bool:
         return self.plain is not None and self.plain.is_ordinary()
@@ -260,6 +260,9 @@ class Contents:
             raise RefusedError(limits.TUPLE_DEPTH.message(self.url)) from None
         except Exception as error:  # MemoryError too: a damaged length can ask for any amount.
             parser.tally.add(0)  # The C unpickler turns the tally's own error into an EOFError.
+            if isinstance(error, MemoryError) and parser.checks_lengths:
+                parser.close()  # Free what it has made, so that the error can be reported.
+                raise limits.out_of_memory(self.url) from error
             raise self.not_a_pickle(error) from error
         ids, parser.persistent_ids = parser.persistent_ids, []
         return ParsedDump(root, parser.names, ids)

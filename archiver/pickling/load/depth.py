@@ -20,7 +20,6 @@ from typing import Any
 
 from archiver import limits
 from archiver.pickling.parse.graph import ATOMS
-from archiver.pickling.parse.nesting import SLOW_HASH_ITEMS
 
 _VALUE_LEVELS = 10
 _LEVELS = {slice: 1, deque: _VALUE_LEVELS, defaultdict: _VALUE_LEVELS}
@@ -46,38 +45,24 @@ class Depth:
         """The values whose runs are part of another value's count."""
         self._kept: list[Any] = []  # Keeps them alive, so that no id is used twice.
         self._holders: set[type] = set()
-        self._sizes: dict[int, int] = {}
-        """How many items a hash of each nested tuple would visit."""
-        self.slow_keys: dict[int, int] = {}
-        """The same, for the few tuples that repeat their parts very often."""
-        self._deepest = self._hashed = 0
+        self._deepest = 0
         self._late = 0
         """The levels that values gained after their owners were counted. Any path may have all."""
 
     def add_tuple(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
         """Count and return a tuple. Only hashing recurses through one."""
-        run = size = 0
+        run = 0
         for item in tuple.__iter__(value):
             if type(item) not in ATOMS and type(item).__hash__ is not None:
-                inner = self._runs.get(id(item), 0)
-                if isinstance(item, tuple):
-                    size += self._sizes.get(id(item)) or tuple.__len__(item)
-                    inner = inner or 1
+                inner = self._runs.get(id(item)) or int(isinstance(item, tuple))
                 if inner > run:
                     run = inner
         if run:
-            if (size := size + tuple.__len__(value)) > SLOW_HASH_ITEMS:
-                size = self.slow_keys[id(value)] = min(size, sys.maxsize)
-            self._runs[key := id(value)], self._sizes[key] = run + 1, size
+            self._runs[id(value)] = run + 1
             self._kept.append(value)
             if run >= self._deepest:
                 self._check(run + 1)
         return value
-
-    def hashing(self, keys: Collection[Any]) -> None:
-        """Call this before keys are hashed, if there are `slow_keys`."""
-        self._hashed += sum(self.slow_keys.get(id(key), 0) for key in keys)
-        limits.HASHED_ITEMS.check(self._hashed, self._url)
 
     def add(self, value: Any, parts: Collection[Any]) -> None:
         """Count a value that a rule has made of `parts`, or has put them into."""

@@ -223,7 +223,7 @@ class _Attempt:
         return build(self._loader, key, rules.expect(is_cached, bool, int))
 
     def _named_tuple(self, stand_in: Any, fields: Any, *items: Any) -> Any:
-        """Neither these arguments nor the result are measured, so no item may be a tuple."""
+        """Neither these arguments nor the result are measured, so no item may hold other keys."""
         cls = self._named_tuples[id(stand_in)]
         if fields is not self._fields.get(cls, NOT_LOADED):
             if not {str}.issuperset(map(type, rules.expect(fields, tuple))):
@@ -234,7 +234,7 @@ class _Attempt:
         if len(items) != len(fields):
             raise Irregular
         for item in items:
-            if isinstance(item, tuple):
+            if isinstance(item, (tuple, frozenset)):
                 raise Irregular
         return tuple.__new__(cls, items)
 

@@ -23,6 +23,9 @@ ATOMS = IMMUTABLE | {bytearray}
 """The types that hold no other object."""
 CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 
+_MOST_STATES = 100
+"""A pickler gives an object one state. Each further one copies those before it."""
+
 MAIN_CLASS = f"{kinds.PREFIX}main_class"
 NAMED_TUPLE = f"{kinds.PREFIX}named_tuple"
 
@@ -74,7 +77,15 @@ class Call:
         return call
 
     def __setstate__(self, state: Any) -> None:
-        self.states += ((None, state),)
+        if self.states:
+            self.add_state(None, state)
+        else:
+            self.states = ((None, state),)
+
+    def add_state(self, setter: Any, state: Any) -> None:
+        if len(self.states) >= _MOST_STATES:
+            raise ValueError(f"it sets the state of one object more than {_MOST_STATES} times")
+        self.states += ((setter, state),)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.pairs is None:

@@ -1,8 +1,9 @@
-"""Measure how deeply tuples nest.
+"""Measure how deeply tuples nest, and how often tuples and frozensets repeat their parts.
 
 CPython hashes a tuple or a slice recursively with no depth check, so a deep enough one crashes the
 process. A pickle can build one without recursion: as a flat list, in which each tuple holds the
-previous tuple.
+previous tuple. A frozenset remembers its hash, so it adds no depth, but comparing two visits all
+that they hold.
 """
 
 from __future__ import annotations
@@ -19,10 +20,14 @@ from typing import Any
 from archiver import limits
 
 TUPLE_OPCODES = pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.TUPLE
+MEASURED_OPCODES = TUPLE_OPCODES + pickle.FROZENSET
+MEASURED = frozenset({tuple, frozenset})
 NESTS = (tuple, slice)
 _LEVELS_PER_REFERENCE = 40
 _SHALLOW_LEVELS = 6
 SLOW_HASH_ITEMS = 1 << 20
+_USUAL_ITEM_SIZE = 64
+"""A long tuple or frozenset of items up to this size is large, but does not repeat itself."""
 
 
 class TooDeepError(Exception):
@@ -33,37 +38,49 @@ class Nesting:
     def __init__(
         self, most: int | None = None, on_slow: Callable[[Any], Any] | None = None
     ) -> None:
-        """`on_slow` returns what stands for a tuple that repeats its parts too often to hash."""
+        """`on_slow` returns what stands for a value that is too slow to hash or to compare."""
         self._most, self._on_slow = most or limits.TUPLE_DEPTH.most, on_slow
         self._depths: dict[int, int] = {}
         self._sizes: dict[int, int] = {}
-        """How many items a hash of each nested tuple would visit."""
+        """How many items a hash or a comparison of each nested value would visit."""
         self._nested: list[Any] = []  # Keeps them alive, so that no id is used twice.
 
     def add(self, value: Any) -> Any:
-        """Measure and return a tuple or a slice. Add the tuples and slices inside it first."""
-        depth = size = 0
-        is_slice = type(value) is slice
-        for item in (value.start, value.stop, value.step) if is_slice else tuple.__iter__(value):
-            size += 1
+        """Measure and return a tuple, a slice or a frozenset. Add those inside it first."""
+        kind, sizes = type(value), self._sizes
+        if kind is slice:
+            items = value.start, value.stop, value.step
+        else:
+            items = value if kind is frozenset else tuple.__iter__(value)
+        depth = count = below = 0
+        for item in items:
+            count += 1
             if issubclass(type(item), NESTS):
                 if (inner := self._depths.get(id(item), 1)) > depth:
                     depth = inner
-                if inner > 1:
-                    size += self._sizes[id(item)]
-                elif type(item) is tuple:
-                    size += len(item)
-        if depth:
-            if depth >= self._most:
-                raise TooDeepError
-            if size > SLOW_HASH_ITEMS:
-                value, size = self._on_slow(value) if self._on_slow else value, 0
-            self._depths[key := id(value)], self._sizes[key] = depth + 1, size
-            self._nested.append(value)
+                below += sizes.get(id(item), len(item) if type(item) is tuple else 0)
+            elif type(item) is frozenset:
+                below += sizes.get(id(item), len(item))
+        if not depth and not below:
+            return value
+        size = count + below
+        if kind is frozenset:
+            size *= 1 + collisions([item for item in value if id(item) in sizes])
+        elif depth >= self._most:
+            raise TooDeepError
+        if size > SLOW_HASH_ITEMS and size > _USUAL_ITEM_SIZE * count:
+            value, size = self._on_slow(value) if self._on_slow else value, count
+        self._depths[key := id(value)], sizes[key] = depth + 1, size
+        self._nested.append(value)
         return value
 
     def size(self, value: Any) -> int:
         return self._sizes.get(id(value), 0)
+
+
+def collisions(keys: list[Any]) -> int:
+    """Return how many keys have the hash of another. A lookup compares with each of those."""
+    return len(keys) - len(set(map(hash, keys))) if len(keys) > 1 else 0
 
 
 def check_pickler(pickler: pickle.Pickler, stream: bytearray) -> None:

@@ -17,7 +17,7 @@ from typing import IO
 from archiver import limits
 from archiver.arguments import whole_number
 from archiver.errors import RefusedError, UsageError
-from archiver.pickling.parse.screening import screened
+from archiver.pickling.parse.screening import counted
 from archiver.pickling.parse.tally import OBJECT_BYTES, Tally, bytes_for, is_too_short
 
 VARIABLE = "ARCHIVER_MAX_OBJECTS"
@@ -80,9 +80,9 @@ def check_ahead(stream: IO[bytes], url: str, most: int, *, is_plain: bool) -> bo
     tally.start(url, most)
     tally.share = 1  # Count exactly, with no arguments taken for opcodes.
     stream.seek(0)
-    opcodes, last = screened(stream, tally), b""
+    last = b""
     try:
-        while piece := opcodes.read1(_PIECE_BYTES):  # type: ignore[attr-defined]
+        for piece in counted(stream, tally):
             if is_plain and _RAW_DATA in last + piece:
                 return False
             last = piece[-len(_RAW_DATA) :]

@@ -19,7 +19,7 @@ from archiver import kinds
 from archiver.codecs.core import table
 from archiver.pickling.parse import old_names, python2, screening
 from archiver.pickling.parse.graph import MAIN_CLASS, Call, Symbol
-from archiver.pickling.parse.nesting import TUPLE_OPCODES, Nesting
+from archiver.pickling.parse.nesting import MEASURED, MEASURED_OPCODES, Nesting
 from archiver.pickling.parse.tally import CLASS_BYTES, Tally, bytes_for, tally_of
 
 CLASS_MAKERS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type", "getattr", "type"}
@@ -111,10 +111,17 @@ class Parser:
         unpickler.symbol, unpickler.supply = self._symbol, self.persistent_load
         return unpickler
 
-    def _quick_to_hash(self, value: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Put each tuple inside a tuple in a call of `tuple`, which is hashed by its address."""
-        same = self._symbol("builtins", "tuple")
-        return tuple(Call(same, (item,)) if type(item) is tuple else item for item in value)
+    @property
+    def checks_lengths(self) -> bool:
+        """Whether a damaged length is noticed before memory is taken for it."""
+        return type(self._unpickler) is _FastUnpickler
+
+    def _quick_to_hash(self, value: Any) -> Any:
+        """Put each inner tuple or frozenset in a call of its type, which is hashed by address."""
+        same = {kind: partial(self._symbol, "builtins", kind.__name__) for kind in MEASURED}
+        return type(value)(
+            Call(same[type(item)](), (item,)) if type(item) in MEASURED else item for item in value
+        )
 
     def persistent_load(self, reference: Any) -> Any:
         """Return the node for a persistent id of pickle's own kind, which foreign formats use."""
@@ -158,7 +165,7 @@ class Parser:
         # A reducer's state setter appears as `setter(obj, state)`, with its result thrown away.
         for result, setter, target, state in self._maybe_setters:
             if result() is None:
-                target.states += ((setter, state),)
+                target.add_state(setter, state)
         self._maybe_setters.clear()
         return root
 
@@ -272,8 +279,9 @@ class _FastUnpickler(_Inert, pickle.Unpickler):
     def persistent_load(self, reference: Any) -> Any:
         if self._announced:
             self._announced = False
-        elif type(reference) is tuple:
-            return self.measure(reference) if tuple in map(type, reference) else reference
+        elif type(reference) in MEASURED:
+            is_flat = MEASURED.isdisjoint(map(type, reference))
+            return reference if is_flat else self.measure(reference)
         elif reference is screening.ANNOUNCEMENT:
             self._announced = True
             return None
@@ -321,6 +329,6 @@ class _SlowUnpickler(_Inert, pickle._Unpickler):
 
     dispatch = {
         **pickle._Unpickler.dispatch,
-        **{code: _measured(pickle._Unpickler.dispatch[code]) for code in TUPLE_OPCODES},
+        **{code: _measured(pickle._Unpickler.dispatch[code]) for code in MEASURED_OPCODES},
         pickle.BYTEARRAY8[0]: _load_bytearray8,
     }

@@ -2,8 +2,8 @@
 
 Invariant: the C unpickler gets only opcodes that our own pickler writes, and never BUILD. In place
 of a BUILD, it passes `(object, state)` to `persistent_load`, which only notes them. Each new tuple
-is passed as `(tuple,)` to be measured, unless it is the arguments of a call, or the opcodes just
-before it show that it holds no tuple. `persistent_load` returns the first item.
+or frozenset is passed as `(value,)` to be measured, unless it is the arguments of a call, or the
+opcodes just before it show that it holds only atoms. `persistent_load` returns the first item.
 """
 
 from __future__ import annotations
@@ -17,7 +17,13 @@ from functools import cache
 from itertools import chain
 from typing import Any, NoReturn
 
-from archiver.pickling.parse.nesting import SLOW_HASH_ITEMS, TUPLE_OPCODES, Nesting
+from archiver.pickling.parse.nesting import (
+    MEASURED,
+    MEASURED_OPCODES,
+    SLOW_HASH_ITEMS,
+    TUPLE_OPCODES,
+    Nesting,
+)
 
 _WINDOW_BYTES = 8 << 10
 _MOST_LEVELS = 500
@@ -26,7 +32,7 @@ _MOST_ARGUMENT_LEVELS, _MOST_ARGUMENT_ITEMS = 20, 1_000
 _BARE = b"".join(
     getattr(pickle, name)
     for name in """MARK POP POP_MARK NONE NEWTRUE NEWFALSE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT
-        EMPTY_SET APPEND APPENDS SETITEM SETITEMS ADDITEMS FROZENSET MEMOIZE STACK_GLOBAL REDUCE
+        EMPTY_SET APPEND APPENDS SETITEM SETITEMS ADDITEMS MEMOIZE STACK_GLOBAL REDUCE
         NEWOBJ""".split()  # noqa: SIM905
 )
 _NUMBERS = (
@@ -42,7 +48,7 @@ _NOTE_TOP = pickle.TUPLE1 + pickle.BINPERSID
 _REWRITTEN = {
     b"": b"",
     pickle.BUILD: pickle.TUPLE2 + pickle.BINPERSID,
-    **{(made := bytes([code]) + pickle.MEMOIZE): made + _NOTE_TOP for code in TUPLE_OPCODES},
+    **{(made := bytes([code]) + pickle.MEMOIZE): made + _NOTE_TOP for code in MEASURED_OPCODES},
 }
 
 
@@ -85,7 +91,7 @@ def _splitter() -> Callable[[bytes], list[bytes]]:
     ]
     bare = any_of(_BARE) + _REPEATED
     run = b"%s(?:%s)%s" % (bare, b"|".join(each + bare for each in with_argument), _REPEATED)
-    end = b"%s|%s%s|.*" % (pickle.BUILD, any_of(TUPLE_OPCODES), pickle.MEMOIZE)
+    end = b"%s|%s%s|.*" % (pickle.BUILD, any_of(MEASURED_OPCODES), pickle.MEMOIZE)
     return re.compile(b"(%s)(%s)" % (run, end), re.DOTALL).split
 
 
@@ -119,21 +125,22 @@ class Notes:
                 builds += noted
                 continue
             for item in value:
-                if type(item) is tuple:
-                    if nesting.size(nesting.add(value)) * self._most_hidden > SLOW_HASH_ITEMS:
+                if type(item) in MEASURED:
+                    size = nesting.size(nesting.add(value))
+                    if self._most_hidden > 1 and size * self._most_hidden > SLOW_HASH_ITEMS:
                         raise Irregular
                     break
 
     def check_arguments(self, arguments: tuple[Any, ...]) -> None:
-        """The tuple of a call's arguments is not noted, so the tuples inside it must be small."""
-        level, count = [each for each in arguments if type(each) is tuple], len(arguments)
+        """The tuple of a call's arguments is not noted, so what it holds must be quick to hash."""
+        level, count = [each for each in arguments if type(each) in MEASURED], len(arguments)
         for _ in range(_MOST_ARGUMENT_LEVELS):
             if not level:
                 return
             if (count := count + sum(map(len, level))) > _MOST_ARGUMENT_ITEMS:
                 break
             self._most_hidden = max(self._most_hidden, count)
-            level = [each for each in chain.from_iterable(level) if type(each) is tuple]
+            level = [each for each in chain.from_iterable(level) if type(each) in MEASURED]
         raise Irregular
 
     def finish(self) -> tuple[list[Any], list[Any]]:

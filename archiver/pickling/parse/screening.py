@@ -1,9 +1,9 @@
 """Check a pickle's opcodes before they reach the C unpickler, which has two weaknesses.
 
 It sizes its memo by the highest index in the pickle, and it hashes a key however deeply the key
-nests. So each memo index is checked here, and a BINPERSID is inserted after each tuple, which
-passes the tuple to the parser to be measured. A regular expression skips all other opcodes, at
-about the unpickler's own speed.
+nests. So each memo index is checked here, and a BINPERSID is inserted after each tuple and
+frozenset, which passes it to the parser to be measured. A regular expression skips all other
+opcodes, at about the unpickler's own speed.
 
 Invariant: FRAME opcodes are removed, so the unpickler splits the bytes into the same opcodes as
 this module does.
@@ -15,11 +15,11 @@ import io
 import pickle
 import pickletools
 import re
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, lru_cache, partial
 from typing import IO, Any
 
-from archiver.pickling.parse.nesting import TUPLE_OPCODES
+from archiver.pickling.parse.nesting import MEASURED_OPCODES
 from archiver.pickling.parse.tally import Tally, bytes_for
 
 ANNOUNCEMENT = None
@@ -33,6 +33,8 @@ _UNROLLED = 7
 """After an opcode with a fixed width, this many more of that width are matched in one step."""
 _MOST_REPEATS = 500
 """The most repeats in one match. The regular expression needs memory for each until it ends."""
+_REMEMBERED_RUNS = 64
+"""A stream that must be counted is highly compressed, so it has the same runs again and again."""
 
 _COUNT_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
@@ -53,8 +55,8 @@ _REPLACED = {
 _WATCHED = pickle.STOP + _PUTS + bytes(_REPLACED)
 
 
-def _opcode_class(width: int) -> bytes:
-    special = _WATCHED + TUPLE_OPCODES + _TWO_LINES
+def _opcode_class(width: int, measured: bytes = b"") -> bytes:
+    special = _WATCHED + measured + _TWO_LINES
     codes = bytes(code for code in _WIDTHS if _WIDTHS[code] == width and code not in special)
     return b"[%s]" % re.escape(codes)
 
@@ -78,7 +80,7 @@ def _opcodes() -> re.Pattern[bytes]:
 
 
 @cache
-def _skipper(index_bits: int) -> Callable[[bytes, int], Any]:
+def _skipper(index_bits: int, measured: bytes) -> Callable[[bytes, int], Any]:
     """Return a `match` function that skips the complete opcodes that need no check."""
     highest = (1 << min(index_bits, 32)) - 1
     fixed = [_opcode_class(width) + b"." * width for width in (1, 8, 2, 4)]
@@ -90,19 +92,28 @@ def _skipper(index_bits: int) -> Callable[[bytes, int], Any]:
         _opcode_class(pickletools.UP_TO_NEWLINE) + rb"[^\n]*\n",
         pickle.PUT + rb"[0-9]{1,%d}\n" % (len(str(highest)) - 1),
     ]
-    bare = _opcode_class(0) + b"*"
+    bare = _opcode_class(0, measured) + b"*"
     pattern = b"%s(?:(?:%s)%s){0,%d}" % (bare, b"|".join(with_argument), bare, _MOST_REPEATS)
     return re.compile(pattern, re.DOTALL).match
 
 
+def _exact_bytes(skipped: bytes) -> int:
+    return bytes_for(b"".join(_opcodes().findall(skipped)))
+
+
 def screened(file: IO[bytes], tally: Tally) -> IO[bytes]:
     """Return a checked stream of a file's pickles. After each, `file` is at that pickle's end."""
-    return io.BufferedReader(_Screen(file, tally), _BLOCK_BYTES // 4)
+    return io.BufferedReader(_Screen(file, tally, MEASURED_OPCODES), _BLOCK_BYTES // 4)
+
+
+def counted(file: IO[bytes], tally: Tally) -> Iterator[bytes]:
+    """Yield a file's opcodes in pieces, and add them to the tally. They are not for unpickling."""
+    return iter(partial(_Screen(file, tally, b"").read, _BLOCK_BYTES), b"")
 
 
 class _Screen(io.RawIOBase):
-    def __init__(self, file: IO[bytes], tally: Tally) -> None:
-        self._file, self._tally = file, tally
+    def __init__(self, file: IO[bytes], tally: Tally, measured: bytes) -> None:
+        self._file, self._tally, self._measured = file, tally, measured
         self._ready = memoryview(b"")
         self._block_bytes = _FIRST_BLOCK_BYTES
         self._unread = b""
@@ -146,7 +157,7 @@ class _Screen(io.RawIOBase):
             code = block[at]
             if self._tally.share:
                 self._tally.add(bytes_for(block[at : at + 1]))
-            if code in TUPLE_OPCODES:
+            if code in MEASURED_OPCODES:
                 pieces += block[start : at + 1], pickle.BINPERSID
                 start = at = at + 1
                 continue
@@ -172,15 +183,20 @@ class _Screen(io.RawIOBase):
         self._screened_bytes += at
         return b"".join([*pieces, block[start:at]])
 
+    @cached_property
+    def _exact_bytes(self) -> Callable[[bytes], int]:
+        return lru_cache(_REMEMBERED_RUNS)(_exact_bytes)
+
     def _skip(self) -> Callable[[bytes, int], Any]:
-        skipper = _skipper(self._index_bits)
+        skipper = _skipper(self._index_bits, self._measured)
         return partial(self._skip_and_count, skipper) if self._tally.share else skipper
 
     def _skip_and_count(self, skipper: Callable[[bytes, int], Any], block: bytes, at: int) -> Any:
         match = skipper(block, at)
-        size = bytes_for(skipped := match[0])
-        if size > self._tally.share * len(skipped):  # Too rough a bound, so leave out arguments.
-            size = bytes_for(b"".join(_opcodes().findall(skipped)))
+        skipped, share = match[0], self._tally.share
+        # The quick bound takes arguments for opcodes, and may be too rough.
+        if share == 1 or (size := bytes_for(skipped)) > share * len(skipped):
+            size = self._exact_bytes(skipped)
         self._tally.add(size)
         return match
 
