@@ -167,7 +167,7 @@ class Restoring:
         if not can_cast(saved, target):
             cause = f"was saved as {saved.dtype_name}, which cannot be cast to {target.dtype}"
             return self._fault(node, cause)
-        self.casts.note(node.place, saved.dtype_name, target.dtype)
+        self.casts.note(node.place, saved.dtype, target.dtype)
         try:
             shards = _shards(target)
         except ValueError as error:

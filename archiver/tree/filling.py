@@ -203,7 +203,7 @@ class _Filling:
         if fault := _fault(name, target, node, saved):
             self._found.others.append(fault)
         elif saved and _has_memory(target):
-            self._casts.note(name, saved.dtype_name, target.dtype)
+            self._casts.note(name, saved.dtype, target.dtype)
             self._moves.append(Move(saved, target))
         elif not _is_array(value := self._build(node.raw)):
             self._misfit(name, f"a {printable(node.type)}", "an array")

@@ -164,6 +164,33 @@ def test_a_cast_warns_if_and_only_if_it_can_change_a_value(checkpoints):
             assert len(caught) == (target.tolist() != saved.tolist()), (name, target.dtype)
 
 
+@pytest.mark.parametrize(
+    ("saved", "dtype", "message"),
+    [
+        (np.array(["3000-01-01"], "M8[s]"), "M8[ns]", r"datetime64\[s\] to datetime64\[ns\]"),
+        (np.array([2**40], ">m8[s]"), "m8[ns]", r"timedelta64\[s\] to timedelta64\[ns\]"),
+        (np.ones(1, "i1,2i8"), "i2,2f8", r"\['f1'\] from int64 to float64\. "),
+        (np.ones(1, [("a", [("b", "M8[D]")])]), [("a", [("b", "M8[ns]")])], r"\['a'\]\['b'\] from"),
+    ],
+)
+def test_a_cast_of_times_or_of_a_field_warns_too(checkpoints, saved, dtype, message):
+    checkpoints.save(1, {"x": saved})
+    ways = checkpoints.restore_into, lambda state: archiver.load_into(state, checkpoints.path(1))
+    for fill in ways:
+        with pytest.warns(UserWarning, match=message):
+            fill({"x": np.zeros(1, dtype)})
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            fill({"x": np.zeros(1, saved.dtype.newbyteorder())})
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values")
+def test_the_reader_warns_when_it_drops_imaginary_parts(tmp_path):
+    dcp.save({"x": torch.tensor([1 + 2j])}, storage_writer=Writer(tmp_path / "a"))
+    with pytest.warns(UserWarning, match="from complex64 to float32"):
+        dcp.load({"x": torch.zeros(1)}, storage_reader=Reader(tmp_path / "a"))
+
+
 def test_a_smaller_model_or_optimizer_is_refused(checkpoints):
     checkpoints.save(1, train(state := training(0)))
     smaller = state["model"][:1]

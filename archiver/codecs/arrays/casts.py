@@ -46,10 +46,16 @@ def _name_of(dtype: Any) -> str:
 
 
 def _is_lossy(source: str, target: str) -> bool:
-    """Casts between types that are not numbers are allowed only if they lose nothing."""
-    needed, given = _capacity(source), _capacity(target)
-    if source == target or needed is None or given is None:
+    """Other types than numbers and times are cast only if that loses nothing."""
+    if source == target:
         return False
+    if source.startswith(("datetime64[", "timedelta64[")):
+        return True  # A finer unit has a shorter range, and NumPy wraps around at its end.
+    needed, given = _capacity(source), _capacity(target)
+    if needed is None or given is None:
+        return False
+    if source.startswith("complex") and not target.startswith("complex"):
+        return True
     if source.startswith("float8") and target.startswith("float8"):
         return True  # Even with the same numbers of bits, their ranges differ.
     return any(a > b for a, b in zip(needed, given))
@@ -62,7 +68,11 @@ class LossyCasts:
         self._places: dict[tuple[str, str], list[str]] = {}
 
     def note(self, place: str, saved_dtype: Any, target_dtype: Any) -> None:
-        if _is_lossy(*(names := (_name_of(saved_dtype), _name_of(target_dtype)))):
+        if getattr(saved_dtype, "names", None) and getattr(target_dtype, "names", None):
+            for old, new in zip(saved_dtype.names, target_dtype.names):
+                field = f"{place or 'the array'}[{new!r}]"
+                self.note(field, saved_dtype[old].base, target_dtype[new].base)
+        elif _is_lossy(*(names := (_name_of(saved_dtype), _name_of(target_dtype)))):
             self._places.setdefault(names, []).append(place or "the array")
 
     def warn(self, url: str, stacklevel: int) -> None:
