@@ -49,6 +49,12 @@ class Archive:
         self._contents = contents
         self._first: Node | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_contents": self._contents.open_state(), "_first": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _contents=Contents.from_open_state(state["_contents"]))
+
     def _root(self) -> Node:
         self._contents.check_open()
         self._first = self._first or first_dump(self._contents)

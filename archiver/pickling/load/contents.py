@@ -32,6 +32,7 @@ from archiver.errors import (
     NoMoreDumpsError,
     RefusedError,
     SignatureError,
+    UnpicklableError,
     UsageError,
     printable,
     storage_errors,
@@ -114,6 +115,21 @@ class Contents:
         kept |= {"stored_size": self.stored_size, "stream_size": self.stream_size}
         kept["_manifest"] = self._manifest and envelope.without_keys(self._manifest)
         return {**absent, **kept, "files": {}, "_closed": True}
+
+    def open_state(self) -> dict[str, Any]:
+        """Return what `from_open_state` needs to make a copy that can still read."""
+        if self._manifest and self._manifest.outer:
+            raise UnpicklableError(
+                f"{self.url}: an open encrypted archive holds keys, so it cannot be copied or "
+                "pickled. Pass its path instead, and open it again with decrypt_with=."
+            )
+        return {**vars(self), "_parsing": None, "_first": None}
+
+    @classmethod
+    def from_open_state(cls, state: dict[str, Any]) -> Contents:
+        contents = cls.__new__(cls)
+        vars(contents).update(state, _parsing=threading.RLock())
+        return contents
 
     @property
     def is_locked(self) -> bool:

@@ -1,0 +1,37 @@
+"""What programs could do with release 1.0.0, beyond the signatures that are pinned."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import archiver
+from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB
+
+DUPLICATES = [copy.copy, copy.deepcopy, lambda obj: pickle.loads(pickle.dumps(obj))]
+
+
+@pytest.mark.parametrize("duplicate", DUPLICATES)
+def test_a_copy_of_an_open_directory_reads_the_same_archive(duplicate, tmp_path):
+    archiver.dump({"w": np.arange(100_000)}, tmp_path, sign_with=ALICE)
+    with archiver.open(tmp_path, signed_by=ALICE_PUB) as archive:
+        unused = duplicate(archive)
+        archive.load(select="w")
+        used = duplicate(archive)
+        for twin in (unused, used):
+            assert twin.load(select="w")[-1] == 99_999
+            assert twin.outline()["w"].shape == (100_000,)
+
+        archiver.dump({"w": np.zeros(100_000)}, tmp_path)
+        with pytest.raises(archiver.ArchiveChangedError):
+            used.load()
+
+
+def test_the_keys_of_an_open_archive_are_not_pickled(tmp_path):
+    archiver.dump(1, tmp_path, encrypt_to=BOB_PUB)
+    with (
+        archiver.open(tmp_path, decrypt_with=BOB) as archive,
+        pytest.raises(archiver.UnpicklableError, match="holds keys"),
+    ):
+        pickle.dumps(archive)
