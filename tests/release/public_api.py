@@ -19,6 +19,7 @@ from tests.helpers import ROOT
 PINNED = ROOT / "tests/release/public_api.txt"
 NOT_MADE_BY_CALLERS = {"Archive", "Placeholder", "LazyArray", "Table"}
 IN_A_BATCH = keyed.KeyedTensor, keyed.JaggedTensor, keyed.KeyedJaggedTensor, reserves.Reserves
+ONLY_RETURNED = Outline, StoreSummary, *IN_A_BATCH
 FIRST_BASES = {"ArchiveError", "CorruptArchiveError", "SignatureError"}
 PROTOCOLS = {"__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__"}
 
@@ -74,7 +75,7 @@ def names():
     for module in modules():
         for name in module.__all__:
             yield f"{module.__name__}.{name}", getattr(module, name)
-    for cls in (Outline, StoreSummary, *IN_A_BATCH):
+    for cls in ONLY_RETURNED:
         yield f"{cls.__module__}.{cls.__name__}", cls
 
 
