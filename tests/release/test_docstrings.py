@@ -15,11 +15,18 @@ SECTION = re.compile(r"^(\w+):\n((?:(?: .*)?\n)+)", re.MULTILINE)
 NOT_MADE_BY_CALLERS = public_api.NOT_MADE_BY_CALLERS | {
     cls.__name__ for cls in public_api.ONLY_RETURNED
 }
-RAISE_NOTHING = set()
+CALLED_BY_FRAMEWORKS = re.compile(r"(Reader|Writer)\.\w+|ArchiverCallback\.on_\w+")
+"""Hooks that torch or the Trainer calls. Those libraries define their arguments."""
+RAISE_NOTHING = re.compile(
+    r"(Archive|Unpickler|Shuffler)\.close|Session\.(stop|kill)"
+    r"|Batch|\w+Data|PerRank|Graph|Image|SavedModel"  # Records, which check nothing.
+    r"|(Keyed\w+|_Jagged|Reserves)\.\w+|Batch\.to_dict|Movable\.record_stream"
+)
+"""Calls with no error of their own, so that a `Raises:` section would be empty."""
 
 
 def calls():
-    """Yield each function, constructor and method once, by the name that its source gives it."""
+    """Yield each function, constructor and method that is public."""
     for value in {id(value): value for _, value in public_api.names()}.values():
         if inspect.isfunction(value):
             yield value
@@ -36,6 +43,8 @@ def faults(call):
     if not text.strip() or text.startswith(f"{call.__name__}("):  # A dataclass makes up its own.
         yield "has no docstring"
         return
+    if CALLED_BY_FRAMEWORKS.fullmatch(call.__qualname__):
+        return
     is_class = isinstance(call, type)
     if is_class and (issubclass(call, Exception) or call.__name__ in NOT_MADE_BY_CALLERS):
         return
@@ -51,8 +60,8 @@ def faults(call):
     returns = not is_class and signature.return_annotation not in (None, "None")
     if returns and not sections.keys() & {"Returns", "Yields"}:
         yield "has no Returns:"
-    if bool(entries.get("Raises")) == (call.__qualname__ in RAISE_NOTHING):
-        yield "is in RAISE_NOTHING" if entries.get("Raises") else "has no Raises:"
+    if not entries.get("Raises") and not RAISE_NOTHING.fullmatch(call.__qualname__):
+        yield "has no Raises:"
     for name in entries.get("Raises", ()):
         if not hasattr(archiver, name) and not hasattr(builtins, name):
             yield f"raises {name}, which is not public"

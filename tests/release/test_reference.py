@@ -8,6 +8,7 @@ import pytest
 import archiver
 from tests.helpers import ROOT
 from tests.release import public_api
+from tests.release.test_docs import BLOCK, anchors
 
 pytestmark = pytest.mark.quick
 
@@ -33,3 +34,10 @@ def test_the_page_of_errors_has_each_class_with_its_bases():
         if not issubclass(cls, Warning):
             bases = [base.__name__ for base in cls.__bases__ if base is not archiver.ArchiveError]
             assert re.findall(r"(\w+)`", rows[name]) == bases, name
+
+
+def test_no_page_repeats_a_heading():
+    """GitHub and MkDocs give a repeated heading different anchors, so no link could suit both."""
+    for page in ROOT.glob("docs/**/*.md"):
+        headings = re.findall(r"^#+ ", BLOCK.sub("", page.read_text("utf-8")), re.M)
+        assert len(anchors(page)) == len(headings), page
