@@ -71,36 +71,41 @@ nav:
       - guides/many-ranks.md
       - guides/jax.md
   - Reference:
-      - usage.md
-      - selecting.md
-      - objects.md
-      - pickle.md
+      - The basics:
+          - usage.md
+          - selecting.md
+          - objects.md
+          - pickle.md
+          - folders.md
       - Storage:
           - storage.md
           - s3.md
           - other-storage.md
           - storage-failures.md
-      - placeholders.md
-      - profiles.md
-      - lazy.md
-      - arrays.md
-      - folders.md
-      - checkpoints.md
-      - ranks.md
-      - trainers.md
-      - jax.md
-      - frames.md
-      - scanning.md
-      - tables.md
-      - table-storage.md
-      - shuffling.md
-      - training.md
-      - batches.md
-      - xarray.md
-      - encryption.md
-      - signing.md
-      - federation.md
-      - graphlab.md
+      - Trust and keys:
+          - placeholders.md
+          - profiles.md
+          - signing.md
+          - encryption.md
+      - Arrays and frames:
+          - arrays.md
+          - jax.md
+          - frames.md
+          - scanning.md
+          - lazy.md
+          - xarray.md
+      - Checkpoints:
+          - checkpoints.md
+          - ranks.md
+          - trainers.md
+      - Training data:
+          - training.md
+          - batches.md
+          - shuffling.md
+      - Tables and federation:
+          - tables.md
+          - table-storage.md
+          - federation.md
       - Python API:
           - api/functions.md
           - api/archive.md
@@ -123,6 +128,7 @@ nav:
       - errors.md
       - limits.md
       - format.md
+      - graphlab.md
   - Explanation:
       - architecture.md
       - test-servers.md
