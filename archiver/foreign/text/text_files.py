@@ -67,9 +67,10 @@ def _detect(file: SourceFile, url: str) -> str:
     sample, settings = _sample(file)
     matches = from_bytes(sample, threshold=math.inf, preemptive_behaviour=False, **settings)
     if (match := next(filter(_is_plausible, matches), None)) is None:
+        cause = "has zero bytes, but is not UTF-16" if settings is _WIDE else "is not all UTF-8"
         raise UsageError(
-            f"{url}: this is not text in one known encoding. Check the file, or name its encoding "
-            f"with {argument('encoding')}."
+            f"{url}: the encoding is unclear: the file {cause}. Check the file, or name its "
+            f"encoding with {argument('encoding')}."
         )
     if match.encoding == "cp1252":
         remedy = f"If letters look wrong, pass {argument('encoding')}."
