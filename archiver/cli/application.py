@@ -1,7 +1,7 @@
 """The Typer application, and the decorator that registers a subcommand."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Annotated, Any
 
 import typer
@@ -24,7 +24,7 @@ def command(name: str, *examples: str) -> Callable[[Callable[..., None]], None]:
     def register(function: Callable[..., None]) -> None:
         @wraps(function)
         def run(**arguments: Any) -> None:
-            with spelled_by(as_flag), reported():
+            with spelled_by(partial(as_flag, takes_keys="keys" in arguments)), reported():
                 function(**arguments)
 
         lines = (f"  archiver {name} {example}" for example in examples)

@@ -134,7 +134,7 @@ def facts(report: Report) -> list[Line]:
         add("format", f"archiver {report['format']}, {report['container']}")
         add("created", str(report["created"]))
         add("writer", ", ".join(f"{name} {version}" for name, version in report["writer"].items()))
-        packed = f", with {', '.join(report['compression'])}" if report["compression"] else ""
+        packed = f", with {', '.join(report['compression'])}" if report.get("compression") else ""
         size = f"{format_size(report['stored_nbytes'])} stored{packed}"
         if "locked" not in report:
             size = (

@@ -18,12 +18,13 @@ from archiver.storage import StorageOptions
 STANDARD_STREAM = "-"
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_RENAMED_FLAGS = {"text_format": "--from", "trusted": "--trust", "select": "name the key of"}
-"""The arguments that have no flag of the same name. Messages use `select=` as a verb."""
+_RENAMED_FLAGS = {"text_format": "--from", "trusted": "--trust"}
 
 
-def as_flag(name: str, value: object) -> str:
+def as_flag(name: str, value: object, *, takes_keys: bool) -> str:
     """Spell one of the library's arguments as a flag: `header=0` as `--header 0`."""
+    if name == "select":  # Messages use it as a verb, as in "select= the data".
+        return "name the key of" if takes_keys else "use select= in Python to load"
     if name == "storage_options" and isinstance(value, dict):
         settings = " and ".join(f"{key}={json.dumps(each)}" for key, each in value.items())
         return f"{settings} to --storage-option or --source-option"

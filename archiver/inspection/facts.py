@@ -27,7 +27,7 @@ _VERSION = re.compile(r"[0-9][A-Za-z0-9.!]*")
 def facts_of(contents: Contents) -> dict[str, Any]:
     """The names come from the stream itself: the manifest's list could be wrong or forged."""
     if contents.is_locked:
-        hidden = ("metadata", "stores", "nbytes")
+        hidden = ("metadata", "stores", "nbytes", "compression")
         known = {key: each for key, each in _of_archive(contents).items() if key not in hidden}
         return {"path": contents.url, **known, "locked": True}
     names: set[str] = set()

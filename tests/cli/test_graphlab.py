@@ -95,3 +95,12 @@ def test_an_old_archive_is_replaced_only_with_force(cli):
     with archiver.Unpickler("old") as unpickler:
         assert tagged(list(unpickler)) == expected("sf21_several_dumps")
     assert not os.path.exists("old/pickle_archive")
+
+
+def test_the_advice_about_old_bytecode_fits_the_command(cli):
+    function = b"csframe._cloudpickle\n_make_skel_func\n(tR"
+    writer.write_archive(Path("old"), b"(S'f'\n" + function + b"S'data'\n(I1\nld.")
+
+    assert "use select= in Python" in cli.error("import", "old", "new")
+    assert "name the key of the data" in cli.error("show", "old", "f")
+    assert cli("show", "old", "data").stdout == "[1]\n"

@@ -133,4 +133,4 @@ def test_json_has_exactly_the_documented_keys(tmp_path, monkeypatch):
     }
     assert with_json <= reference.seen.keys()
     locked = json.loads(run("info", "sealed.zip", "--json"))
-    assert locked["locked"] and not locked.keys() & {"metadata", "stores", "nbytes", "dumps"}
+    assert locked["locked"] and not locked.keys() & {"metadata", "stores", "compression"}
