@@ -53,7 +53,6 @@ plugins:
             separate_signature: true
             show_attribute_values: false
             show_bases: false
-            show_if_no_docstring: true
             show_labels: false
             show_root_heading: true
             show_source: false
