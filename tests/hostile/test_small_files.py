@@ -397,6 +397,20 @@ def test_copies_of_one_list_count(tmp_path):
         expendable.run(load, tmp_path / "a", 1_000_000)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [b"decimal Decimal", b"archiver.kinds path PurePath", b"archiver.kinds numpy_scalar <U1"],
+)
+def test_copies_of_one_long_text_count(call, tmp_path):
+    """The opcodes are those that a sealed load accepts."""
+    module, name, *first = (b"\x8c%c%b" % (len(word), word) for word in call.split())
+    text = b"X" + (50_000).to_bytes(4, "little") + b"1" * 50_000
+    start = b"\x80\4%b%b\x93\x94(%bt\x94(" % (module, name, b"".join([*first, text]))
+    forge_stream(path := saved(None, tmp_path / "a"), start + b"h\0h\1R" * 3000 + b"t\x94.")
+    with pytest.raises(archiver.RefusedError, match="objects, which is archiver's limit"):
+        archiver.load(path, max_objects=1_000_000)
+
+
 def test_a_caller_raises_the_limit_for_any_kind_of_file(monkeypatch):
     value = [[] for _ in range(MANY)]
     stream = pickle.dumps(value)

@@ -62,6 +62,8 @@ class Loader:
         """Where `like=` wants JAX arrays to go, by their persistent ids."""
         self.saved_on: set[str] = set()
         """The types of the devices that tensors were saved on, once `device` is set."""
+        self.count_copy: Callable[[int], None] = lambda size: None
+        """Told the bytes that a rule is about to copy from its arguments. Raises past the limit."""
         self.field_counts: dict[int, tuple[int, Any]] = {}
         """By the id of a dtype with fields: their number at all levels, and the dtype."""
         self._released: set[int] = set()

@@ -188,6 +188,7 @@ def build_scalar(loader: Loader, dtype: Any, content: Any) -> Any:
     if type(content) is np.ndarray:
         require(content.dtype.names is not None and content.size == 1, "not a record")
         return content.reshape(1)[0]
+    loader.count_copy(len(expect(content, bytes, str)))
     if dtype.kind == "S" or (dtype.kind == "U" and type(content) is str):
         return dtype.type(expect(content, bytes, str))
     require(not dtype.hasobject and len(expect(content, bytes)) == dtype.itemsize, "bad scalar")

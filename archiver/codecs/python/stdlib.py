@@ -34,6 +34,9 @@ _PATHS: dict[str, type[pathlib.PurePath]] = {
     "PosixPath": pathlib.PurePosixPath if os.name == "nt" else pathlib.PosixPath,
     "WindowsPath": pathlib.WindowsPath if os.name == "nt" else pathlib.PureWindowsPath,
 }
+_LONG_TEXT = 1024
+"""Any number of calls can share one text, so the copies of a longer one are counted."""
+_PATH_BYTES_PER_CHARACTER = 32
 
 
 def _reduce_path(path: pathlib.PurePath, saver: Saver) -> Any:
@@ -176,7 +179,19 @@ def _random_state(loader: Loader, generator: random.Random, state: Any) -> rando
 
 
 def _path_rule(cls: type[pathlib.PurePath]) -> Rule:
-    return Rule(lambda loader, *parts: cls(*(expect(part, str) for part in parts)), cls)
+    return Rule(lambda loader, *parts: cls(*(_path_text(loader, part) for part in parts)), cls)
+
+
+def _path_text(loader: Loader, text: Any) -> Any:
+    if type(text) is not str or len(text) > _LONG_TEXT:
+        loader.count_copy(_PATH_BYTES_PER_CHARACTER * len(expect(text, str)))
+    return text
+
+
+def _decimal(loader: Loader, text: Any = "0") -> decimal.Decimal:
+    if type(text) is not str or len(text) > _LONG_TEXT:
+        loader.count_copy(len(expect(text, str)))
+    return decimal.Decimal(text)
 
 
 _ZONE = datetime.tzinfo | None
@@ -189,7 +204,7 @@ RULES = {
     **kind_rules(
         main_class=_main_class,
         method=_method,
-        path=lambda loader, name, text: _PATHS[name](expect(text, str)),
+        path=lambda loader, name, text: _PATHS[name](_path_text(loader, text)),
         zoneinfo=_zone,
     ),
     f"{kinds.PREFIX}named_tuple": Rule(_named_tuple, set_state=set_attributes),
@@ -237,7 +252,7 @@ RULES = {
     "datetime.time": _packed(datetime.time, _ZONE),
     "datetime.timedelta": _typed(datetime.timedelta, int, int, int),
     "datetime.timezone": _typed(datetime.timezone, datetime.timedelta, str),
-    "decimal.Decimal": _typed(decimal.Decimal, str),
+    "decimal.Decimal": Rule(_decimal, decimal.Decimal),
     "fractions.Fraction": Rule(_fraction, fractions.Fraction),
     "random.Random": _typed(random.Random, set_state=_random_state),
     "types.SimpleNamespace": _attribute_holder(types.SimpleNamespace),

@@ -19,7 +19,7 @@ from archiver.pickling.parse.tally import tally_of
 
 _PICKLES_LOOKED_AT = 1000
 _BUFFER_BYTES = 1 << 20
-_INSPECTED_OPCODE_BYTES = 96
+_INSPECTED_OPCODE_BYTES = 192
 """What an opcode counts for while the memos are looked at. That is slow, so it must stop soon."""
 
 

@@ -110,6 +110,7 @@ class Building:
         self._tally = Tally()
         if self.loader.restricted:
             self._tally.start(self._url, contents.most_copies)
+            self.loader.count_copy = self._tally.add
         else:
             contents.is_trusted = True
         self.begin_memo()

@@ -48,6 +48,7 @@ class Nesting:
     def add(self, value: Any) -> Any:
         """Measure and return a tuple, a slice or a frozenset. Add those inside it first."""
         kind, sizes = type(value), self._sizes
+        items: Any
         if kind is slice:
             items = value.start, value.stop, value.step
         else:

@@ -118,10 +118,11 @@ class Parser:
 
     def _quick_to_hash(self, value: Any) -> Any:
         """Put each inner tuple or frozenset in a call of its type, which is hashed by address."""
-        same = {kind: partial(self._symbol, "builtins", kind.__name__) for kind in MEASURED}
-        return type(value)(
-            Call(same[type(item)](), (item,)) if type(item) in MEASURED else item for item in value
-        )
+
+        def hidden(item: Any) -> Call:
+            return Call(self._symbol("builtins", type(item).__name__), (item,))
+
+        return type(value)(hidden(item) if type(item) in MEASURED else item for item in value)
 
     def persistent_load(self, reference: Any) -> Any:
         """Return the node for a persistent id of pickle's own kind, which foreign formats use."""
