@@ -206,6 +206,8 @@ class Builder:
         result = tuple(items) if is_tuple else frozenset(self._key(item, node) for item in items)
         if self._depth and type(result) is tuple:
             self._depth.add_tuple(result)
+        elif self._keys:
+            self._keys.note(result)
         # A cycle may have built this node while its items were being built.
         return self._built.setdefault(id(node), result)
 
@@ -294,6 +296,8 @@ class Builder:
                 obj = callee.__new__(callee, *args, **kwargs)
             if self._review:
                 self._review.trust(obj)
+        if self._keys and not is_leaf:
+            self._keys.note(obj)
         self._built[id(node)] = obj
         if node.items or node.pairs or node.states:
             obj = yield from self._fill(node, rule, obj)

@@ -10,10 +10,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from archiver import limits
-from archiver.pickling.parse.graph import ATOMS
 from archiver.pickling.parse.nesting import SLOW_HASH_ITEMS, collisions
 
 _NESTS = (tuple, frozenset, slice)
@@ -32,15 +32,22 @@ class Keys:
 
     def __init__(self, url: str) -> None:
         self._url, self._steps = url, 0
+        self._has_unmeasured = False
         self._costs: dict[int, _Cost] = {}
         self._slow: dict[tuple[int, int], dict[int, int]] = {}
         """By a container and a hash: the cost of comparing each slow key that has that hash."""
 
+    def note(self, made: Any) -> None:
+        """Call this with each frozenset that is built, and the result of each call with parts.
+
+        Until one of those can be part of a key, the parser has already measured every key.
+        """
+        if isinstance(made, _NESTS):
+            self._has_unmeasured = True
+
     def admit(self, key: Any, container: Any) -> None:
         """Call this before a key is put in a container. Raises past `limits.HASHED_ITEMS`."""
-        if not isinstance(key, _NESTS):
-            return
-        if type(key) is tuple and len(key) < 9 and ATOMS.issuperset(map(type, key)):
+        if not self._has_unmeasured or not isinstance(key, _NESTS) or _is_flat(key):
             return
         hashing, comparing, _ = self._cost(key)
         if hashing > SLOW_HASH_ITEMS:
@@ -76,6 +83,11 @@ class Keys:
                 comparing *= 1 + collisions(inner)
             costs[id(value)] = _Cost(min(hashing, sys.maxsize), min(comparing, sys.maxsize), value)
         return costs[id(key)]
+
+
+def _is_flat(key: Any) -> bool:
+    count, parts = _parts(key)
+    return count < 9 and True not in map(isinstance, parts, repeat(_NESTS))
 
 
 def _parts(value: Any) -> tuple[int, Iterable[Any]]:

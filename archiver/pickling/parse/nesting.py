@@ -66,7 +66,8 @@ class Nesting:
             return value
         size = count + below
         if kind is frozenset:
-            size *= 1 + collisions([item for item in value if id(item) in sizes])
+            if not sizes.keys().isdisjoint(map(id, value)):
+                size *= 1 + collisions([item for item in value if id(item) in sizes])
         elif depth >= self._most:
             raise TooDeepError
         if size > SLOW_HASH_ITEMS and size > _USUAL_ITEM_SIZE * count:
