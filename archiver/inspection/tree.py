@@ -12,6 +12,7 @@ from archiver.tree import labelled
 from archiver.tree.distributed import Distributed, distributed_of
 from archiver.tree.members import Items, Member
 from archiver.tree.node import Node
+from archiver.tree.work import Work
 
 if TYPE_CHECKING:
     from archiver.inspection.files import Inside
@@ -73,7 +74,8 @@ def tree_of(value: Node | Inside, depth: int, *, fold: bool) -> dict[str, Any]:
     depth = min(depth, MAX_DEPTH)
     if not isinstance(value, Node):
         return value.tree(depth, fold)
-    return _Walk(fold).entry(value.walked(), depth)
+    work = None if fold else Work.of_listing(value.contents)
+    return _Walk(fold).entry(value.walked(work), depth)
 
 
 class _Walk:

@@ -10,6 +10,7 @@ NODE_STEPS = 20
 _STEPS_PER_BYTE = 32
 _MOST_INFLATION = 16
 _FREE_SKIMS_PER_BYTE = 2
+_MOST_LISTED = 1_000_000
 
 
 class Work:
@@ -21,6 +22,13 @@ class Work:
         self.most = max(most, *(each.max_objects or 0 for each in archives))
         sizes = (min(each.stream_size, each.most_objects) for each in archives)
         self._free_skims = _FREE_SKIMS_PER_BYTE * sum(sizes)
+
+    @classmethod
+    def of_listing(cls, contents: Contents) -> Work:
+        """Return the work of naming every value, of which a compressed stream can hold many."""
+        work = cls(contents)
+        work.most = max(work.most, _STEPS_PER_BYTE * min(contents.stream_size, _MOST_LISTED))
+        return work
 
     def spend(self, steps: int) -> None:
         self._steps += steps

@@ -1,12 +1,15 @@
 """What programs could do with release 1.0.0, beyond the signatures that are pinned."""
 
 import copy
+import json
 import pickle
 
 import numpy as np
 import pytest
 
 import archiver
+from archiver import limits
+from tests.codecs.labelled.commands import run
 from tests.keys import ALICE, ALICE_PUB, BOB, BOB_PUB
 
 DUPLICATES = [copy.copy, copy.deepcopy, lambda obj: pickle.loads(pickle.dumps(obj))]
@@ -35,3 +38,10 @@ def test_the_keys_of_an_open_archive_are_not_pickled(tmp_path):
         pytest.raises(archiver.UnpicklableError, match="holds keys"),
     ):
         pickle.dumps(archive)
+
+
+def test_ls_names_each_of_many_equal_values_that_are_compressed(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "WALK_STEPS", limits.WALK_STEPS._replace(most=1000))
+    archiver.dump([0] * 5000, tmp_path, compression="zstd")
+    (tree,) = json.loads(run("ls", tmp_path, "--json"))["dumps"]
+    assert len(tree["members"]) == 5000
