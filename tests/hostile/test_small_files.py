@@ -19,13 +19,14 @@ import pytest
 import zstandard
 
 import archiver
-from archiver import foreign, limits
+from archiver import foreign, kinds, limits
 from archiver.inspection import sizes, tables
 from archiver.tables import Session
 from archiver.tables.backends import environments
 from fuzz import commands, memory
 from tests import expendable
 from tests.helpers import forge_stream, forged_manifest
+from tests.pickling.test_trust import Reduces
 
 LIMIT = "which is archiver's limit"
 EXPORTS = ("npz", "safetensors", "pt", "zarr", "csv", "parquet")
@@ -319,6 +320,22 @@ def test_a_listing_does_no_arithmetic_on_huge_numbers(tmp_path):
     numbers = (pickle.dumps(random.Random(n).getrandbits(10**7), 2)[2:-1] for n in (1, 2))
     (tmp_path / "a").write_bytes(b"cfractions\nFraction\n%b%b\x86R." % (*numbers,))
     assert "fractions.Fraction" in command("ls", tmp_path / "a")
+
+
+def wide_lists():
+    seed = 1
+    for _ in range(8):
+        seed = [seed] * 100
+    return seed
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize(
+    "make", [lambda: np.matrix([[1, 2]]), lambda: np.broadcast_to(1, 1 << 40), wide_lists]
+)
+def test_a_seed_that_numpy_would_flatten_without_end(make, tmp_path):
+    path = saved(Reduces(kinds.numpy_seed_sequence, (make(), (), 4, 0)), tmp_path / "a")
+    assert "not made of numbers" in expendable.run(refusal, path, None)
 
 
 def test_doubling_tuples_load_with_their_sharing():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from archiver.codecs.core.saver import Saver
 
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in table.NUMPY_BIT_GENERATORS}
 _MAX_POOL_SIZE = 1 << 12
-_MAX_SEED_DEPTH = 8
+_MAX_SEED_DEPTH, _MAX_SEED_ITEMS = 8, 1 << 20
 
 
 def _reduce_seeds(seeds: np.random.SeedSequence, saver: Saver) -> Any:
@@ -52,15 +53,27 @@ def _seeds(loader: Loader, entropy: Any, key: Any, pool_size: Any, spawned: Any)
     )
 
 
-def _is_seed(value: Any, levels: int = _MAX_SEED_DEPTH) -> bool:
-    """Check a seed and its depth: NumPy flattens any sequence by unbounded recursion in C."""
-    if isinstance(value, np.ndarray) and value.dtype.hasobject:
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return levels > 0 and all(_is_seed(item, levels - 1) for item in value)
-    if isinstance(value, range):
-        return len(value) <= _MAX_POOL_SIZE
-    return isinstance(value, int | str | np.integer | np.ndarray)
+def _is_seed(seed: Any) -> bool:
+    """Check a seed, its depth and its size: NumPy flattens any sequence by recursion in C."""
+    pending, count = [(seed, 0)], 0
+    while pending:
+        value, level = pending.pop()
+        if isinstance(value, np.ndarray):
+            if type(value) is not np.ndarray and value.ndim != 1:
+                return False  # Each row of a matrix is a matrix, without end.
+            count += math.prod(max(length, 1) for length in value.shape)
+            if value.dtype.hasobject and count <= _MAX_SEED_ITEMS:
+                pending.append((value.tolist(), level + (not value.ndim)))
+        elif isinstance(value, list | tuple):
+            count += len(value)
+            pending += ((item, level + 1) for item in value)
+        elif isinstance(value, range):
+            count += len(value)
+        elif not isinstance(value, int | str | np.integer):
+            return False
+        if level > _MAX_SEED_DEPTH or count > _MAX_SEED_ITEMS:
+            return False
+    return True
 
 
 def _checked_state(state: Any) -> Any:
