@@ -1,6 +1,7 @@
 """What programs could do with release 1.0.0, beyond the signatures that are pinned."""
 
 import copy
+import dataclasses
 import json
 import pickle
 
@@ -45,3 +46,14 @@ def test_ls_names_each_of_many_equal_values_that_are_compressed(tmp_path, monkey
     archiver.dump([0] * 5000, tmp_path, compression="zstd")
     (tree,) = json.loads(run("ls", tmp_path, "--json"))["dumps"]
     assert len(tree["members"]) == 5000
+
+
+def test_a_dataclass_that_was_loaded_by_value_can_be_saved_again():
+    @dataclasses.dataclass
+    class Config:
+        rate: float
+
+    (field,) = dataclasses.fields(Config)
+    field.default = copy.copy(dataclasses.MISSING)  # As an archive of 1.0.0 gives it.
+    assert field.default is not dataclasses.MISSING
+    assert archiver.loads(archiver.dumps(Config(0.5)), trusted=True).rate == 0.5

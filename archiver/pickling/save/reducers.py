@@ -60,8 +60,8 @@ class ReducingPickler(cloudpickle.Pickler):
             return self._reduce_method
         if cls is io.TextIOWrapper and cls not in copyreg.dispatch_table:
             return _reduce_text_file
-        if cls is type(dataclasses.MISSING):  # `dataclasses` knows it by its identity.
-            return self._ordinary(lambda _: "MISSING")
+        if cls is type(dataclasses.MISSING):
+            return self._ordinary(_reduce_missing)
         reducers = copyreg.dispatch_table if cls is io.TextIOWrapper else self.dispatch_table
         fallback = self._ordinary(reducers.get(cls))
         of_class = copyreg.dispatch_table.get(type(cls))
@@ -158,3 +158,8 @@ def _reduce_text_file(file: Any) -> Any:
             return getattr, (sys, name)
     # cloudpickle would quietly turn it into a StringIO.
     raise TypeError("an open file cannot be saved")
+
+
+def _reduce_missing(obj: Any) -> Any:
+    """`dataclasses` knows MISSING by its identity. cloudpickle and release 1.0.0 load copies."""
+    return "MISSING" if obj is dataclasses.MISSING else obj.__reduce_ex__(2)
