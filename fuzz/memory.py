@@ -7,6 +7,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pyarrow as pa
+
 import archiver
 from archiver.container.files.opening import open_location
 from archiver.storage.base import Location, Storage, WholeFile
@@ -28,6 +30,7 @@ def cap(spare_bytes):
     """Let this process map only so much more, so that what asks for too much gets an error."""
     if _WithoutJax not in sys.meta_path:
         sys.meta_path.insert(0, _WithoutJax)
+    pa.allocate_buffer(1)  # Arrow reserves 1 GiB of addresses on first use, which must not count.
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     _, hard = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (mapped + spare_bytes, hard))
