@@ -7,13 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy
+import sklearn
 from scipy import sparse, stats
-from sklearn.experimental import enable_halving_search_cv, enable_iterative_imputer  # noqa: F401
+from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 from sklearn.feature_selection import chi2, f_classif
 from sklearn.gaussian_process import kernels
 from sklearn.model_selection import KFold, RepeatedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import all_estimators, get_tags
+
+SINCE_1_10 = np.lib.NumpyVersion(sklearn.__version__) >= "1.10.0"
+INNER_SPLINES = np.lib.NumpyVersion(scipy.__version__) >= "1.18.0"
+if not SINCE_1_10:
+    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 
 CLASSES = dict(all_estimators())
 METHODS = """predict predict_proba decision_function transform score_samples apply decision_path
@@ -149,6 +156,11 @@ def _variants():
             Y,
         ),
         "periodic splines": (make("SplineTransformer", extrapolation="periodic"), X, Y),
+        "sparse periodic splines": (
+            make("SplineTransformer", extrapolation="periodic", sparse_output=True),
+            X,
+            Y,
+        ),
         "splines of a constant": (make("SplineTransformer"), X * [0, 1, 1, 1], Y),
         "kernels": (make("GaussianProcessRegressor", kernel, optimizer=None), X, Y),
         "isotonic calibration": (make("CalibratedClassifierCV", method="isotonic"), X, Y),

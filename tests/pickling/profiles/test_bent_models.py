@@ -26,7 +26,17 @@ from archiver.pickling.profiles.sklearn.checks import checks_of
 from tests.helpers import python, round_trip
 from tests.pickling.profiles import bending
 from tests.pickling.profiles.bending import recipe
-from tests.pickling.profiles.models import CLASSES, VARIANTS, X, Y, fitted, make
+from tests.pickling.profiles.models import (
+    CLASSES,
+    CODES,
+    INNER_SPLINES,
+    SINCE_1_10,
+    VARIANTS,
+    X,
+    Y,
+    fitted,
+    make,
+)
 from tests.pickling.test_trust import Reduces
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -77,7 +87,11 @@ def part(name, attribute):
 
 TREE, BOOSTED = "DecisionTreeClassifier", "GradientBoostingClassifier"
 HISTOGRAM, PREDICTOR = "categorical boosting", "_predictors/0/0"
+ENCODER = "_preprocessor/transformers_/0/1"
+SPLINE = "bsplines_/0/0" if INNER_SPLINES else "bsplines_/0"
 NARROW = make("DecisionTreeRegressor").fit(X[:, :1], Y)
+NUMERIC = (np.full(1, -1),) if SINCE_1_10 else ()
+"""The last argument of a Tree with one feature, which has no categories."""
 
 CASES = [
     (TREE, "tree_/nodes/left_child/0", FAR, "child is out of range"),
@@ -93,6 +107,9 @@ CASES = [
     (TREE, "n_features_in_", 1, "another number of features"),
     (TREE, "n_features_in_", GONE, "no 'n_features_in_'"),
     ("RandomForestClassifier", "estimators_/2/n_features_in_", 1, "another number of features"),
+    (TREE, "is_categorical_", np.ones(1, bool), "categorical_features"),
+    (BOOSTED, "estimators_/0/0/is_categorical_", np.ones(4, bool), "categorical_features"),
+    ("RandomForestClassifier", "is_categorical_", np.ones(4, bool), "categorical_features"),
     ("RandomForestClassifier", "n_features_in_", 1, "another number of features"),
     (BOOSTED, "estimators_/0/0", NARROW, "another number of features"),
     (BOOSTED, "estimators_/1/0", make("DecisionTreeRegressor"), "no 'tree_'"),
@@ -112,6 +129,14 @@ CASES = [
     (HISTOGRAM, "_preprocessor/transformers_/1", lambda old: (*old[:2], ~old[2]), "drops or"),
     (HISTOGRAM, "_preprocessor/_transformer_to_input_indices/numerical", [], "bad columns"),
     (HISTOGRAM, "_preprocessor", fitted("PCA").model, "not a ColumnTransformer"),
+    (HISTOGRAM, "_preprocessor", None, "not encoded"),
+    (HISTOGRAM, "_bin_mapper/is_categorical_/2", 1, "not encoded"),
+    (HISTOGRAM, f"{ENCODER}/unknown_value", -1e9, "code that is out of range"),
+    (HISTOGRAM, f"{ENCODER}/encoded_missing_value", 1e9, "code that is out of range"),
+    (HISTOGRAM, f"{ENCODER}/handle_unknown", "ignore", "code that is out of range"),
+    (HISTOGRAM, f"{ENCODER}/dtype", np.int8, "code that is out of range"),
+    (HISTOGRAM, f"{ENCODER}/_infrequent_enabled", True, "code that is out of range"),
+    (HISTOGRAM, f"{ENCODER}/categories_/0", np.arange(257), "code that is out of range"),
     ("SVC", "_n_support/0", FAR, "_n_support is out of range"),
     ("SVC", "_dual_coef_", lambda old: old[:1], "_dual_coef_ has the wrong"),
     ("SVC", "_intercept_", lambda old: old[:1], "_intercept_ has the wrong"),
@@ -144,7 +169,7 @@ CASES = [
     ("OneHotEncoder", "_n_features_outs/3", 1, "does not fit"),
     ("OneHotEncoder", "categories_/3", lambda old: old[::-1], "unsorted"),
     ("rare categories", "_default_to_infrequent_mappings/0/0", FAR, "out of range"),
-    ("SplineTransformer", "bsplines_/0/k", 100, "knots do not fit"),
+    ("SplineTransformer", f"{SPLINE}/k", 100, "knots do not fit"),
     ("PoissonRegressor", "_base_loss/closs", part(BOOSTED, "_loss")["closs"], "closs is not"),
     # What would be called, or read, in place of a part of the model.
     ("Ridge", "predict", np.float64, "would hide"),
@@ -164,6 +189,16 @@ CASES = [
     ("TfidfVectorizer", "input", "filename", "would open the files"),
     ("RandomForestClassifier", "n_jobs", FAR, "not a number of workers"),
 ]
+if SINCE_1_10:
+    CASES += [
+        (TREE, "tree_/nodes/split_kind/0", 1, "categorical_features"),
+        (TREE, "tree_/nodes", swap("split_kind", "missing_go_to_left"), "other fields"),
+    ]
+if INNER_SPLINES:
+    CASES += [
+        ("SplineTransformer", SPLINE, lambda old: make("Ridge"), "does not hold a spline"),
+        ("Ridge", "bsplines_", part("SplineTransformer", "bsplines_")[0][0], "cannot be checked"),
+    ]
 
 
 @pytest.mark.parametrize(("name", "path", "new", "complaint"), CASES)
@@ -214,7 +249,8 @@ def test_listing_a_class_beside_the_profile_keeps_its_checks():
         (make("KNeighborsTransformer", metric="precomputed").fit(X @ X.T), "precomputed"),
         (make("Pipeline", [("a", pd.DataFrame({"a": [1]}))]), "holds a DataFrame"),
         (make("Ridge", np.broadcast_to(np.array(None), (10**6, 10**6))), "repeats its items"),
-        (Reduces(type(NARROW.tree_), (1, np.ones(1, int), 1)), "Tree fails"),
+        (Reduces(type(NARROW.tree_), (1, np.ones(1, int), 1, *NUMERIC)), "Tree fails"),
+        (Reduces(type(NARROW.tree_), (FAR, np.ones(1, int), 1, np.full(1, -1))), "n_categories"),
         (Reduces(type(NARROW.tree_), (1, np.ones(1, int), FAR)), "n_classes has the wrong"),
         (Reduces(_kmeans_single_lloyd, ()), "may not be called"),
         (
@@ -226,6 +262,22 @@ def test_listing_a_class_beside_the_profile_keeps_its_checks():
 def test_what_cannot_be_checked_is_refused(model, complaint):
     with pytest.raises(archiver.RefusedError, match=complaint):
         round_trip(model, trusted=[PROFILE])
+
+
+def test_a_tree_of_the_other_reviewed_release_is_refused():
+    other = () if SINCE_1_10 else (np.full(1, -1),)
+    with pytest.raises(archiver.RefusedError, match="another release of scikit-learn"):
+        round_trip(Reduces(type(NARROW.tree_), (1, np.ones(1, int), 1, *other)), trusted=[PROFILE])
+
+
+if SINCE_1_10:
+
+    @pytest.mark.parametrize("name", [TREE, "RandomForestRegressor", "ExtraTreesClassifier"])
+    def test_a_tree_with_categories_is_refused(name):
+        model = make(name, categorical_features=[1]).fit(CODES, Y % 2)
+        for data in (archiver.dumps(model), pickle.dumps(model)):
+            with pytest.raises(archiver.RefusedError, match="categorical_features"):
+                archiver.loads(data, trusted=[PROFILE])
 
 
 def test_the_source_in_a_distribution_is_not_run(tmp_path):

@@ -23,6 +23,8 @@ from tests.helpers import ROOT, python, round_trip
 from tests.pickling.profiles.models import (
     CLASSES,
     FRAME,
+    INNER_SPLINES,
+    SINCE_1_10,
     TEXTS,
     VARIANTS,
     X,
@@ -37,6 +39,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 PROFILE = archiver.profiles.sklearn
 LEFT_OUT = {"PatchExtractor"}
+ABSENT = {name for name in names.CLASSES if SINCE_1_10 and ".PassiveAggressive" in name} | {
+    "scipy._lib.array_api_compat.numpy._aliases.asarray" if INNER_SPLINES else names.INNER_SPLINE
+}
+"""The names that only other releases of scikit-learn or SciPy have."""
 
 
 def with_joblib(model):
@@ -126,8 +132,13 @@ def test_the_docs_list_the_estimators_that_are_left_out():
 
 
 def test_every_name_in_the_profile_exists():
-    for name in PROFILE.names:
+    for name in PROFILE.names - ABSENT:
         assert pkgutil.resolve_name(name) is not None, name
+
+
+def test_the_tests_install_no_release_that_was_not_reviewed():
+    major, minor = names.CHECKED_VERSIONS[-1].split(".")
+    assert f"scikit-learn<{major}.{int(minor) + 1}" in (ROOT / "setup.cfg").read_text().split()
 
 
 def test_no_class_has_a_hook_that_was_not_reviewed():
@@ -141,7 +152,7 @@ def test_no_class_has_a_hook_that_was_not_reviewed():
     }
     found = {
         f"{base.__name__}.{hook}"
-        for name in names.CLASSES
+        for name in names.CLASSES - ABSENT
         for base in find(name).__mro__[:-1]
         for hook in hooks
         if vars(base).get(hook) is not None

@@ -17,6 +17,7 @@ from scipy import sparse
 from archiver.checks import require
 from archiver.codecs.core.rules import expect
 from archiver.pickling.profiles.sklearn.parts import (
+    NO_CATEGORIES,
     State,
     array,
     check_branches,
@@ -33,6 +34,7 @@ Check = Callable[[Any, State], None]
 
 _BY_BASE: dict[str, tuple[str | None, Check]] = {}
 _MAX_CLUSTERS = 1 << 22  # The C code multiplies their number by 256 in an int.
+_MAX_CODES = 256
 _LABELS = "biufUSOMm"
 _NUMBERS: tuple[type, ...] = (Number, np.generic, np.ndarray)
 _LINKS = ("HalfLogitLink", "IdentityLink", "LogLink", "LogitLink")
@@ -58,12 +60,15 @@ def checks_of(cls: type) -> list[tuple[str | None, Check]]:
 @_checks("BaseDecisionTree", "tree_")
 def _decision_tree(model: Any, state: State) -> None:
     """A tree checks the width of its input, even inside an ensemble."""
+    # Otherwise a preprocessor from the file could change the input's shape after that check.
+    require(state.get("is_categorical_") is None, NO_CATEGORIES)
     require(is_a(state["tree_"], "Tree"), "tree_ is not a Tree")
     require(state["tree_"].n_features == width(state), "tree_ has another number of features")
 
 
 @_checks("BaseForest", "estimators_")
 def _forest(model: Any, state: State) -> None:
+    require(state.get("is_categorical_") is None, NO_CATEGORIES)
     for each in expect(state["estimators_"], list):
         require(width(vars(each)) == width(state), "a tree has another number of features")
 
@@ -127,8 +132,9 @@ def _histogram_boosting(model: Any, state: State) -> None:
     require("_in_fit" not in state, "it was saved in the middle of a fit")
     mapper = part(state["_bin_mapper"], "_bin_mapper", "_BinMapper")
     is_categorical = own(mapper, "is_categorical_", "bu", features)
-    if state["_preprocessor"] is not None:
-        _check_preprocessor(state["_preprocessor"], features)
+    preprocessor = state["_preprocessor"]
+    encoded = 0 if preprocessor is None else _check_preprocessor(preprocessor, features)
+    require(not is_categorical[encoded:].any(), "a categorical feature is not encoded")
     stages = [list(expect(stage, list)) for stage in expect(state["_predictors"], list)]
     state["_predictors"] = stages
     for predictor in (each for stage in stages for each in stage):
@@ -139,15 +145,18 @@ def _histogram_boosting(model: Any, state: State) -> None:
         require(fits, "a node takes a number for a category")
 
 
-def _check_preprocessor(preprocessor: Any, features: int) -> None:
-    """The trees get its output unchecked, so it must be the one that `fit` sets up."""
+def _check_preprocessor(preprocessor: Any, features: int) -> int:
+    """The trees get its output unchecked, so it must be the one that `fit` sets up.
+
+    Return the number of columns that it encodes. They come first in its output.
+    """
     state = part(preprocessor, "_preprocessor", "ColumnTransformer")
     require(width(state) == features and state["transformer_weights"] is None, "bad _preprocessor")
     steps = [expect(step, tuple) for step in expect(state["transformers_"], list)]
     (first, encoder, chosen), (second, converter, others), *rest = steps
     require(all(expect(step[1], str) == "drop" for step in rest), "_preprocessor has a third step")
     require((expect(first, str), expect(second, str)) == ("encoder", "numerical"), "bad steps")
-    part(encoder, "its encoder", "OrdinalEncoder")
+    _check_codes(part(encoder, "its encoder", "OrdinalEncoder"))
     call = part(converter, "its converter", "FunctionTransformer")
     function = expect(call["func"], partial).func
     fits = (function.__module__, function.__name__) == ("sklearn.utils.validation", "check_array")
@@ -162,6 +171,19 @@ def _check_preprocessor(preprocessor: Any, features: int) -> None:
     if "feature_names_in_" in state:
         labels = own(state, "feature_names_in_", "O", features)
         require(all(isinstance(each, str) for each in labels), "a feature's name is not text")
+    return len(places[first])
+
+
+def _check_codes(state: State) -> None:
+    """Each code becomes the number of a bit, so it must be NaN or from 0 to 255."""
+    others = state["unknown_value"], state["encoded_missing_value"]
+    fits = all(np.isnan(expect(each, float)) for each in others) and state["dtype"] is np.float64
+    fits = fits and expect(state["handle_unknown"], str) == "use_encoded_value"
+    fits = fits and not flag(state["_infrequent_enabled"], "_infrequent_enabled")
+    categories = [array(each, "categories_", _LABELS, None) for each in state["categories_"]]
+    fits = fits and all(len(each) <= _MAX_CODES for each in categories)
+    require(fits, "its encoder could give a code that is out of range")
+    state["categories_"] = categories
 
 
 @_checks("BaseLibSVM", "support_vectors_")

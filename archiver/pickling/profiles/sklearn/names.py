@@ -6,8 +6,8 @@ to any place where text becomes a method, a module or a path. `checks` must cove
 
 from archiver.pickling.profiles.catalog import dotted
 
-CHECKED_VERSIONS = ("1.9",)
-"""The releases whose C code `checks` and `native` were compared with."""
+CHECKED_VERSIONS = ("1.9", "1.10")
+"""The releases whose C code `checks` and `native` were compared with. setup.cfg has the limit."""
 
 _CLASSES = {
     "_loss.link": "HalfLogitLink IdentityLink Interval LogLink LogitLink MultinomialLogit",
@@ -215,6 +215,8 @@ BUNCH = "sklearn.utils._bunch.Bunch"
 TRIPLET = "sklearn.impute._iterative._ImputerTriplet"
 MULTINOMIAL = "sklearn._loss._loss.__pyx_unpickle_CyHalfMultinomialLoss"
 SPLINE = "scipy.interpolate._bsplines.BSpline"
+INNER_SPLINE = "scipy.interpolate._bsplines._BSpline"
+"""Since SciPy 1.18, a BSpline keeps its data in one of these."""
 PARTIAL = "functools.partial"
 VECTORIZE, GETATTR = "numpy.vectorize", "builtins.getattr"
 METHODS = dotted(
@@ -244,7 +246,7 @@ LABELS = {NEW_INDEX, NEW_PANDAS_ARRAY, NEW_ARROW_ARRAY, ARROW_TYPE} | dotted(
 NAMES = frozenset().union(
     *(CLASSES, FUNCTIONS, C_LOSSES, DISTANCES, SEARCH_TREES, MAKERS),
     *(SPARSE, DISTRIBUTIONS, FROZEN, NUMBER_TYPES, METHODS, LABELS),
-    (TREE, BUNCH, TRIPLET, MULTINOMIAL, SPLINE, PARTIAL, VECTORIZE, GETATTR),
+    (TREE, BUNCH, TRIPLET, MULTINOMIAL, SPLINE, INNER_SPLINE, PARTIAL, VECTORIZE, GETATTR),
 )
 SHARED = {*FUNCTIONS, *NUMBER_TYPES, *DISTRIBUTIONS, *FROZEN, *LABELS, PARTIAL, VECTORIZE, GETATTR}
 """The names that lose their rule if the caller trusts them by name."""

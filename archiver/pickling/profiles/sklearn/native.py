@@ -12,6 +12,7 @@ from archiver.codecs.scipy import fill_checked
 from archiver.pickling.profiles.review import Review
 from archiver.pickling.profiles.sklearn import names
 from archiver.pickling.profiles.sklearn.parts import (
+    NO_CATEGORIES,
     array,
     check_branches,
     check_range,
@@ -20,12 +21,19 @@ from archiver.pickling.profiles.sklearn.parts import (
 )
 
 _LEAF = -1
+_NUMERIC_SPLIT = 0
 
 
-def new_tree(cls: Any, features: Any, classes: Any, outputs: Any) -> Any:
+def new_tree(cls: Any, features: Any, classes: Any, outputs: Any, *categories: Any) -> Any:
+    """scikit-learn 1.10 adds the number of each feature's categories, which is -1 for numbers."""
     classes = array(classes, "n_classes", "i", whole(outputs, "n_outputs", 1))
     check_range(classes, "n_classes", 2**31, start=1)
-    return cls.__new__(cls, whole(features, "n_features", 1), classes, outputs)
+    features = whole(features, "n_features", 1)
+    for counts in categories:
+        require(array(counts, "n_categories", "i", features).max() < 0, NO_CATEGORIES)
+    fits = len(categories) == hasattr(cls, "_n_categories")
+    require(fits, "the tree has the layout of another release of scikit-learn")
+    return cls.__new__(cls, features, classes, outputs, *categories)
 
 
 def finish_tree(tree: Any, state: Any, review: Review) -> None:
@@ -42,6 +50,8 @@ def finish_tree(tree: Any, state: Any, review: Review) -> None:
     require(np.count_nonzero(right != _LEAF) == len(parents), "a node has only one child")
     check_branches(count, parents, left[parents], right[parents])
     check_range(nodes["feature"][parents], "a node's feature", tree.n_features)
+    if "split_kind" in NODE_DTYPE.names:
+        require((nodes["split_kind"][parents] == _NUMERIC_SPLIT).all(), NO_CATEGORIES)
     depth = whole(state["max_depth"], "max_depth", 0, count)
     tree.__setstate__(state)
     # `decision_path` takes only enough memory for paths of the declared depth.
@@ -92,6 +102,10 @@ def finish_search_tree(tree: Any, state: Any, review: Review) -> None:
 
 def finish_spline(spline: Any, state: Any, review: Review) -> None:
     """SciPy has named the attributes both with and without an underscore."""
+    if type(state) is tuple:  # Its second item only says which library's arrays to return.
+        inner, _ = state
+        require(full_name(type(inner)) == names.INNER_SPLINE, "it does not hold a spline")
+        state = vars(inner)
     state = {expect(name, str).lstrip("_"): value for name, value in expect(state, dict).items()}
     degree, knots = whole(state["k"], "k"), array(state["t"], "t", "f", None).copy()
     rows = len(array(state["c"], "c", "f", None, None))

@@ -14,6 +14,9 @@ from archiver.checks import require
 
 State = dict[str, Any]
 
+NO_CATEGORIES = "a tree with categorical_features cannot be checked"
+"""Its C code casts an input to the number of a bit, and relies on an encoder elsewhere for that."""
+
 
 def full_name(definition: Any) -> str:
     return f"{definition.__module__}.{definition.__name__}"

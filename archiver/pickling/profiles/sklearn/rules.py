@@ -28,7 +28,7 @@ _NATIVE = names.DISTANCES | names.SEARCH_TREES | names.C_LOSSES | {names.TREE}
 _FINISHERS: dict[str, Finish] = {
     **dict.fromkeys(names.SPARSE, native.finish_sparse),
     **dict.fromkeys(names.DISTRIBUTIONS, native.finish_distribution),
-    names.SPLINE: native.finish_spline,
+    **dict.fromkeys((names.SPLINE, names.INNER_SPLINE), native.finish_spline),
 }
 
 
@@ -38,7 +38,7 @@ def objection(name: str) -> str:
         return ""
     if name in _NATIVE or (name in names.CLASSES and checks_of(find(name))):
         return (
-            f"The profile knows the C code of scikit-learn {', '.join(names.CHECKED_VERSIONS)}, "
+            f"The profile knows the C code of scikit-learn {' and '.join(names.CHECKED_VERSIONS)}, "
             f"and this is {sklearn.__version__}, so it leaves out the classes that depend on it."
         )
     return ""

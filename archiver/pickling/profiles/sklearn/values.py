@@ -31,11 +31,12 @@ _SCALARS = (
     *(datetime.date, datetime.time, datetime.timedelta, np.random.RandomState, np.random.Generator),
 )
 _TYPES = (bool, complex, dict, float, int, list, object, str, np.bool_, np.object_, np.str_)
-_SEARCHES = "best_params_ cv_results_ param_distributions param_grid"
+_RESULTS = "all_cv_results_ cv_results_"
+_SEARCHES = f"best_params_ param_distributions param_grid {_RESULTS}"
 _PLACES = {
     **dict.fromkeys((n for n in names.CLASSES if "._loss.loss." in n), "_base_loss _loss"),
     **dict.fromkeys(names.C_LOSSES, "closs _loss_function_"),
-    **dict.fromkeys((*names.DISTANCES, names.VECTORIZE), ""),
+    **dict.fromkeys((*names.DISTANCES, names.INNER_SPLINE, names.VECTORIZE), ""),
     **dict.fromkeys(names.SEARCH_TREES, "_tree tree_"),
     **dict.fromkeys(names.DISTRIBUTIONS, "dist"),
     names.TREE: "tree_",
@@ -102,7 +103,7 @@ def _parts(value: Any, place: str, where: str, review: Review) -> Iterable[Any]:
     if cls in (OrderedDict, defaultdict):
         require(not getattr(value, "__dict__", None), f"{where} has a dict with attributes")
         return (*value, *value.values(), getattr(value, "default_factory", None))
-    if cls is np.ma.MaskedArray and place == "cv_results_":
+    if cls is np.ma.MaskedArray and place in _RESULTS.split():
         require(vars(value)["_baseclass"] is np.ndarray, f"{where} has an unusual array")
         extra = [each for key, each in vars(value).items() if key != "_baseclass"]
         return (*_items(np.ndarray.view(value, np.ndarray), where, review), *extra)
