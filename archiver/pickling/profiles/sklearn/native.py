@@ -32,7 +32,7 @@ def new_tree(cls: Any, features: Any, classes: Any, outputs: Any, *categories: A
     for counts in categories:
         require(array(counts, "n_categories", "i", features).max() < 0, NO_CATEGORIES)
     fits = len(categories) == hasattr(cls, "_n_categories")
-    require(fits, "the tree has the layout of another release of scikit-learn")
+    require(fits, "another release of scikit-learn wrote it, so load it with that release")
     return cls.__new__(cls, features, classes, outputs, *categories)
 
 
