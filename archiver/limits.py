@@ -59,7 +59,8 @@ WALK_STEPS = Limit(
 REPEATED_ITEMS = Limit(
     200_000,
     "its cells hold themselves, nest too deeply, or repeat more than {} items",
-    "Load it in Python, where shared values stay shared.",
+    "If they only repeat, set $ARCHIVER_MAX_OBJECTS to a higher number of items. Or load it in "
+    "Python, where shared values stay shared.",
 )
 TOTAL_BYTES = Limit(
     1 << 30,

@@ -10,6 +10,7 @@ from typing import Any
 
 from archiver import limits
 from archiver.pickling.parse.graph import ATOMS
+from archiver.pickling.parse.object_limit import chosen_limit
 
 _MOST_DEPTH = 200
 _REPEATS_PER_ITEM = 16
@@ -17,15 +18,21 @@ _CHARACTERS_PER_ITEM = 64
 _CODE = (type, BuiltinFunctionType, FunctionType, ModuleType)
 
 
+def limit() -> limits.Limit:
+    """Return the limit on repeated items, which the environment can raise."""
+    default = limits.REPEATED_ITEMS
+    return default._replace(most=max(default.most, chosen_limit(None) or 0))
+
+
 def fits(values: Iterable[Any], *, cycles: bool, per_item: int = _REPEATS_PER_ITEM) -> bool:
-    """Whether values are within `limits.REPEATED_ITEMS`. This takes time in line with that limit.
+    """Whether values are within `limit()`. This takes time in line with that limit.
 
     Args:
         values: Real objects.
         cycles: Whether the writer can cope with a value that holds itself, as `repr` can.
         per_item: How many repeats each item that is not a repeat allows, on top of the limit.
     """
-    spare, seen = limits.REPEATED_ITEMS.most, {}
+    spare, seen = limit().most, {}
     path: list[tuple[int, bool, Iterator[Any]]] = [(0, False, iter(values))]
     on_path = set()
     while path:

@@ -73,7 +73,7 @@ def _check_objects(frame: Any, where: str, as_text: bool) -> None:
         if values.dtype == object and not expansion.fits(
             values.to_numpy(), cycles=as_text, per_item=_REPEATS_PER_CELL
         ):
-            raise RefusedError(limits.REPEATED_ITEMS.message(where))
+            raise RefusedError(expansion.limit().message(where))
 
 
 def checked(reader: pa.RecordBatchReader, where: str, cells: bool = False) -> pa.RecordBatchReader:

@@ -4,8 +4,11 @@ import copy
 import dataclasses
 import json
 import pickle
+import subprocess
+import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import archiver
@@ -57,3 +60,16 @@ def test_a_dataclass_that_was_loaded_by_value_can_be_saved_again():
     field.default = copy.copy(dataclasses.MISSING)  # As an archive of 1.0.0 gives it.
     assert field.default is not dataclasses.MISSING
     assert archiver.loads(archiver.dumps(Config(0.5)), trusted=True).rate == 0.5
+
+
+def test_cells_that_share_one_long_list_can_be_exported(tmp_path, monkeypatch):
+    words = list(range(2000))
+    archiver.dump(pd.DataFrame({"words": [words] * 300}), tmp_path / "a")
+    export = "-m", "archiver", "export", tmp_path / "a", "-o", tmp_path / "a.parquet"
+
+    refused = subprocess.run([sys.executable, *export], capture_output=True, text=True)
+    assert refused.returncode and "$ARCHIVER_MAX_OBJECTS" in refused.stderr
+
+    monkeypatch.setenv("ARCHIVER_MAX_OBJECTS", "1000000")
+    subprocess.run([sys.executable, *export], check=True)
+    assert pd.read_parquet(tmp_path / "a.parquet")["words"].map(list).tolist() == [words] * 300
