@@ -64,7 +64,7 @@ def test_a_dataclass_that_was_loaded_by_value_can_be_saved_again():
 
 def test_cells_that_share_one_long_list_can_be_exported(tmp_path, monkeypatch):
     words = list(range(2000))
-    archiver.dump(pd.DataFrame({"words": [words] * 300}), tmp_path / "a")
+    archiver.dump(pd.DataFrame({"words": [words] * 500}), tmp_path / "a")
     export = "-m", "archiver", "export", tmp_path / "a", "-o", tmp_path / "a.parquet"
 
     refused = subprocess.run([sys.executable, *export], capture_output=True, text=True)
@@ -72,4 +72,4 @@ def test_cells_that_share_one_long_list_can_be_exported(tmp_path, monkeypatch):
 
     monkeypatch.setenv("ARCHIVER_MAX_OBJECTS", "1000000")
     subprocess.run([sys.executable, *export], check=True)
-    assert pd.read_parquet(tmp_path / "a.parquet")["words"].map(list).tolist() == [words] * 300
+    assert pd.read_parquet(tmp_path / "a.parquet")["words"].map(list).tolist() == [words] * 500
