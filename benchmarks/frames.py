@@ -186,7 +186,7 @@ def memory(folder: Path, rounds: int) -> Iterator[Row]:
 
 
 PARTS = {
-    "mixed": partial(_against, "5M mixed rows", mixed, {"Feather": 1.0, "Parquet": 0.4}),
+    "mixed": partial(_against, "5M mixed rows", mixed, {"Feather": 0.9, "Parquet": 0.4}),
     "wide": partial(_against, "5,000 columns of 1,000 rows", wide, {"Feather": 1.0}),
     "scaling": scaling,
     "columns": columns,

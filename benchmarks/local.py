@@ -71,7 +71,7 @@ def _large(label: str, make: Callable[[], Any], folder: Path, rounds: int) -> It
         "torch": partial(torch.load, folder / "torch"),
     }
     t = time_loads(loaders, rounds)
-    yield row("load, warm", t["ours"], "safetensors + clone", t["safetensors"], 1)
+    yield row("load, warm", t["ours"], "safetensors + clone", t["safetensors"], 0.8)
     yield row("load, warm", t["ours"], "`torch.load`", t["torch"])
     yield row("load, `mmap=True, verify=False`", t["mapped"], "`torch.load`", t["torch"], 0.1)
     cold = {"ours": (ours, archiver.load), "read": (theirs, Path.read_bytes)}
