@@ -123,7 +123,9 @@ class RangedSource(Source):
         if match := _CONTENT_RANGE.fullmatch(body.headers.get("Content-Range", "")):
             return int(match[1]), int(match[2])
         length = body.headers.get("Content-Length", "")
-        if length.isdecimal() and "Content-Range" not in body.headers:
+        # For an empty file, MinIO sends a range that ends at -1.
+        is_whole = body.headers.get("Content-Range") in (None, "bytes 0--1/0")
+        if length.isdecimal() and is_whole:
             return 0, int(length)
         raise self._no_ranges()
 

@@ -329,7 +329,7 @@ def test_reserved_dictionaries_that_hold_a_null_are_joined(saved):
 
 def test_a_reserve_is_not_rounded_to_fit_another_table(saved):
     path = saved([pa.table({"id": [value]}) for value in (0.5, 2**60 + 1)])
-    with pytest.raises(UsageError, match="'id' cannot take the type"):
+    with pytest.raises(UsageError, match="'id' cannot be cast to its type"):
         list(BatchReader(path, 2, reserves=["id"]))
 
 

@@ -175,7 +175,7 @@ class NotedBatch(Batch):
 
 
 def test_a_constructors_arguments_are_not_taken_for_items():
-    with pytest.raises(archiver.ArchiveError, match="load this value whole"):
+    with pytest.raises(archiver.ArchiveError, match="Load this value whole"):
         round_trip(Tagged("tag", 1, 2), select=0)
     noted = NotedBatch(1, 2)
     noted.note = "kept"
