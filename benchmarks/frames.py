@@ -136,17 +136,6 @@ def filters(folder: Path, rounds: int) -> Iterator[Row]:
     size = sum(file.stat().st_size for file in harness.files_of(path)) / MIB
     for what, find in {"bytes read by `scan`": scan, "bytes read by DuckDB": query}.items():
         yield Row("100 of 20M sorted rows", what, fresh(mib_read, find), "table", size, 0.1, "MiB")
-    harness.remove(path)
-
-    def dumps() -> dict[str, float]:
-        frame = mixed()
-        savers = {name: partial(SAVERS[name], frame) for name in ("ours", "Feather")}
-        return time_dumps(savers, folder, rounds)
-
-    times = fresh(dumps)
-    yield Row(
-        "5M mixed rows", "dump with statistics", times["ours"], "Feather", times["Feather"], 1
-    )
 
 
 def memory(folder: Path, rounds: int) -> Iterator[Row]:
