@@ -58,8 +58,9 @@ def _login(url: str, header: str) -> dict[str, str]:
 
 @lru_cache(8)
 def _pool(proxy: str | None, process: int) -> urllib3.PoolManager:
-    manager = urllib3.PoolManager(maxsize=HttpStorage.threads)
-    if proxy:
+    if not proxy:
+        manager = urllib3.PoolManager(maxsize=HttpStorage.threads)
+    else:
         proxy = proxy if "://" in proxy else f"http://{proxy}"
         login = _login(proxy, "proxy_basic_auth")
         manager = urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=HttpStorage.threads)

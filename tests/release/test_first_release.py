@@ -13,6 +13,7 @@ import archiver
 from archiver.federation import Federation, Party
 from archiver.pickling.load.contents import Contents
 from archiver.tables import Session
+from tests.encryption.planted import files_below
 from tests.fidelity.cases import CASES
 from tests.helpers import ROOT, python
 from tests.keys import BOB_PUB
@@ -44,10 +45,6 @@ def test_it_loads_the_fidelity_corpus_exactly(first_release, tmp_path):
 
     assert outcomes.keys() == CASES.keys()
     assert {name: outcome for name, outcome in outcomes.items() if outcome != "done"} == {}
-
-
-def files_below(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def held(path):

@@ -4,8 +4,6 @@ import copy
 import dataclasses
 import json
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -65,11 +63,10 @@ def test_a_dataclass_that_was_loaded_by_value_can_be_saved_again():
 def test_cells_that_share_one_long_list_can_be_exported(tmp_path, monkeypatch):
     words = list(range(2000))
     archiver.dump(pd.DataFrame({"words": [words] * 500}), tmp_path / "a")
-    export = "-m", "archiver", "export", tmp_path / "a", "-o", tmp_path / "a.parquet"
+    export = "export", tmp_path / "a", "-o", tmp_path / "a.parquet"
 
-    refused = subprocess.run([sys.executable, *export], capture_output=True, text=True)
-    assert refused.returncode and "$ARCHIVER_MAX_OBJECTS" in refused.stderr
+    assert "$ARCHIVER_MAX_OBJECTS" in run(*export, status=2)
 
     monkeypatch.setenv("ARCHIVER_MAX_OBJECTS", "1000000")
-    subprocess.run([sys.executable, *export], check=True)
+    run(*export)
     assert pd.read_parquet(tmp_path / "a.parquet")["words"].map(list).tolist() == [words] * 500

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ def store_opener(kind: str) -> Callable[..., Any] | None:
     return module(name).STORES[kind] if name else None
 
 
+@cache
 def frame_reader(library: str) -> Callable[..., Any]:
     """Return the function that plans the load of a frame store for one library."""
     return module(table.FRAME_READERS[library]).read_frame

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
@@ -236,13 +236,10 @@ class Fetch:
         require(self._dictionary_types[number] == kind, "a dictionary has two types")
 
 
-_frame_reader = cache(registry.frame_reader)
-
-
 def _open(store: Store, views: list[View], loader: Loader) -> Incoming:
     view, frame = views[0], FrameStore(store)
     require(len({*map(id, views)}) == 1, "a frame store has two views")
-    read_frame = _frame_reader(view["library"])
+    read_frame = registry.frame_reader(view["library"])
     if (size := frame.chunk_starts[-1]) <= SMALL_FRAME_BYTES and "sections" not in store.meta:
         data = memoryview(bytearray(size))
         reads = reads_into(store.chunks, data)
